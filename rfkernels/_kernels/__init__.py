@@ -1,0 +1,1 @@
+"""The kernels: one small class each."""

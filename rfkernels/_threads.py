@@ -1,0 +1,166 @@
+"""Run tasks on threads, with BLAS held to one thread and Ctrl-C honoured.
+
+The loops release the GIL, so plain threads run them in parallel. Unlike Numba's own pool, these
+survive a fork and can be started from several threads at once.
+"""
+
+import functools
+import math
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rfkernels._checks import check_integer
+
+Task = TypeVar("Task")
+
+
+def thread_count(n_jobs: int | None) -> int:
+    """Resolve `n_jobs`: None follows affinity, CPU quota and OMP_NUM_THREADS; -1 is all cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = cores or 1
+    if n_jobs is None:
+        requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        return min(
+            cores, _cpu_quota() or cores, int(requested) or cores if requested.isdigit() else cores
+        )
+    if n_jobs == -1:
+        return cores
+    return check_integer(n_jobs, "n_jobs, unless None or -1,", minimum=1)
+
+
+@functools.cache
+def _cpu_quota() -> int | None:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
+            quota, period = map(int, text.split())
+        except (OSError, ValueError):  # Absent, or "max".
+            continue
+        if quota > 0:
+            return math.ceil(quota / period)
+    return None
+
+
+class _BlasGuard:
+    """Overlapping threadpoolctl limits would restore each other's setting, so count the users."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.limits: Any = None
+
+    def acquire(self) -> None:
+        with self.lock:
+            if self.users == 0:
+                self.limits = _blas_controller().limit(limits=1)
+            self.users += 1
+
+    def release(self) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                self.limits.restore_original_limits()
+
+    def reset_after_fork(self) -> None:
+        # The threads that held the guard do not exist in the child.
+        if self.users:
+            self.limits.restore_original_limits()
+        self.lock, self.users = threading.Lock(), 0
+
+
+@functools.cache
+def _blas_controller() -> Any:
+    # SciPy's BLAS, which Numba calls, must be loaded before the controller looks for libraries.
+    import scipy.linalg.cython_blas  # noqa: F401
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+_guard = _BlasGuard()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_guard.reset_after_fork)
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    _guard.acquire()
+    try:
+        yield
+    finally:
+        _guard.release()
+
+
+class _CancelledError(Exception):
+    """Unwinds a worker whose run has been interrupted or has failed elsewhere."""
+
+
+_worker = threading.local()
+
+
+def checkpoint() -> None:
+    """Call between the pieces of a long task, so that a cancelled run ends promptly."""
+    cancelled = getattr(_worker, "cancelled", None)
+    if cancelled is not None and cancelled.is_set():
+        raise _CancelledError
+
+
+def run_tasks(
+    work: Callable[[Task], object],
+    tasks: Sequence[Task],
+    n_threads: int,
+    on_done: Callable[[Task], object] | None = None,
+) -> None:
+    """Call `work` on every task, and `on_done`, in the calling thread, after each one."""
+    report = on_done or (lambda task: None)
+    with single_threaded_blas():
+        if min(n_threads, len(tasks)) > 1:
+            _run_on_threads(work, tasks, min(n_threads, len(tasks)), report)
+            return
+        for task in tasks:
+            work(task)
+            report(task)
+
+
+def _run_on_threads(
+    work: Callable[[Task], object],
+    tasks: Sequence[Task],
+    n_threads: int,
+    on_done: Callable[[Task], object],
+) -> None:
+    waiting: queue.SimpleQueue[Task] = queue.SimpleQueue()
+    for task in tasks:
+        waiting.put(task)
+    finished: queue.SimpleQueue[Task | BaseException] = queue.SimpleQueue()
+    cancelled = threading.Event()
+
+    def serve() -> None:
+        _worker.cancelled = cancelled
+        try:
+            while not cancelled.is_set():
+                task = waiting.get_nowait()
+                work(task)
+                finished.put(task)
+        except queue.Empty:
+            pass
+        except BaseException as error:
+            finished.put(error)
+
+    threads = [threading.Thread(target=serve, daemon=True) for _ in range(n_threads)]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in tasks:
+            if isinstance(outcome := finished.get(), BaseException):
+                raise outcome
+            on_done(outcome)
+    finally:
+        cancelled.set()
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()

@@ -1,0 +1,1 @@
+"""Linear algebra for ridge regression. Nothing here knows of attention, disks or Dask."""

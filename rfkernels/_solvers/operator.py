@@ -1,0 +1,56 @@
+"""What a solver may ask of a Gram matrix K, wherever its entries are computed and kept.
+
+K is symmetric, n by n and float64. Every array that a method returns is new, and the caller may
+overwrite it. A solver calls from one thread, one method at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from rfkernels._checks import FloatArray, IntArray
+
+Summary = Callable[[FloatArray, FloatArray], FloatArray]
+
+
+class Entries(Protocol):
+    """A matrix that can be read in part, which is all that pivoted Cholesky needs."""
+
+    def __len__(self) -> int:
+        """Return n."""
+
+    def diagonal(self) -> FloatArray:
+        """Return the diagonal, of shape (n,)."""
+
+    def block(self, rows: IntArray, columns: IntArray) -> FloatArray:
+        """Return ``K[np.ix_(rows, columns)]``.
+
+        Both are non-empty and free of repeats. ``rows`` is increasing and may be all of 0..n-1;
+        ``columns`` is short and in any order.
+        """
+
+
+class StoredOperator(Entries, Protocol):
+    """A matrix whose entries have all been evaluated, so that reading it again is cheap."""
+
+    def product(self, vectors: FloatArray) -> FloatArray:
+        """Return ``K @ vectors`` for ``vectors`` of shape (n, k)."""
+
+
+class Operator(Entries, Protocol):
+    """A matrix whose entries are evaluated when they are asked for."""
+
+    def sum_over_rows(
+        self, summary: Summary, rows: IntArray, columns: IntArray, data: FloatArray
+    ) -> FloatArray:
+        """Return the sum of ``summary(block(part, columns), data[part])`` over parts of ``rows``.
+
+        The operator cuts ``rows`` as it likes, and runs ``summary`` where the block is, so that
+        only sums travel. ``data`` has shape (n, k), one row for each row of K. ``summary`` is
+        picklable, may overwrite the block, and returns a new array of one fixed shape. It and its
+        result each hold about ``len(columns) ** 2`` numbers, so parts should be thousands of rows.
+        """
+
+    def store(self) -> StoredOperator:
+        """Evaluate every entry once, and keep them for as long as this operator is open."""

@@ -1,0 +1,216 @@
+"""Plots of convergence, learning curves, spectra and Gram matrices (the extra ``plot``).
+
+Each function draws on `ax`, or on a new figure without one, and returns the axes. Call it again
+with those axes to add a curve, which takes the next colour and marker.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rfkernels._checks import FloatArray, real_array
+from rfkernels._extras import require
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from rfkernels._convergence import Convergence
+
+__all__ = ["convergence", "gram", "learning_curves", "spectrum"]
+
+# Okabe and Ito's colours, which stay apart under colour blindness. Markers tell them apart in grey.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
+_MARKERS = "os^DvPX"
+_EXPECTED = "expected from the heads' variance"
+
+
+def convergence(result: Convergence, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot the error of a finite width against the width, with the expected error dashed.
+
+    Parameters
+    ----------
+    result : what ``rfkernels.convergence`` returns
+    label : str, optional
+        The curve's name in the legend.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(20, n_keys=4, d=8)
+    >>> result = rk.convergence(rk.AttentionKernel(), X, [10, 100, 1000])
+    >>> rk.plot.convergence(result, label="attention").get_xlabel()
+    'width M'
+    """
+    if not hasattr(result, "expected_errors"):
+        raise ValueError(
+            f"result must come from rfkernels.convergence, got {type(result).__name__}."
+        )
+    order = np.argsort(result.widths)
+    widths = result.widths[order]
+    ax = _axes(ax)
+    style = _next_style(ax)
+    ax.plot(widths, result.expected_errors[order], "--", color=style["color"], linewidth=1)
+    if _EXPECTED not in ax.get_legend_handles_labels()[1]:
+        ax.plot([], [], "--", color="grey", linewidth=1, label=_EXPECTED)
+    ax.plot(widths, result.errors[order], label=label or "measured", **style)
+    return _finish(ax, "width M", "relative error of the Gram matrix")
+
+
+def learning_curves(
+    sizes: ArrayLike,
+    errors: ArrayLike,
+    *,
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Plot test error against the number of training samples.
+
+    Parameters
+    ----------
+    sizes : array of shape (n_sizes,)
+    errors : array of shape (n_sizes,) or (n_repeats, n_sizes)
+        Repeats are drawn as their mean, with bars of one standard error.
+    label : str, optional
+        The curve's name in the legend.
+    ax : matplotlib Axes, optional
+    **style
+        Line properties such as ``color`` and ``linestyle``, for Matplotlib.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> ax = rk.plot.learning_curves([16, 64], [[0.9, 0.4], [1.1, 0.5]], label="trained")
+    >>> rk.plot.learning_curves([16, 64], [1.0, 0.45], label="predicted", ax=ax) is ax
+    True
+    """
+    n, repeats = _positive(sizes, "sizes"), np.atleast_2d(_positive(errors, "errors"))
+    if n.ndim != 1 or repeats.ndim != 2 or repeats.shape[1] != len(n) or not repeats.size:
+        raise ValueError(
+            "sizes must have shape (n_sizes,), and errors (n_sizes,) or (n_repeats, n_sizes); "
+            f"got {n.shape} and {np.shape(errors)}."
+        )
+    n, repeats = np.sort(n), repeats[:, np.argsort(n)]
+    ax = _axes(ax)
+    means = repeats.mean(axis=0)
+    (line,) = ax.plot(n, means, label=label, **_next_style(ax))
+    line.set(**style)
+    if len(repeats) > 1:
+        spread = repeats.std(axis=0, ddof=1) / np.sqrt(len(repeats))
+        ax.vlines(n, means - spread, means + spread, color=line.get_color(), linewidth=1)
+    return _finish(ax, "training samples n", "test error")
+
+
+def spectrum(result: object, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot eigenvalues against their rank, each as a step as long as its multiplicity.
+
+    Parameters
+    ----------
+    result : what ``rfkernels.spectrum`` returns, or an array of shape (n,) of eigenvalues
+        The axes are logarithmic, so eigenvalues that are not positive are left out.
+    label : str, optional
+        The curve's name in the legend.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> exact = rk.spectrum(rk.AttentionKernel(), d=4, n_keys=4, max_degree=3)
+    >>> rk.plot.spectrum(exact).get_ylabel()
+    'eigenvalue'
+    """
+    eigenvalues = real_array(getattr(result, "eigenvalues", result), "eigenvalues")
+    if eigenvalues.ndim != 1 or not (eigenvalues > 0).any():
+        raise ValueError(
+            "eigenvalues must have shape (n,) and hold a positive number; "
+            f"got shape {eigenvalues.shape}, with {np.sum(eigenvalues > 0)} positive."
+        )
+    counts = np.asarray(getattr(result, "multiplicities", np.ones(len(eigenvalues))), dtype=float)
+    order = np.argsort(-eigenvalues)[: np.sum(eigenvalues > 0)]
+    last_ranks = np.cumsum(counts[order])
+    ranks = np.column_stack([last_ranks - counts[order] + 1, last_ranks]).ravel()
+    ax = _axes(ax)
+    # A fraction spaces the markers along the curve, however many eigenvalues there are.
+    ax.plot(ranks, eigenvalues[order].repeat(2), label=label, markevery=0.1, **_next_style(ax))
+    return _finish(ax, "rank", "eigenvalue")
+
+
+def gram(K: ArrayLike, *, ax: Axes | None = None) -> Axes:
+    """Draw a Gram matrix as a heat map with a colour bar.
+
+    Parameters
+    ----------
+    K : array of shape (n, m)
+        With entries of both signs, the colours diverge from white at zero.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(20, n_keys=4, d=8)
+    >>> len(rk.plot.gram(rk.AttentionKernel()(X)).images)
+    1
+    """
+    matrix = real_array(K, "K")
+    if matrix.ndim != 2 or not matrix.size:
+        raise ValueError(f"K must be a matrix with at least one entry, got shape {matrix.shape}.")
+    ax = _axes(ax)
+    low, high = float(matrix.min()), float(matrix.max())
+    if low < 0 < high:
+        limit = max(-low, high)
+        image = ax.imshow(matrix, aspect="auto", cmap="RdBu_r", vmin=-limit, vmax=limit)
+    else:
+        image = ax.imshow(matrix, aspect="auto", cmap="viridis")
+    ax.figure.colorbar(image, ax=ax, label="kernel value")
+    ax.locator_params(integer=True, min_n_ticks=1)
+    ax.set(xlabel="column sequence", ylabel="row sequence")
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        new: Axes = require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+        return new
+    if not isinstance(ax, require("matplotlib.axes", "plot").Axes):
+        raise ValueError(f"ax must be one Matplotlib Axes, got {type(ax).__name__}.")
+    return ax
+
+
+def _next_style(ax: Axes) -> dict[str, Any]:
+    turn = sum(line.get_marker() != "None" for line in ax.lines) % len(_COLOURS)
+    return {"color": _COLOURS[turn], "marker": _MARKERS[turn], "markersize": 4}
+
+
+def _positive(value: ArrayLike, name: str) -> FloatArray:
+    array = real_array(value, name)
+    if (array <= 0).any():
+        raise ValueError(f"{name} must be positive on logarithmic axes, but holds {array.min():g}.")
+    return array
+
+
+def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+    ax.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
+    ax.grid(True, color="0.9")
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend()
+    return ax

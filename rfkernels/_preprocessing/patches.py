@@ -1,0 +1,94 @@
+"""Cut images into tokens."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from rfkernels._checks import FloatArray, check_integer, real_array
+from rfkernels._memory import require_memory
+from rfkernels._preprocessing.base import StatelessTransformer
+from rfkernels._sequences import Sequences
+
+
+class ImagePatches(StatelessTransformer):
+    """Cut each image into square patches, row by row, and make each patch a token.
+
+    Where the last patches would not fit, the bottom and right edges are padded with zeros, so that
+    no pixel is dropped.
+
+    Parameters
+    ----------
+    size : int
+        The side of a patch, in pixels. A token holds its ``size * size * channels`` values.
+    stride : int, optional
+        The step between patches, at most `size`. By default they do not overlap.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> ImagePatches(4, stride=2).fit_transform(np.ones((10, 8, 8))).shape
+    (10, 9, 16)
+    >>> ImagePatches(2).fit_transform([np.ones((2, 4, 3)), np.ones((6, 5, 3))]).lengths.tolist()
+    [2, 9]
+    """
+
+    def __init__(self, size: int = 4, *, stride: int | None = None) -> None:
+        self.size = size
+        self.stride = stride
+
+    def transform(self, X: Any) -> FloatArray | Sequences:
+        """Cut the images.
+
+        Parameters
+        ----------
+        X : array of shape (n, height, width) or (n, height, width, channels), or list of images
+            The images of a list may differ in height and width.
+
+        Returns
+        -------
+        ndarray of shape (n, patches, d), or Sequences for a list
+        """
+        size = check_integer(self.size, "size", minimum=1)
+        stride = size if self.stride is None else check_integer(self.stride, "stride", minimum=1)
+        if stride > size:
+            raise ValueError(f"stride={stride} exceeds size={size}, which would skip pixels.")
+
+        holds_objects = getattr(X, "ndim", None) == 1 and X.dtype == np.dtype(object)
+        if not (holds_objects or isinstance(X, list | tuple)):
+            images = real_array(X, "X")
+            if images.ndim not in (3, 4) or 0 in images.shape[1:]:
+                raise ValueError(
+                    "X must have shape (n, height, width) or (n, height, width, channels), or be a "
+                    f"list of images; got shape {images.shape}."
+                )
+            return _cut(images, size, stride)
+
+        sequences = []
+        for i, item in enumerate(X):
+            image = real_array(item, f"X[{i}]")
+            if image.ndim not in (2, 3) or image.size == 0:
+                raise ValueError(
+                    f"Image {i} of X must have shape (height, width) or (height, width, channels), "
+                    f"got {image.shape}."
+                )
+            sequences.append(_cut(image[np.newaxis], size, stride)[0])
+            channels = [tokens.shape[1] // size**2 for tokens in (sequences[0], sequences[i])]
+            if channels[0] != channels[1]:
+                raise ValueError(
+                    f"Image {i} of X has {channels[1]} channels, but image 0 has {channels[0]}."
+                )
+        return Sequences(sequences)
+
+
+def _cut(images: FloatArray, size: int, stride: int) -> FloatArray:
+    if images.ndim == 3:
+        images = images[..., np.newaxis]
+    n, height, width, channels = images.shape
+    below, right = (max(size - side, (size - side) % stride) for side in (height, width))
+    n_patches = ((height + below - size) // stride + 1) * ((width + right - size) // stride + 1)
+    d = size * size * channels
+    require_memory(8 * n * n_patches * d, "Cutting the patches", "Use a larger stride.")
+    padded = np.pad(images, [(0, 0), (0, below), (0, right), (0, 0)])
+    windows = sliding_window_view(padded, (size, size), axis=(1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+    return np.array(np.moveaxis(windows, 3, -1), order="C").reshape(n, n_patches, d)

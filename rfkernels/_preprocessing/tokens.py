@@ -1,0 +1,147 @@
+"""Transformers that change every token of a sequence."""
+
+from typing import Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from rfkernels._checks import FloatArray, check_integer, check_real
+from rfkernels._preprocessing.base import SequenceTransformer, StatelessTransformer
+from rfkernels._sequences import Sequences, as_sequences, from_packed
+
+# One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
+_SHORTEST_WAVELENGTH = 4.0
+
+
+class UnitTokens(SequenceTransformer):
+    """Subtract the mean training token, then scale each token to unit length.
+
+    A token that is zero when its turn comes to be scaled stays zero.
+
+    Parameters
+    ----------
+    center : bool
+        Without centring nothing is learned, and blank tokens stay blank.
+
+    Attributes
+    ----------
+    mean_ : ndarray of shape (d,)
+        The mean of all training tokens, or zeros without centring.
+
+    Examples
+    --------
+    >>> scaler = UnitTokens().fit([[[0.0, 1.0], [2.0, 1.0]], [[1.0, 1.0]]])
+    >>> scaler.mean_.tolist(), scaler.transform([[[4.0, 5.0], [1.0, 1.0]]])[0].tolist()
+    ([1.0, 1.0], [[0.6, 0.8], [0.0, 0.0]])
+    """
+
+    def __init__(self, *, center: bool = True) -> None:
+        self.center = center
+
+    def fit(self, X: object, y: object = None) -> Self:
+        """Learn the mean token.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+        """
+        if not isinstance(self.center, bool | np.bool_):
+            raise ValueError(f"center must be True or False, got {self.center!r}.")
+        tokens = as_sequences(X).tokens
+        if len(tokens) == 0:
+            raise ValueError("X has no sequences to fit.")
+        self.mean_ = np.zeros(tokens.shape[1])
+        if self.center:
+            # Exact for equal tokens, whose rounding errors would otherwise be scaled to length 1.
+            self.mean_ = tokens[0] + (tokens - tokens[0]).mean(axis=0)
+        return self
+
+    def transform(self, X: object) -> FloatArray | Sequences:
+        """Centre and scale the tokens.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+        Returns
+        -------
+        ndarray of shape (n, tokens, d) if `X` is such an array, and otherwise Sequences
+        """
+        check_is_fitted(self, "mean_")
+        sequences = as_sequences(X)
+        d = sequences.tokens.shape[1]
+        if d not in (0, len(self.mean_)):  # An empty list has no d.
+            raise ValueError(
+                f"X has tokens of dimension d={d}, but UnitTokens was fitted with "
+                f"d={len(self.mean_)}."
+            )
+        tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
+        # The largest coordinate goes first, so that no square overflows or underflows.
+        for order in (np.inf, 2):
+            norms = np.linalg.norm(tokens, ord=order, axis=1, keepdims=True)
+            np.divide(tokens, norms, out=tokens, where=norms > 0)
+        return _like(X, sequences, tokens)
+
+
+class PositionalEncoding(StatelessTransformer):
+    """Append to each token a code of its position in the sequence.
+
+    The code holds the cosine and the sine of the position at several wavelengths. The inner product
+    of two codes depends only on the distance between the positions.
+
+    Parameters
+    ----------
+    weight : float
+        The length of the code. Beside unit tokens, 1 gives position as much say as content.
+    n_frequencies : int
+        Tokens gain ``2 * n_frequencies`` coordinates.
+    longest_wavelength : float
+        Wavelengths fall geometrically from this many tokens to 4. Choose it above the length of
+        most sequences.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = PositionalEncoding(weight=0.5).fit_transform([np.zeros((2, 3)), np.zeros((5, 3))])
+    >>> X.shape, float(np.linalg.norm(X[1][4]).round(10))
+    ((2, 5, 11), 0.5)
+    """
+
+    def __init__(
+        self, weight: float = 1.0, *, n_frequencies: int = 4, longest_wavelength: float = 64.0
+    ) -> None:
+        self.weight = weight
+        self.n_frequencies = n_frequencies
+        self.longest_wavelength = longest_wavelength
+
+    def transform(self, X: object) -> FloatArray | Sequences:
+        """Append the codes.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+        Returns
+        -------
+        ndarray of shape (n, tokens, d + 2 * n_frequencies) if `X` is an array, otherwise Sequences
+        """
+        weight = check_real(self.weight, "weight", minimum=0)
+        count = check_integer(self.n_frequencies, "n_frequencies", minimum=1)
+        longest = check_real(
+            self.longest_wavelength, "longest_wavelength", minimum=_SHORTEST_WAVELENGTH
+        )
+        sequences = as_sequences(X)
+        frequencies = 2 * np.pi / np.geomspace(longest, _SHORTEST_WAVELENGTH, count)
+        angles = np.outer(np.arange(sequences.shape[1]), frequencies)
+        codes = weight / count**0.5 * np.hstack([np.cos(angles), np.sin(angles)])
+        starts = np.repeat(sequences.offsets[:-1], sequences.lengths)
+        positions = np.arange(len(starts)) - starts
+        return _like(X, sequences, np.hstack([sequences.tokens, codes[positions]]))
+
+
+def _like(X: object, sequences: Sequences, tokens: FloatArray) -> FloatArray | Sequences:
+    """Give new packed tokens the form of the input."""
+    if isinstance(X, np.ndarray) and X.ndim == 3:
+        return tokens.reshape(*X.shape[:2], tokens.shape[1])
+    return from_packed(tokens, sequences.lengths)

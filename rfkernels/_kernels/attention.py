@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rfkernels._checks import FloatArray, check_choice, check_real, real_array
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.tokens import Settings
+from rfkernels._kernels.pairs import EveryQuery, OneQuery, Scores, Terms, make_pairs
+from rfkernels._kernels.scales import require_in_range
+from rfkernels._kernels.tokens import Settings, split_tokens
+from rfkernels._sequences import Sequences
 
 if TYPE_CHECKING:
     from rfkernels._kernels.finite import FiniteKernel
@@ -18,6 +23,7 @@ class AttentionBase(Kernel):
     """The kernel of a head with features ``mean(activation(q @ W @ k) * k)``."""
 
     _activation: ClassVar[str]
+    _overflow_remedy: ClassVar[str] = "scale the tokens down, or lower weight_variance"
 
     weight_variance: float
     offset: float
@@ -51,6 +57,25 @@ class AttentionBase(Kernel):
         from rfkernels._kernels.finite import FiniteKernel
 
         return FiniteKernel(self, width, seed=seed, head_dim=head_dim)
+
+    @staticmethod
+    @abstractmethod
+    def _weigh(scores: Scores) -> Terms:
+        """Turn the law of each pair's score into what this kernel's loop reads."""
+
+    def _prepare(self, sequences: Sequences, dtype: DTypeLike = np.float64, name: str = "X") -> Any:
+        settings, dtype = self._settings(sequences.tokens.shape[1]), np.dtype(dtype)
+        split = split_tokens(sequences, settings, name)
+        prepared: OneQuery | EveryQuery
+        if settings.query == "all":
+            prepared = EveryQuery(split.keys, split.key_offsets, settings, self._weigh, dtype)
+            sizes = prepared.sizes()
+        else:
+            owners, counts = np.arange(len(sequences)), np.diff(split.key_offsets)
+            pairs, sizes = make_pairs(split, owners, counts, settings, self._weigh, dtype)
+            prepared = OneQuery(pairs)
+        require_in_range(sizes, dtype, name, self._overflow_remedy)
+        return prepared
 
     def _settings(self, d: int) -> Settings:
         return Settings(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from rfkernels._checks import FloatArray, check_dtype
 from rfkernels._memory import require_memory
 from rfkernels._progress import Progress
 from rfkernels._sequences import Sequences, as_sequences
-from rfkernels._threads import checkpoint, run_tasks, thread_count
+from rfkernels._threads import run_tasks, thread_count
 from rfkernels._tiling import cut, fill_tiles, plan_tiles
 
 if TYPE_CHECKING:
@@ -191,10 +192,10 @@ class Kernel(ABC):
 
     def _diagonal(self, x: Any) -> FloatArray:
         diagonal = np.empty(len(x))
-        for i in range(len(x)):
-            checkpoint()
-            one = x[i : i + 1]
-            diagonal[i] = self._block(one, one)[0, 0]
+        # Small blocks waste entries, but cost less than a call for every sequence would.
+        for part in cut(x.loads, capacity=1 / 8, longest=64):
+            few = x[part]
+            diagonal[part] = self._block(few, few).diagonal()
         return diagonal
 
     def _gram(
@@ -206,10 +207,12 @@ class Kernel(ABC):
         n_jobs: int | None = None,
         progress: Progress = False,
         out: NDArray[Any] | None = None,
+        block: Callable[[Any, Any], FloatArray] | None = None,
     ) -> NDArray[Any]:
-        """The tiled, threaded Gram matrix of prepared batches."""
+        """The tiled, threaded Gram matrix of prepared batches, from `block` or from `_block`."""
         out = _result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
-        fill_tiles(self._block, x, y, out, plan_tiles(x, y), n_jobs=n_jobs, progress=progress)
+        tiles = plan_tiles(x, y)
+        fill_tiles(block or self._block, x, y, out, tiles, n_jobs=n_jobs, progress=progress)
         return out
 
 

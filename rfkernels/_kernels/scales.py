@@ -1,0 +1,35 @@
+"""Keep sizes apart from directions, so that the loops see only numbers of order one."""
+
+from typing import Any
+
+import numpy as np
+
+from rfkernels._checks import FloatArray, IntArray
+
+
+def directions(vectors: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return unit vectors and norms. A zero vector stays zero."""
+    # Dividing by the largest coordinate first keeps the squares in range.
+    peaks = np.maximum(vectors.max(axis=1), -vectors.min(axis=1))
+    units = vectors / np.where(peaks > 0, peaks, 1.0)[:, np.newaxis]
+    lengths = np.sqrt(np.einsum("ij,ij->i", units, units))
+    units /= np.maximum(lengths, 1.0)[:, np.newaxis]
+    return units, peaks * lengths
+
+
+def relative_weights(log_weights: FloatArray, bounds: IntArray) -> tuple[FloatArray, FloatArray]:
+    """Split weights into their share of the largest in their group, and the log of that one."""
+    log_peaks = np.maximum.reduceat(log_weights, bounds[:-1])
+    divisors = np.where(log_peaks == -np.inf, 0.0, log_peaks)
+    weights = np.exp(log_weights - np.repeat(divisors, bounds[1:] - bounds[:-1]))
+    return weights, log_peaks
+
+
+def require_in_range(sizes: FloatArray, dtype: np.dtype[Any], name: str, remedy: str) -> None:
+    """Refuse sequences whose entries, at most ``sizes[i] * sizes[j]``, could overflow."""
+    fits = sizes < np.sqrt(np.finfo(dtype).max) * (1 - 1e-5)  # False at NaN too.
+    if not fits.all():
+        wider = ", or use dtype=float64" if dtype == np.float32 else ""
+        raise ValueError(
+            f"The kernel overflows {dtype} on sequence {np.argmin(fits)} of {name}: {remedy}{wider}."
+        )

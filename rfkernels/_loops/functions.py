@@ -1,0 +1,33 @@
+"""Branch-free special functions on vectors. The library versions would be called lane by lane."""
+
+from rfkernels._loops.coefficients import EXP2_32, EXP2_64, KAPPA_32, KAPPA_64
+from rfkernels._loops.jit import inlined
+from rfkernels._loops.vectors import (
+    Vector,
+    absolute,
+    by_precision,
+    fma,
+    maximum,
+    polynomial,
+    shift_into_exponent,
+    sqrt,
+)
+
+
+@inlined
+def twice_kappa(rho: Vector) -> Vector:
+    """2 E[relu(Z) relu(Z')] for standard normals of correlation `rho`, which may round past 1."""
+    gap = maximum(1.0 - absolute(rho), 0.0)
+    excess = polynomial(gap, by_precision(rho, KAPPA_64, KAPPA_32))
+    return fma(gap * sqrt(gap), excess, maximum(rho, 0.0))
+
+
+@inlined
+def exp2(x: Vector) -> Vector:
+    """2**x for x below overflow. Results stop at 2**-500 (float32: 2**-60), clear of denormals."""
+    x = maximum(x, by_precision(x, -500.0, -60.0))
+    # Adding this rounds x to an integer and leaves it, with the exponent's bias, in the low bits.
+    rounder = by_precision(x, 2.0**52 + 1023, 2.0**23 + 127)
+    rounded = x + rounder
+    fraction = x - (rounded - rounder)
+    return polynomial(fraction, by_precision(x, EXP2_64, EXP2_32)) * shift_into_exponent(rounded)

@@ -1,0 +1,32 @@
+"""The one place that sets Numba's options."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba's cache watches only the file of the function it holds, not the files of its callees.
+# Naming each entry after all of the loops' sources keeps stale machine code out.
+_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
+
+def jit(function: Function) -> Function:
+    """Compile an entry point on first use: without the GIL, and cached where a folder allows."""
+    function.__qualname__ += f"_{_DIGEST}"
+    try:
+        compiled = numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # No folder is writable.
+        compiled = numba.njit(function, nogil=True, error_model="numpy")
+    return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """Mark a piece of a loop. It may not allocate, so its arrays need no reference counts."""
+    register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
+    return function

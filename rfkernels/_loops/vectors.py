@@ -1,0 +1,217 @@
+"""Explicit SIMD vectors for Numba, as portable LLVM vector types.
+
+A vector is 128 bytes: 16 float64 or 32 float32 lanes. LLVM splits it over the machine's registers,
+four on AVX2, which also gives each operation enough independent work to hide its latency.
+Arithmetic and comparisons work lane by lane, and a scalar operand is broadcast in the vector's own
+precision. The functions here exist only in compiled code.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+Vector: TypeAlias = Any
+
+VECTOR_BYTES = 128
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({count} x {dtype})")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: _VectorType) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.count))
+
+
+def _vector_of(argument: Any) -> _VectorType:
+    return _VectorType(argument.dtype, VECTOR_BYTES * 8 // argument.dtype.bitwidth)
+
+
+def _define(
+    result: Callable[..., Any], emit: Callable[..., Any], key: Any = None, first: Any = types.Any
+) -> Any:
+    """Teach Numba a function: `result` maps argument types to a type, and `emit` writes IR."""
+    key = key or (lambda *arguments: NotImplemented)
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            returned = result(*arguments)
+            return None if returned is None else returned(*arguments)
+
+    Template.key = key
+    infer_global(key, types.Function(Template))
+    lower_builtin(key, *(first if isinstance(first, tuple) else [types.VarArg(first)]))(emit)
+    return key
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: _VectorType) -> Any:
+    if isinstance(kind, _VectorType):
+        return value
+    empty = context.get_value_type(vector)(ir.Undefined)
+    lane = context.cast(builder, value, kind, vector.dtype)
+    first = builder.insert_element(empty, lane, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(cgutils.int32_t, vector.count)(None))
+
+
+def _float_vector(kinds: Any) -> _VectorType | None:
+    vectors = (kind for kind in kinds if isinstance(kind, _VectorType))
+    return next((vector for vector in vectors if vector.dtype != types.boolean), None)
+
+
+def _lanewise(build: Callable[..., Any], key: Any = None, *, compares: bool = False) -> Any:
+    """Define an operation on vectors and scalars from `build(builder, *llvm_vectors)`."""
+
+    def result(*kinds: Any) -> Any:
+        vector = _float_vector(kinds)
+        return _VectorType(types.boolean, vector.count) if vector and compares else vector
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = _float_vector(signature.args)
+        assert vector is not None
+        operands = zip(values, signature.args, strict=True)
+        return build(builder, *(_broadcast(context, builder, *pair, vector) for pair in operands))
+
+    if key is None:
+        return _define(result, emit)
+    for kinds in (
+        (_VectorType, _VectorType),
+        (_VectorType, types.Number),
+        (types.Number, _VectorType),
+    ):
+        _define(result, emit, key, kinds)
+    return key
+
+
+def _bits(vector: Any) -> int:
+    return 64 if vector.type.element == ir.DoubleType() else 32
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    def build(builder: Any, *operands: Any) -> Any:
+        kind = operands[0].type
+        full_name = f"llvm.{name}.v{kind.count}f{_bits(operands[0])}"
+        signature = ir.FunctionType(kind, [kind] * len(operands))
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, signature, full_name), operands
+        )
+
+    return build
+
+
+def _choose(relation: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.select(builder.fcmp_ordered(relation, a, b), a, b)
+
+
+def _shift_into_exponent(builder: Any, vector: Any) -> Any:
+    integers = ir.VectorType(ir.IntType(_bits(vector)), vector.type.count)
+    mantissa_bits = integers([52 if _bits(vector) == 64 else 23] * integers.count)
+    return builder.bitcast(
+        builder.shl(builder.bitcast(vector, integers), mantissa_bits), vector.type
+    )
+
+
+for _operator, _build in [
+    (operator.add, ir.IRBuilder.fadd),
+    (operator.sub, ir.IRBuilder.fsub),
+    (operator.mul, ir.IRBuilder.fmul),
+    (operator.truediv, ir.IRBuilder.fdiv),
+]:
+    _lanewise(_build, _operator)
+_lanewise(lambda builder, a, b: builder.fcmp_ordered(">", a, b), operator.gt, compares=True)
+
+fma = _lanewise(_llvm("fmuladd"))  # a * b + c
+sqrt = _lanewise(_llvm("sqrt"))
+absolute = _lanewise(_llvm("fabs"))
+minimum = _lanewise(_choose("<"))
+maximum = _lanewise(_choose(">"))
+where = _lanewise(ir.IRBuilder.select)
+shift_into_exponent = _lanewise(_shift_into_exponent)  # The lowest bits become the exponent.
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (vector,) = values
+        while (half := vector.type.count // 2) > 0:
+            indices = ir.VectorType(cgutils.int32_t, half)
+            low, high = (
+                builder.shuffle_vector(vector, vector, indices(list(range(start, start + half))))
+                for start in (0, half)
+            )
+            vector = combine(builder, low, high)
+        return builder.extract_element(vector, cgutils.int32_t(0))
+
+    return _define(lambda vector: vector.dtype, emit)
+
+
+total = _reduction(ir.IRBuilder.fadd)
+largest = _reduction(_choose(">"))
+smallest = _reduction(_choose("<"))
+
+
+def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    """Point at the vector that starts at array[indices]. Nothing checks the bounds."""
+    array = context.make_array(kinds[0])(context, builder, values[0])
+    indices = [
+        context.cast(builder, index, kind, types.intp)
+        for index, kind in zip(values[1:], kinds[1:], strict=True)
+    ]
+    pointer = cgutils.get_item_pointer(context, builder, kinds[0], array, indices)
+    return builder.bitcast(pointer, context.get_value_type(_vector_of(kinds[0])).as_pointer())
+
+
+def _emit_load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.load(_address(context, builder, signature.args, values), align=4)
+
+
+def _emit_store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    builder.store(values[-1], _address(context, builder, signature.args[:-1], values[:-1]), align=4)
+    return context.get_dummy_value()
+
+
+def _emit_filled(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return _broadcast(context, builder, values[1], signature.args[1], signature.return_type)
+
+
+# load(array, *indices) and store(array, *indices, vector) run along the last axis.
+load = _define(lambda array, *_: _vector_of(array) if array.layout == "C" else None, _emit_load)
+store = _define(lambda array, *_: types.none if array.layout == "C" else None, _emit_store)
+# filled(like, value) has `value` in every lane, in the precision of an array or vector.
+filled = _define(lambda like, value: _vector_of(like), _emit_filled)
+# lanes(like) is the number of lanes in that precision.
+lanes = _define(
+    lambda like: types.intp,
+    lambda context, builder, signature, values: cgutils.intp_t(_vector_of(signature.args[0]).count),
+)
+# by_precision(like, for_float64, for_float32) picks one of two values as the code is compiled.
+by_precision = _define(
+    lambda like, *options: options[like.dtype == types.float32],
+    lambda context, builder, signature, values: values[
+        1 + (signature.args[0].dtype == types.float32)
+    ],
+)
+
+
+def _emit_polynomial(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    vector, (x, packed) = signature.return_type, values
+    *lower, result = (
+        _broadcast(context, builder, coefficient, types.float64, vector)
+        for coefficient in cgutils.unpack_tuple(builder, packed)
+    )
+    for coefficient in reversed(lower):
+        result = _llvm("fmuladd")(builder, result, x, coefficient)
+    return result
+
+
+# polynomial(x, coefficients) unrolls Horner's rule over a tuple, lowest degree first.
+polynomial = _define(lambda x, coefficients: x, _emit_polynomial)

@@ -4,21 +4,15 @@ import os
 import sys
 from pathlib import Path
 
+from rfkernels._cgroups import memory_left
+
 # Asking the system costs more than a small allocation does.
 _ALWAYS_FITS = 2**16
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def available_bytes() -> int:
     """The memory this process can still take, as far as the system tells."""
-    limits = [_free_bytes()]
-    for path in _CONTAINER_LIMITS:
-        try:
-            limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):  # Absent, or "max".
-            continue
-    return min(limits)
+    return min([_free_bytes(), *memory_left()])
 
 
 def _free_bytes() -> int:

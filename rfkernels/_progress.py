@@ -7,6 +7,8 @@ from contextlib import contextmanager
 Progress = bool | str
 
 _SECONDS_BEFORE_SHOWING = 1.0
+_SECONDS_BETWEEN_UPDATES = 0.1
+_SECONDS_BETWEEN_LOGGED_UPDATES = 10.0  # A log file keeps every one.
 
 
 def check_progress(mode: object) -> None:
@@ -31,6 +33,7 @@ def progress_bar(total: float, mode: Progress) -> Iterator[Callable[[float], obj
     with tqdm(
         total=total,
         delay=_SECONDS_BEFORE_SHOWING if mode == "auto" else 0,
+        mininterval=_SECONDS_BETWEEN_UPDATES if watched else _SECONDS_BETWEEN_LOGGED_UPDATES,
         leave=mode != "auto",
         bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     ) as bar:

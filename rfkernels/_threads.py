@@ -5,18 +5,19 @@ survive a fork and can be started from several threads at once.
 """
 
 import functools
-import math
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
+from rfkernels._cgroups import cpu_quotas
 from rfkernels._checks import check_integer
 
 Task = TypeVar("Task")
+
+_cpu_quotas = functools.cache(cpu_quotas)  # Reading them takes longer than a small matrix does.
 
 
 def thread_count(n_jobs: int | None) -> int:
@@ -24,26 +25,14 @@ def thread_count(n_jobs: int | None) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = cores or 1
     if n_jobs is None:
+        limits = [cores, *_cpu_quotas()]
         requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        return min(
-            cores, _cpu_quota() or cores, int(requested) or cores if requested.isdigit() else cores
-        )
+        if requested.isdecimal() and int(requested) > 0:
+            limits.append(int(requested))
+        return min(limits)
     if n_jobs == -1:
         return cores
     return check_integer(n_jobs, "n_jobs, unless None or -1,", minimum=1)
-
-
-@functools.cache
-def _cpu_quota() -> int | None:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):  # Absent, or "max".
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return None
 
 
 class _BlasGuard:

@@ -1,0 +1,153 @@
+"""The factors that targets are products of, and the Taylor tensors those products stand for.
+
+Each factor is homogeneous in the query and in the key. Its size is kept out of it, in a Decimal
+coefficient, so that no power of it overflows.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from rfkernels._checks import FloatArray
+from rfkernels._targets.wide import ONE, expanded_square
+
+Degrees = tuple[int, int]  # In the query, and in the key.
+
+_WORKSPACE = 2**21  # Numbers held at once while a tensor is evaluated.
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """⟨direction, x⟩ for a unit direction, with x the query or the key."""
+
+    side: Literal["query", "key"]
+    direction: FloatArray
+
+    @property
+    def degrees(self) -> Degrees:
+        return (1, 0) if self.side == "query" else (0, 1)
+
+    def __call__(self, queries: FloatArray, keys: FloatArray) -> FloatArray:
+        return (queries if self.side == "query" else keys) @ self.direction
+
+    def dense(self, d: int) -> FloatArray:
+        return self.direction
+
+
+@dataclass(frozen=True, eq=False)
+class Correlation:
+    """⟨query, matrix @ key⟩. None stands for the identity."""
+
+    matrix: FloatArray | None
+    degrees = (1, 1)
+
+    def __call__(self, queries: FloatArray, keys: FloatArray) -> FloatArray:
+        mapped = queries if self.matrix is None else queries @ self.matrix
+        return np.asarray(np.einsum("ij,ij->i", mapped, keys))
+
+    def dense(self, d: int) -> FloatArray:
+        return np.eye(d) if self.matrix is None else self.matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """⟨query^⊗r ⊗ key^⊗s, entries⟩. It is always a product's last factor, to the power 1."""
+
+    entries: FloatArray
+    degrees: Degrees
+
+    def __call__(self, queries: FloatArray, keys: FloatArray) -> FloatArray:
+        return contract(self.entries, [queries] * self.degrees[0] + [keys] * self.degrees[1])
+
+    def dense(self, d: int) -> FloatArray:
+        return self.entries
+
+
+Factor = Projection | Correlation | Tensor
+
+# Factors with their positive powers: any correlations first, then at most one other factor.
+Product = tuple[tuple[Factor, int], ...]
+
+
+class Monomial(NamedTuple):
+    coefficient: Decimal
+    product: Product
+
+
+def degrees_of(product: Product) -> Degrees:
+    r, s = (sum(factor.degrees[side] * power for factor, power in product) for side in (0, 1))
+    return r, s
+
+
+def contract(tensor: FloatArray, vectors: list[FloatArray]) -> FloatArray:
+    """For each i, contract the tensor's axes in order with row i of each of `vectors`."""
+    count, d = vectors[0].shape
+    values = np.empty(count)
+    step = max(_WORKSPACE * d // tensor.size, 1)
+    for start in range(0, count, step):
+        rows = slice(start, start + step)
+        rest = vectors[0][rows] @ tensor.reshape(d, -1)
+        for vector in vectors[1:]:
+            rest = (vector[rows, None] @ rest.reshape(len(rest), d, -1))[:, 0]
+        values[rows] = rest[:, 0]
+    return values
+
+
+class TaylorTensors:
+    """Frobenius inner products of the tensors of monomials, which are never formed.
+
+    A product's tensor takes the query axes of its factors in order, then their key axes in order.
+    """
+
+    def __init__(self, d: int) -> None:
+        self._d = d
+        # Every degree of a series asks for the same few contractions.
+        self._contract: Callable[[Product, Product], Decimal] = functools.cache(self._contract_anew)
+
+    def inner(self, left: list[Monomial], right: list[Monomial]) -> list[Decimal]:
+        """The products that add up to the inner product of two sums of monomials."""
+        return [
+            a * b * self._overlap(first, second)
+            for a, first in left
+            for b, second in right
+            if degrees_of(first) == degrees_of(second)
+        ]
+
+    def squared_norm(self, monomials: list[Monomial]) -> Decimal:
+        return expanded_square(self.inner(monomials, monomials))
+
+    def _overlap(self, first: Product, second: Product) -> Decimal:
+        if not first:
+            return ONE
+        (a, p), (b, q) = first[0], second[0]
+        if type(a) is not type(b) or isinstance(a, Tensor):
+            # One side is down to a given tensor, so the other is no larger when written out.
+            return self._contract(first, second)
+        shared = min(p, q)
+        rest = self._overlap(_drop(first, shared), _drop(second, shared))
+        return self._contract(((a, 1),), ((b, 1),)) ** shared * rest
+
+    def _contract_anew(self, first: Product, second: Product) -> Decimal:
+        if all(isinstance(f, Correlation) and f.matrix is None for f, _ in first + second):
+            return Decimal(self._d)
+        return Decimal(float(np.vdot(self._dense(first), self._dense(second))))
+
+    def _dense(self, product: Product) -> FloatArray:
+        """The tensor as a matrix, with the query axes down and the key axes across."""
+        matrices = [
+            factor.dense(self._d).reshape(self._d ** factor.degrees[0], -1)
+            for factor, power in product
+            for _ in range(power)
+        ]
+        return functools.reduce(np.kron, matrices)
+
+
+def _drop(product: Product, power: int) -> Product:
+    factor, left = product[0][0], product[0][1] - power
+    return ((factor, left), *product[1:]) if left else product[1:]

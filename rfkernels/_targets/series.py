@@ -1,0 +1,145 @@
+"""Power series: read from the user, scaled, and evaluated."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+
+from rfkernels._checks import FloatArray, check_real
+from rfkernels._targets import sums
+from rfkernels._targets.wide import DIGITS, ZERO, from_ratio, power, total
+
+Coefficients = Iterable[float | Fraction] | Callable[[int], float | Fraction]
+
+# A function of the degree is asked for this many coefficients.
+HORIZON = 2048
+
+_EPSILON = sys.float_info.epsilon
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The sum of ``coefficients[k] * z**k``."""
+
+    coefficients: dict[int, Decimal]  # The non-zero ones, by rising degree.
+    known: int | None = None  # An infinite series is known below this degree.
+    rounding: float = 10.0**-DIGITS  # The relative error of a coefficient.
+
+    @property
+    def infinite(self) -> bool:
+        return self.known is not None
+
+    @property
+    def degree(self) -> int:
+        return max(self.coefficients, default=0)
+
+    def scaled(self, factor: Decimal) -> Series:
+        return self._with({k: a * factor for k, a in self.coefficients.items()})
+
+    def stretched(self, factor: Decimal) -> Series:
+        """The series of g(factor * z)."""
+        return self._with({k: a * power(factor, k) for k, a in self.coefficients.items()})
+
+    def shifted(self, degree: int) -> Series:
+        """The series of z**degree * g(z)."""
+        known = None if self.known is None else self.known + degree
+        return Series({k + degree: a for k, a in self.coefficients.items()}, known, self.rounding)
+
+    def magnitudes(self) -> list[Decimal]:
+        """The size of each known term of an infinite series at z = 1."""
+        return [abs(self.coefficients.get(k, ZERO)) for k in range(self.known or 0)]
+
+    def __call__(self, z: FloatArray) -> FloatArray:
+        reach = float(np.abs(z).max(initial=0.0)) or 1.0
+        series = self.stretched(Decimal(reach)) if z.any() else self.stretched(ZERO)
+        if not series.infinite:
+            return _horner(series.coefficients, z / reach)
+
+        sizes = series.magnitudes()
+        size = total(sizes)
+        if sums.diverges(sizes) or sums.tail(sizes) > size * sums.NEGLIGIBLE:
+            raise ValueError(
+                f"The target's power series does not converge on these tokens within the "
+                f"{self.known} coefficients that are known. Use shorter tokens, or pass a list of "
+                "coefficients to cut the series yourself."
+            )
+        # Measured against the first term, so that small arguments lose nothing to large ones.
+        first = abs(next(iter(series.coefficients.values())))
+        kept = {k: a for k, a in series.coefficients.items() if abs(a) > first.scaleb(-20)}
+        values = _horner(kept, z / reach)
+        if float(size) * _EPSILON > 1e-8 * max(np.abs(values).max(), float(first)):
+            raise ValueError(
+                f"The target's power series cancels on these tokens: its terms add up to "
+                f"{size:.1e} in size, which leaves fewer than 8 digits. Use shorter tokens."
+            )
+        return values
+
+    def _with(self, coefficients: dict[int, Decimal]) -> Series:
+        kept = {k: a for k, a in coefficients.items() if a}
+        return replace(self, coefficients=kept, known=self.known if any(kept) else None)
+
+
+def read_series(a: Coefficients) -> Series:
+    if callable(a):
+        return _read_function(a)
+    if isinstance(a, str | bytes | dict | set) or not np.iterable(a):
+        raise ValueError(
+            f"a must be a list of coefficients or a function of the degree, got {a!r}."
+        )
+    read = {k: _read_number(value, f"a[{k}]") for k, value in enumerate(a)}
+    return Series({k: value for k, value in read.items() if value})
+
+
+def _read_function(a: Callable[[int], float | Fraction]) -> Series:
+    """Read coefficients up to the horizon, or until the function's own floats give out."""
+    coefficients: dict[int, Decimal] = {}
+    known, exact = HORIZON, True
+    for k in range(HORIZON):
+        try:
+            with np.errstate(all="ignore"):
+                value = a(k)
+            # Deep in a series, inf and NaN are how NumPy overflows; early on they are mistakes.
+            if k > 100 and isinstance(value, float) and not math.isfinite(value):
+                raise OverflowError
+        except (OverflowError, ZeroDivisionError) as error:
+            if not coefficients or (k <= 100 and isinstance(error, ZeroDivisionError)):
+                raise ValueError(f"a({k}) raised {error!r}.") from error
+            known = k
+            break
+        if number := _read_number(value, f"a({k})"):
+            if not isinstance(value, numbers.Rational):
+                exact = False
+                if abs(value) < sys.float_info.min:  # Subnormal: digits are already lost.
+                    known = k
+                    break
+            coefficients[k] = number
+
+    last = max(coefficients, default=0)
+    if not coefficients:
+        return Series({})
+    if not exact and abs(coefficients[last]) < 1e-250:  # The zeros after this are underflow.
+        known = last + 1
+    elif known == HORIZON and last < HORIZON - 64:
+        return Series(coefficients)
+    return Series(coefficients, known) if exact else Series(coefficients, known, 2 * _EPSILON)
+
+
+def _read_number(value: object, name: str) -> Decimal:
+    if isinstance(value, numbers.Rational):
+        return from_ratio(int(value.numerator), int(value.denominator))
+    return Decimal(check_real(value, name))
+
+
+def _horner(coefficients: dict[int, Decimal], z: FloatArray) -> FloatArray:
+    values, above = np.zeros_like(z), max(coefficients, default=0)
+    for k, a in reversed(coefficients.items()):
+        values = values * z ** (above - k) + float(a)
+        above = k
+    return values * z**above

@@ -1,0 +1,118 @@
+"""The class of every target: a sum of terms, averaged over the keys."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from rfkernels._checks import FloatArray, check_real, first_non_finite
+from rfkernels._sequences import Sequences, as_sequences
+from rfkernels._targets.terms import HermiteTerm, SeriesTerm
+from rfkernels._targets.wide import wide_arithmetic
+
+_WORKSPACE = 2**21  # Coordinates of tokens evaluated at once.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Target:
+    """A function ``f(x) = mean_i F(x_0, x_i)`` of a sequence: a query, then its keys.
+
+    Targets come from the functions of this module, and never change. They can be called on data,
+    added, subtracted, and multiplied or divided by a number.
+
+    Attributes
+    ----------
+    d : int or None
+        The dimension of the tokens. It is None for a function of the plain correlation alone,
+        if none was given: that can be evaluated, but has no complexity or norm.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> f = rk.targets.key_power([1, 0], 2) + 10 * rk.targets.query_power([0, 1], 1)
+    >>> f([[[0, 1], [1, 0], [3, 0]]]).tolist()
+    [15.0]
+    """
+
+    d: int | None
+    _terms: tuple[SeriesTerm | HermiteTerm, ...]
+
+    __array_ufunc__ = None  # A NumPy number times a target is ours to answer.
+
+    @wide_arithmetic
+    def __call__(self, X: object) -> FloatArray:
+        """Evaluate the target. Tokens are taken as they are, whatever their norm.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+            Token 0 of each sequence is its query.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+        """
+        sequences = self._read(X)
+        tokens, offsets = sequences.tokens, sequences.offsets
+        values = np.zeros(len(sequences))
+        step = _WORKSPACE // max(tokens.shape[1], 1) + 2
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(tokens), step):
+                rows = np.arange(start, min(start + step, len(tokens)))
+                owners = np.searchsorted(offsets, rows, side="right") - 1
+                is_key = rows != offsets[owners]
+                owners = owners[is_key]
+                queries, keys = tokens[offsets[owners]], tokens[rows[is_key]]
+                for term in self._terms:
+                    np.add.at(values, owners, term(queries, keys))
+        if (position := first_non_finite(values)) is not None:
+            raise OverflowError(
+                f"The target overflows on sequence {position[0]} of X. Use shorter tokens."
+            )
+        return values / (sequences.lengths - 1)
+
+    def __add__(self, other: Target) -> Target:
+        if not isinstance(other, Target):
+            return NotImplemented
+        if self.d and other.d and self.d != other.d:
+            raise ValueError(f"Cannot add a target with d={self.d} to one with d={other.d}.")
+        return Target(self.d or other.d, self._terms + other._terms)
+
+    def __radd__(self, other: int) -> Target:
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # For sum().
+
+    def __sub__(self, other: Target) -> Target:
+        return self + -other if isinstance(other, Target) else NotImplemented
+
+    def __neg__(self) -> Target:
+        return self * -1
+
+    @wide_arithmetic
+    def __mul__(self, factor: float) -> Target:
+        if not isinstance(factor, numbers.Real):
+            return NotImplemented
+        wide = Decimal(check_real(factor, "A target's factor"))
+        return Target(self.d, tuple(term.scaled(wide) for term in self._terms))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> Target:
+        return self * (1 / float(divisor)) if isinstance(divisor, numbers.Real) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<Target: d={self.d}, {len(self._terms)} term{'s' * (len(self._terms) != 1)}>"
+
+    def _read(self, X: object) -> Sequences:
+        sequences = as_sequences(X)
+        n, _, d = sequences.shape
+        if n and self.d not in (None, d):
+            raise ValueError(f"X has tokens of dimension d={d}, but the target has d={self.d}.")
+        if n and sequences.lengths.min() < 2:
+            raise ValueError(
+                f"Sequence {np.argmin(sequences.lengths)} of X has no keys: a target takes its "
+                "first token as the query, and needs at least one more."
+            )
+        return sequences

@@ -1,0 +1,68 @@
+"""The two kinds of summand in a target, each a function of one query and one key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+import numpy as np
+from scipy import special
+
+from rfkernels._checks import FloatArray
+from rfkernels._targets.factors import Factor, Monomial, Product, contract
+from rfkernels._targets.series import Series
+
+
+@dataclass(frozen=True, eq=False)
+class SeriesTerm:
+    """``series(argument) * cofactor``. Only a correlation has a cofactor."""
+
+    series: Series
+    argument: Factor
+    cofactor: Product = ()
+
+    def __call__(self, queries: FloatArray, keys: FloatArray) -> FloatArray:
+        z = self.argument(queries, keys)
+        if not np.isfinite(z).all():
+            return z  # The target reports the overflow, naming the sequence.
+        values = self.series(z)
+        for factor, power in self.cofactor:
+            values = values * factor(queries, keys) ** power
+        return values
+
+    def scaled(self, factor: Decimal) -> SeriesTerm:
+        return replace(self, series=self.series.scaled(factor))
+
+    def product(self, k: int) -> Product:
+        """What the series' coefficient of degree k multiplies."""
+        return ((self.argument, k), *self.cofactor) if k else self.cofactor
+
+    def monomials(self) -> Iterator[Monomial]:
+        return (Monomial(a, self.product(k)) for k, a in self.series.coefficients.items())
+
+
+@dataclass(frozen=True, eq=False)
+class HermiteTerm:
+    """``coefficient * ⟨u_degree, entries⟩``, with u as in the paper's (71)."""
+
+    coefficient: Decimal
+    degree: int
+    entries: FloatArray
+
+    def __call__(self, queries: FloatArray, keys: FloatArray) -> FloatArray:
+        h = np.einsum("ij,ij->i", queries, keys)
+        density = np.exp(-h * h / 2) / math.sqrt(2 * math.pi)
+        if self.degree == 0:
+            weight = h * special.ndtr(h) + density
+        elif self.degree == 1:
+            weight = special.ndtr(h)
+        else:
+            weight = density * special.eval_hermitenorm(self.degree - 2, h)
+        query, key = (np.column_stack([x, np.ones(len(x))]) for x in (queries, keys))
+        projection = contract(self.entries, [query, key] * self.degree + [key])
+        return np.asarray(float(self.coefficient) * weight * projection)
+
+    def scaled(self, factor: Decimal) -> HermiteTerm:
+        return replace(self, coefficient=self.coefficient * factor)

@@ -16,6 +16,15 @@ TOLERABLE = Decimal("1e-7")
 _FEWEST_POINTS = 12
 
 
+def converges(terms: Sequence[Decimal], what: str) -> bool:
+    """True if these terms are as good as the whole sum, False if it diverges, else an error."""
+    if diverges(terms):
+        return False
+    if tail(terms) > total(terms) * TOLERABLE:
+        raise undecided(what, len(terms))
+    return True
+
+
 def tail(terms: Sequence[Decimal]) -> Decimal:
     """Estimate the sum of the terms beyond these, from the decay of the last two eighths."""
     width = 4 * max(len(terms) // 32, 1)  # Whole periods of a series that skips degrees.

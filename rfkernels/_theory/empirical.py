@@ -1,0 +1,125 @@
+"""What one Gram matrix tells about any kernel, on any data."""
+
+import math
+
+import numpy as np
+from scipy import linalg
+
+from rfkernels._checks import FloatArray, check_real
+from rfkernels._kernels.base import Kernel
+from rfkernels._memory import require_memory
+from rfkernels._sequences import Sequences
+from rfkernels._targets.target import Target
+from rfkernels._theory.assumptions import check_kernel, check_target
+
+_LARGEST_MATRIX = 46_340  # Beyond this, the count of entries overflows LAPACK's 32-bit integers.
+
+
+def rkhs_norm_lower_bound(f: Target, kernel: Kernel, X: object) -> float:
+    """Bound a target's RKHS norm from below, by the least norm that interpolates it on `X`.
+
+    This is ``sqrt(y @ inv(K) @ y)`` for ``y = f(X)``. It rises to the norm as `X` fills the space,
+    and without limit if the target is outside the RKHS. K gets a ridge the size of its rounding
+    errors, which can only lower the result.
+
+    Parameters
+    ----------
+    f : Target
+    kernel : any kernel
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        Use unit tokens to compare with `rkhs_norm`.
+
+    Returns
+    -------
+    float
+        A bound on the norm, not on its square.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> f, kernel = rk.targets.key_power([1, 0, 0], 2), rk.AttentionKernel()
+    >>> X = rk.datasets.sphere_sequences(512, n_keys=4, d=3)
+    >>> round(rk.rkhs_norm_lower_bound(f, kernel, X), 2), round(rk.rkhs_norm(f, kernel), 2)
+    (2.89, 2.89)
+    """
+    sequences = _read(kernel, X)
+    y = check_target(f)(sequences)
+    if not y.any():
+        return 0.0
+    gram = kernel(sequences)
+    diagonal = gram.diagonal().copy()
+    if not diagonal.any():
+        return math.inf
+    for share in (4e-15, 1e-12):  # Typical rounding, then the worst that the kernels allow.
+        np.fill_diagonal(gram, diagonal + share * diagonal.sum())
+        try:
+            factor = linalg.cholesky(gram, lower=True, check_finite=False)
+        except linalg.LinAlgError:
+            continue
+        return float(linalg.norm(linalg.solve_triangular(factor, y, lower=True)))
+    raise ValueError(f"The Gram matrix of {kernel!r} is too inaccurate on X to give a bound.")
+
+
+def empirical_spectrum(kernel: Kernel, X: object) -> FloatArray:
+    """Compute the eigenvalues of ``kernel(X) / n``, which estimate the Mercer eigenvalues.
+
+    Parameters
+    ----------
+    kernel : any kernel
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+    Returns
+    -------
+    ndarray of shape (n,)
+        In descending order. Those that rounding takes below zero are zero.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(200, n_keys=16, d=16)
+    >>> rk.empirical_spectrum(rk.AttentionKernel(), X)[:2].round(2).tolist()
+    [0.23, 0.01]
+    """
+    sequences = _read(kernel, X)
+    if not len(sequences):
+        return np.empty(0)
+    # The transpose is the same matrix in the order in which LAPACK can overwrite it.
+    rising = linalg.eigvalsh(kernel(sequences).T, overwrite_a=True, check_finite=False)
+    return np.asarray(np.maximum(rising[::-1], 0) / len(sequences))
+
+
+def effective_dimension(kernel: Kernel, X: object, *, alpha: float) -> float:
+    """Count the directions that ridge regression fits: the trace of ``K @ inv(K + alpha * I)``.
+
+    Parameters
+    ----------
+    kernel : any kernel
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    alpha : float
+        The ridge, as `KernelRidge` takes it. It must be positive.
+
+    Returns
+    -------
+    float
+        Between 0 and n.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(1, n_keys=1, d=3)
+    >>> round(rk.effective_dimension(rk.AttentionKernel(), X, alpha=3.0), 6)
+    0.25
+    """
+    ridge = check_real(alpha, "alpha", minimum=0, exclusive=True)
+    spectrum = empirical_spectrum(kernel, X)
+    eigenvalues = spectrum * len(spectrum)
+    return float(np.sum(eigenvalues / (eigenvalues + ridge)))
+
+
+def _read(kernel: Kernel, X: object) -> Sequences:
+    sequences = check_kernel(kernel)._read(X)
+    n, remedy = len(sequences), "Use a subsample of X."
+    require_memory(2 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
+    if n > _LARGEST_MATRIX:
+        raise ValueError(f"X has {n:,} sequences, but LAPACK takes {_LARGEST_MATRIX:,}. {remedy}")
+    return sequences

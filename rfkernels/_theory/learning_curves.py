@@ -1,0 +1,256 @@
+"""The test error of ridge regression, predicted from the spectrum without training."""
+
+import functools
+import math
+from typing import NamedTuple, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import brentq
+
+from rfkernels._checks import FloatArray, check_integer, check_real, real_array
+from rfkernels._kernels.base import Kernel
+from rfkernels._targets.target import Target
+from rfkernels._targets.wide import ONE, to_float, total, wide_arithmetic
+from rfkernels._theory import assumptions
+from rfkernels._theory.energies import weighted_energies
+from rfkernels._theory.spectra import spectrum_of
+
+_DEGREES_TRIED = (8, 16, 32, 64, 128, 256, 512, 1024)
+_MOST_SAMPLES = 10**60
+
+
+@overload
+def predict_test_error(
+    f: Target,
+    kernel: Kernel,
+    n: int,
+    *,
+    n_keys: int,
+    alpha: float,
+    noise_variance: float = ...,
+    standardize: bool = ...,
+) -> float: ...
+@overload
+def predict_test_error(
+    f: Target,
+    kernel: Kernel,
+    n: ArrayLike,
+    *,
+    n_keys: int,
+    alpha: float,
+    noise_variance: float = ...,
+    standardize: bool = ...,
+) -> float | FloatArray: ...
+def predict_test_error(
+    f: Target,
+    kernel: Kernel,
+    n: ArrayLike,
+    *,
+    n_keys: int,
+    alpha: float,
+    noise_variance: float = 0.0,
+    standardize: bool = False,
+) -> float | FloatArray:
+    """Predict the mean squared test error of ridge regression, without training.
+
+    The model is ``KernelRidge(kernel, alpha=alpha, fit_intercept=False)`` on independent uniform
+    unit tokens. The formula is the deterministic equivalent, an approximation to the mean over
+    training sets that improves as n and d grow.
+
+    Parameters
+    ----------
+    f : Target
+        A polynomial or a power series.
+    kernel : AttentionKernel or ExpAttentionKernel
+        With its default parameters.
+    n : int, or array of them
+        The number of training sequences.
+    n_keys : int
+        The number of keys in a sequence.
+    alpha : float
+        The ridge, as in ``(K + alpha * I) a = y``. It may be 0.
+    noise_variance : float
+        Of independent noise on the training labels and on the test labels alike. With
+        `standardize`, it is added after the target is scaled.
+    standardize : bool
+        Shift and scale the target to mean 0 and variance 1 over the population.
+
+    Returns
+    -------
+    float, or ndarray shaped like `n`
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> f = rk.targets.key_power(np.eye(16)[0], 2)
+    >>> rk.predict_test_error(
+    ...     f, rk.AttentionKernel(), [256, 1024, 2048], n_keys=16, alpha=1e-6, standardize=True
+    ... ).round(3).tolist()
+    [0.784, 0.137, 0.025]
+    """
+    sizes = real_array(n, "n")
+    if (sizes < 1).any():
+        raise ValueError(f"n must be at least 1, got {sizes.min():g}.")
+    curve = _Curve(f, kernel, n_keys, alpha, noise_variance, standardize, "predict_test_error")
+    errors = np.array([curve(size) for size in sizes.flat]).reshape(sizes.shape)
+    return errors if errors.ndim else float(errors)
+
+
+def samples_needed(
+    f: Target,
+    kernel: Kernel,
+    error: float,
+    *,
+    n_keys: int,
+    alpha: float,
+    noise_variance: float = 0.0,
+    standardize: bool = False,
+) -> int:
+    """Find the number of training sequences at which `predict_test_error` first falls to `error`.
+
+    With little ridge a learning curve can rise again after a dip. The search moves up in steps
+    of 5%, so it finds any dip wider than that.
+
+    Parameters
+    ----------
+    f, kernel, n_keys, alpha, noise_variance, standardize
+        As for `predict_test_error`.
+    error : float
+        The mean squared test error to reach. It must exceed `noise_variance`.
+
+    Returns
+    -------
+    int
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> f = rk.targets.key_power(np.eye(16)[0], 2)
+    >>> rk.samples_needed(f, rk.AttentionKernel(), 0.1, n_keys=16, alpha=1e-6, standardize=True)
+    1178
+    """
+    goal = check_real(error, "error", minimum=0, exclusive=True)
+    curve = _Curve(f, kernel, n_keys, alpha, noise_variance, standardize, "samples_needed")
+    if goal <= noise_variance:
+        raise ValueError(
+            f"error={error!r} cannot be reached: the test error includes the noise on the test "
+            f"labels, so it stays above noise_variance={noise_variance!r}."
+        )
+    too_few, enough = 0, 1
+    while curve(enough) > goal:
+        too_few, enough = enough, enough + enough // 20 + 1
+        if enough > _MOST_SAMPLES:
+            raise OverflowError(f"error={error!r} needs over {_MOST_SAMPLES:.0e} sequences.")
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (middle, enough) if curve(middle) > goal else (too_few, middle)
+    return enough
+
+
+class _Modes(NamedTuple):
+    """The spectrum and the target up to some degree, and what that leaves out."""
+
+    eigenvalues: FloatArray
+    multiplicities: FloatArray
+    energies: FloatArray
+    edge: float  # No eigenvalue left out is larger.
+    trace_left: float
+    energy_left: float
+
+
+class _Curve:
+    """The predicted error as a function of n."""
+
+    @wide_arithmetic
+    def __init__(
+        self,
+        f: Target,
+        kernel: Kernel,
+        n_keys: int,
+        alpha: float,
+        noise_variance: float,
+        standardize: bool,
+        caller: str,
+    ) -> None:
+        self._d = assumptions.dimension_of(f, minimum=2)
+        alternative = "Fit KernelRidge on datasets.sphere_sequences to measure the error instead."
+        self._family = assumptions.family_of(
+            kernel, self._d, ("attention", "exp"), caller, alternative
+        )
+        self._n_keys = check_integer(n_keys, "n_keys", minimum=1)
+        self._alpha = check_real(alpha, "alpha", minimum=0)
+        self._noise = check_real(noise_variance, "noise_variance", minimum=0)
+        self._modes = functools.cache(self._build_modes)
+
+        what = "the target's mean square"
+        energies = weighted_energies(
+            assumptions.series_terms(f, caller),
+            self._d,
+            lambda a, b: np.where(b > 0, -math.log(self._n_keys), 0.0),
+            what,
+        )
+        if energies is None:
+            raise ValueError("The target's mean square is infinite.")
+        scale = ONE
+        if standardize:
+            constant = energies.pop((0, 0), ONE * 0)
+            scale = total(energies.values())
+            if scale <= constant.scaleb(-28):
+                raise ValueError("The target is constant, so it cannot be standardized.")
+        self._energies = {pair: to_float(e / scale, "An energy") for pair, e in energies.items()}
+
+    def __call__(self, n: float) -> float:
+        for max_degree in _DEGREES_TRIED:
+            modes = self._modes(max_degree)
+            ridge = self._alpha + modes.trace_left
+            threshold = _threshold(modes, ridge, float(n))
+            # Modes this far below the threshold are not learned, and act as a ridge.
+            if modes.edge <= 1e-6 * threshold and threshold > 0:
+                learned = modes.eigenvalues / (modes.eigenvalues + threshold)
+                missed = threshold / (modes.eigenvalues + threshold)
+                # n − Σ m L², written without the subtraction.
+                spare = modes.multiplicities @ (learned * missed) + ridge / threshold
+                bias = modes.energies @ missed**2 + modes.energy_left
+                return float(n / spare * (bias + self._noise))
+        raise ValueError(
+            f"At d={self._d}, n={n:.3g} sequences learn harmonics of too high a degree for the "
+            f"spectrum, which is computed up to degree {_DEGREES_TRIED[-1]}."
+        )
+
+    def _build_modes(self, max_degree: int) -> _Modes:
+        spectrum = spectrum_of(self._family, self._d, self._n_keys, max_degree)
+        table, energy_left = np.zeros((max_degree + 1, max_degree + 1)), 0.0
+        for pair, energy in self._energies.items():
+            if max(pair) <= max_degree:
+                table[pair] = energy
+            else:
+                energy_left += energy
+        trace_left = spectrum.trace - spectrum.multiplicities @ spectrum.eigenvalues
+        return _Modes(
+            spectrum.eigenvalues,
+            spectrum.multiplicities,
+            table[tuple(spectrum.degrees.T)],
+            spectrum.eigenvalues[spectrum.degrees.max(axis=1) == max_degree].max(),
+            trace_left if trace_left > 1e-13 * spectrum.trace else 0.0,  # Else it is rounding.
+            energy_left,
+        )
+
+
+def _threshold(modes: _Modes, ridge: float, n: float) -> float:
+    """The eigenvalue k at which a mode is half learned: n = Σ m λ / (λ + k) + ridge / k.
+
+    It is 0 if these modes are too few to take up n samples.
+    """
+
+    def excess(log_k: float) -> float:
+        k = math.exp(log_k)
+        return float(modes.multiplicities @ (modes.eigenvalues / (modes.eigenvalues + k))) + (
+            ridge / k - n
+        )
+
+    highest = math.log(2 * (modes.multiplicities @ modes.eigenvalues + ridge) / n)
+    lowest = math.log(ridge / n / 2) if ridge / n > 1e-290 else -660.0
+    return math.exp(brentq(excess, lowest, highest, xtol=1e-14)) if excess(lowest) > 0 else 0.0

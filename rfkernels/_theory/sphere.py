@@ -1,0 +1,111 @@
+"""Harmonic analysis on the unit sphere of R^d.
+
+P_a is the Gegenbauer polynomial with P_a(1) = 1, and t is one coordinate of a uniform unit vector.
+The harmonic of degree a of a function g is E[g(t) P_a(t)].
+"""
+
+import math
+from decimal import Decimal
+from itertools import accumulate, pairwise
+from operator import mul
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import gammaln, logsumexp
+
+from rfkernels._checks import FloatArray
+from rfkernels._targets.series import Series
+from rfkernels._targets.wide import DIGITS, ONE, ZERO, from_log, log_abs, total
+
+
+class Harmonic(NamedTuple):
+    value: Decimal
+    error: Decimal = ZERO  # From rounded coefficients, and from those that are not known.
+
+
+def harmonic_count(a: int, d: int) -> int:
+    """The number of independent spherical harmonics of degree a."""
+    return math.comb(a + d - 1, a) - (math.comb(a + d - 3, a - 2) if a >= 2 else 0)
+
+
+def log_power_harmonic(a: ArrayLike, r: ArrayLike, d: int) -> FloatArray:
+    """The log of the harmonic of degree a of t^r. It is -inf unless r - a is 0, 2, 4..."""
+    a, r = np.asarray(a), np.asarray(r)
+    j = np.maximum(r - a, 0) // 2
+    logs = gammaln(r + 1) - r * math.log(2) - gammaln(j + 1) - log_rising(d / 2, a + j)
+    return np.where(a + 2 * j == r, logs, -np.inf)
+
+
+def log_rising(x: ArrayLike, n: ArrayLike) -> FloatArray:
+    """log Γ(x + n) − log Γ(x), without the cancellation that sets in when x is huge."""
+    x, n = np.asarray(x, dtype=float), np.asarray(n, dtype=float)
+    large = np.maximum(x, 100)
+    stirling = (large - 0.5) * np.log1p(n / large) + n * (np.log(large + n) - 1)
+    for sign, y in ((1, large + n), (-1, large)):
+        stirling += sign * (1 / 12 - (1 / 360 - 1 / 1260 / y**2) / y**2) / y
+    return np.where(x < 100, gammaln(x + n) - gammaln(x), stirling)
+
+
+def log_triple_product(a: int, b: int, c: int, d: int) -> float:
+    """log E[P_a P_b P_c] by Dougall's formula, for the sides of a triangle with an even sum."""
+    half = max(d / 2 - 1, 1e-30)  # At d = 2 the formula holds as a limit.
+
+    def rising(x: float, n: int) -> float:
+        return math.lgamma(x + n) - math.lgamma(x)
+
+    s = (a + b + c) // 2
+    sides = (
+        rising(1, k) - rising(2 * half, k) + rising(half, s - k) - rising(1, s - k)
+        for k in (a, b, c)
+    )
+    return sum(sides) + rising(2 * half, s) - rising(half + 1, s)
+
+
+def gegenbauer(a: int, t: float, d: int) -> float:
+    """P_a(t). SciPy's scaling overflows for large d and vanishes at d = 2."""
+    lower, value = 1.0, t
+    for k in range(1, a):
+        lower, value = value, ((2 * k + d - 2) * t * value - k * lower) / (k + d - 2)
+    return value if a else 1.0
+
+
+def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
+    """The non-zero harmonics of a power series, up to `max_degree`."""
+    top = series.degree
+    # The harmonic of degree a of t^(a + 2j) is (a + 2j)! * evens[j] * steps[a + j].
+    factorials = list(accumulate(range(1, top + 1), mul, initial=ONE))
+    evens = list(accumulate((ONE / (2 * j) for j in range(1, top // 2 + 1)), mul, initial=ONE))
+    steps = list(accumulate((ONE / (d + 2 * m) for m in range(top)), mul, initial=ONE))
+    lifted = {r: c * factorials[r] for r, c in series.coefficients.items()}
+    powers = np.array(list(series.coefficients), dtype=np.int64)
+    log_sizes = np.array([log_abs(c) for c in series.coefficients.values()])
+
+    found = {}
+    for a in range(min(top, max_degree) + 1):
+        logs = log_sizes + log_power_harmonic(a, powers, d)
+        if logs.max(initial=-np.inf) == -np.inf:
+            continue
+        felt = powers[logs > logs.max() - DIGITS * math.log(10)].tolist()
+        value = total(lifted[r] * evens[(r - a) // 2] * steps[(r + a) // 2] for r in felt)
+        error = from_log(float(logsumexp(logs)) + math.log(10 * series.rounding))
+        if series.infinite:  # Allow that the unknown terms last as long again as the known ones.
+            error += from_log(logs[logs > -np.inf][-4:].max()) * top
+        found[a] = Harmonic(value, error)
+    return found
+
+
+def low_pass(series: Series, d: int, max_degree: int) -> Series:
+    """The polynomial that has the harmonics of `series` up to `max_degree`, and no others."""
+    if not series.infinite and series.degree <= max_degree:
+        return series
+    coefficients: dict[int, Decimal] = {}
+    for a, harmonic in harmonics(series, d, max_degree).items():
+        # The coefficients of P_a from the highest down, up to the factor that makes P_a(1) = 1.
+        shape = {a: ONE}
+        for r, lower in pairwise(range(a, -1, -2)):
+            shape[lower] = -shape[r] * r * (r - 1) / ((a - lower) * (a + lower + d - 2))
+        weight = harmonic.value * harmonic_count(a, d) / total(shape.values())
+        for r, coefficient in shape.items():
+            coefficients[r] = coefficients.get(r, ZERO) + weight * coefficient
+    return Series({r: c for r, c in sorted(coefficients.items()) if c})

@@ -1,0 +1,207 @@
+"""What the ridge regressor and the ridge classifier share."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from rfkernels._checks import FloatArray
+from rfkernels._estimators import inputs
+from rfkernels._estimators.fitted import Fitted
+from rfkernels._estimators.fitting import Data, Options, solve
+from rfkernels._estimators.reference import Reference
+from rfkernels._files import PathLike
+from rfkernels._kernels.base import Kernel
+from rfkernels._sequences import Sequences
+from rfkernels._solvers.problem import Problem
+
+
+class KernelEstimator(BaseEstimator):
+    """An estimator whose `kernel` argument decides what input it takes."""
+
+    kernel: Any
+
+    def set_params(self, **params: Any) -> Self:
+        """Change arguments by name. ``kernel__offset`` works with ``kernel=None`` too."""
+        if params.get("kernel", self.kernel) is None and any(
+            name.startswith("kernel__") for name in params
+        ):
+            params["kernel"] = inputs.own_kernel(None)
+        super().set_params(**params)
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = inputs.is_precomputed(self.kernel)
+        tags.input_tags.two_d_array = inputs.takes_tables(self.kernel)
+        tags.input_tags.three_d_array = not tags.input_tags.pairwise
+        return tags
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Undo a fit that fails or is interrupted, so that an earlier one stays usable."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    def _require_fitted(self) -> None:
+        if "kernel_" not in vars(self):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+
+
+class RidgeBase(KernelEstimator):
+    """Ridge regression on the targets that a subclass makes of y."""
+
+    def __init__(
+        self,
+        kernel: Kernel | str | None = None,
+        *,
+        alpha: float | str | ArrayLike = "auto",
+        alphas: ArrayLike | None = None,
+        fit_intercept: bool = True,
+        solver: str = "auto",
+        rank: int | None = None,
+        tol: float = 1e-8,
+        max_iter: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = None,
+        cache_dir: PathLike | None = None,
+        client: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.alpha = alpha
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.rank = rank
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.cache_dir = cache_dir
+        self.client = client
+
+    def fit(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the model.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+            With ``kernel="precomputed"``, the Gram matrix, of shape (n, n).
+        y : array of shape (n,), or (n, targets) for regression
+        sample_weight : array of shape (n,), optional
+            Each sample's weight in the squared loss and in the choice of the ridge.
+
+        Returns
+        -------
+        self
+        """
+        options = Options.of(self)
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise ValueError(f"fit_intercept must be True or False, got {self.fit_intercept!r}.")
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        with self._all_or_nothing():
+            data, n = self._read_training(X)
+            targets = self._encode(y)
+            if len(targets) != n:
+                raise ValueError(f"X has {n} samples, but y has {len(targets)}.")
+            columns = targets.reshape(n, -1)
+            problem = Problem(
+                columns,
+                inputs.read_weights(sample_weight, n),
+                bool(self.fit_intercept),
+                inputs.read_alpha(self.alpha, columns.shape[1]),
+                inputs.read_alphas(self.alphas),
+            )
+            solver, solution = solve(data, problem, options)
+            reference = data if isinstance(data, Reference) else None
+            if reference is not None and len(solution.support) < n:
+                reference = Reference(reference.kernel, reference.sequences[solution.support])
+            flat = targets.ndim == 1
+            self._adopt(
+                Fitted(solver, solution, problem.weights, problem.fit_intercept, flat, reference)
+            )
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write the fitted model to one ``.npz`` file, without pickle. `rk.load` reads it back.
+
+        Parameters
+        ----------
+        path : str or path
+            Used as it is. An existing file is replaced only once the new one is complete.
+        """
+        from rfkernels._estimators.saving import save
+
+        self._require_fitted()
+        save(self, path)
+
+    def __sklearn_clone__(self) -> Self:
+        # A connection to a cluster can be shared, but not copied.
+        unconnected = copy.copy(self)
+        twin: Self = super(RidgeBase, unconnected).__sklearn_clone__()
+        twin.client = self.client
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "client": None}
+
+    def _encode(self, y: object) -> FloatArray:
+        """Turn y into regression targets, of shape (n,) or (n, targets)."""
+        raise NotImplementedError
+
+    def _read_training(self, X: object) -> tuple[Data, int]:
+        if inputs.is_precomputed(self.kernel):
+            matrix = inputs.read_gram(self, X, reset=True)
+            return matrix, len(matrix)
+        kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
+        sequences = inputs.read_sequences(self, kernel, X, reset=True)
+        return Reference(kernel, sequences, kernel._prepare(sequences)), len(sequences)
+
+    def _read_new(self, X: object) -> Sequences | NDArray[Any]:
+        self._require_fitted()
+        if (reference := self._fitted.reference) is None:
+            return inputs.read_gram(self, X, reset=False)
+        return inputs.read_sequences(self, reference.kernel, X, reset=False)
+
+    def _values(self, X: object) -> FloatArray:
+        new = self._read_new(X)
+        return self._shaped(self._fitted.values(new, self.n_jobs))
+
+    def _shaped(self, values: FloatArray) -> FloatArray:
+        return values[:, 0] if self._fitted.flat else values
+
+    def _adopt(self, fitted: Fitted) -> None:
+        """Set the public attributes, after a fit or from a file."""
+        solution = fitted.solution
+
+        def by_target(values: FloatArray) -> float | FloatArray:
+            return float(values[0]) if fitted.flat else values
+
+        self._fitted = fitted
+        self.kernel_ = "precomputed" if fitted.reference is None else fitted.reference.kernel
+        self.solver_ = fitted.solver
+        shared = np.ndim(self.alpha) == 0 and np.ptp(solution.alpha) == 0
+        self.alpha_ = float(solution.alpha[0]) if shared else by_target(solution.alpha)
+        coef = np.zeros((len(fitted.weights), len(solution.alpha)))
+        coef[solution.support] = solution.coef
+        self.dual_coef_ = self._shaped(coef)
+        self.intercept_ = by_target(solution.intercept)
+        self.rkhs_norm_ = by_target(np.sqrt(np.maximum(solution.squared_norm, 0)))
+        self.loo_error_ = solution.loo_error
+        self.holdout_error_ = solution.holdout_error
+        self.residual_ = solution.residual
+        self.trace_left_out_ = solution.trace_left_out
+        self.n_iter_ = solution.n_iter

@@ -1,0 +1,181 @@
+"""Check what the estimators are given, in the words that scikit-learn's users expect."""
+
+import copy
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.random import RandomState
+from numpy.typing import NDArray
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
+
+from rfkernels._checks import FloatArray, first_non_finite, real_array, spell
+from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.finite import FiniteKernel
+from rfkernels._kernels.mlp import MLPKernel
+from rfkernels._kernels.relu import AttentionKernel
+from rfkernels._sequences import Sequences
+from rfkernels._solvers.problem import row_parts
+
+_LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
+_ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
+
+
+def is_precomputed(kernel: object) -> bool:
+    return isinstance(kernel, str) and kernel == "precomputed"
+
+
+def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -> Kernel:
+    """A copy of `kernel` that later changes to the original cannot reach."""
+    if kernel is None:
+        return AttentionKernel()
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"kernel must be {accepted}, got {kernel!r}.")
+    return copy.deepcopy(kernel)
+
+
+def takes_tables(kernel: object) -> bool:
+    """Whether a 2-D array is valid input, as it is for scikit-learn's own estimators."""
+    exact = kernel.kernel if isinstance(kernel, FiniteKernel) else kernel
+    return isinstance(exact, MLPKernel) or is_precomputed(kernel)
+
+
+def read_sequences(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Sequences:
+    """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
+    if takes_tables(kernel) and _is_table(X):
+        X = _read_table(estimator, X, reset=reset)
+    elif reset:
+        vars(estimator).pop("feature_names_in_", None)
+    sequences = kernel._read(X)
+    if reset:
+        if len(sequences) == 0:
+            raise ValueError("X holds no sequences, so there is nothing to fit.")
+        estimator.n_features_in_ = sequences.tokens.shape[1]
+    return sequences
+
+
+def read_gram(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
+    """Read a precomputed matrix. One of floats is not copied, so it may be a large memory map."""
+    matrix = _read_table(estimator, X, reset=reset)
+    largest = 0.0
+    for part in row_parts(*matrix.shape):
+        if (position := first_non_finite(matrix[part])) is not None:
+            i, j = part.start + position[0], position[1]
+            raise ValueError(f"X[{i}, {j}] is {spell(matrix[i, j])}; every value must be finite.")
+        largest = max(largest, float(np.abs(matrix[part]).max()))
+    if reset:
+        _check_symmetric(matrix, _ASYMMETRY * largest)
+    return matrix
+
+
+def read_targets(y: object) -> FloatArray:
+    targets = real_array(y, "y")
+    if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
+        raise ValueError(f"y must have shape (n,) or (n, targets), got {targets.shape}.")
+    return _moderate(targets, "y")
+
+
+def read_weights(sample_weight: object, n: int) -> FloatArray:
+    if sample_weight is None:
+        return np.ones(n)
+    weights = real_array(sample_weight, "sample_weight")
+    if weights.shape not in ((), (n,)):
+        raise ValueError(f"sample_weight must have shape ({n},), got {weights.shape}.")
+    weights = np.broadcast_to(weights, n).copy()
+    if weights.min() < 0:
+        raise ValueError(f"sample_weight[{weights.argmin()}] is negative: {weights.min()}.")
+    if not weights.any():
+        raise ValueError("sample_weight is zero everywhere; at least one weight must be positive.")
+    return _moderate(weights, "sample_weight")
+
+
+def read_alpha(alpha: object, n_targets: int) -> FloatArray | None:
+    """One ridge for each target, or None for "auto"."""
+    if isinstance(alpha, str | bool) or alpha is None:
+        if alpha != "auto":
+            raise ValueError(f"alpha must be 'auto', a number or one a target, got {alpha!r}.")
+        return None
+    values = _ridges(alpha, "alpha")
+    if values.shape not in ((), (1,), (n_targets,)):
+        raise ValueError(
+            f"alpha must be one number, or one for each of the {n_targets} targets; "
+            f"got shape {values.shape}."
+        )
+    return np.broadcast_to(values, n_targets).copy()
+
+
+def read_alphas(alphas: object) -> FloatArray | None:
+    if alphas is None:
+        return None
+    values = _ridges(alphas, "alphas")
+    if values.ndim != 1 or len(values) == 0:
+        raise ValueError(f"alphas must be a non-empty list of numbers, got {alphas!r}.")
+    return values
+
+
+def read_random_state(random_state: object) -> RandomState:
+    try:
+        rng: RandomState = check_random_state(random_state)
+    except ValueError:
+        raise ValueError(
+            "random_state must be None, an integer from 0 to 2**32 - 1 or a "
+            f"numpy.random.RandomState, got {random_state!r}."
+        ) from None
+    return rng
+
+
+def _ridges(value: object, name: str) -> FloatArray:
+    values = real_array(value, name)
+    if (values < 0).any():
+        raise ValueError(f"{name} must be at least 0, got {value!r}.")
+    return values
+
+
+def _moderate(values: FloatArray, name: str) -> FloatArray:
+    if np.abs(values).max(initial=0) > _LARGEST_VALUE:
+        raise ValueError(
+            f"{name} has values beyond {_LARGEST_VALUE:g}, which overflow. Rescale it."
+        )
+    return values
+
+
+def _is_table(X: Any) -> bool:
+    """Whether X has fewer than the three axes of a batch of sequences."""
+    if isinstance(X, Sequences):
+        return False
+    if not isinstance(X, list | tuple):
+        if hasattr(X, "toarray") or hasattr(X, "columns"):
+            return True
+        if not isinstance(X, np.ndarray):  # A tensor, say, which the kernel knows how to read.
+            return not hasattr(X, "ndim")
+        if X.ndim != 1 or X.dtype != object:
+            return X.ndim < 3
+    first = next(iter(X), None)
+    if isinstance(first, list | tuple):
+        return all(isinstance(item, numbers.Number) for item in first[:1])
+    return first is not None and getattr(first, "ndim", 0) < 2
+
+
+def _read_table(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
+    if np.ma.is_masked(X):
+        raise ValueError("X has masked entries, which would be read as data.")
+    table: NDArray[Any] = validate_data(
+        estimator, X, reset=reset, ensure_all_finite=False, ensure_min_samples=int(reset)
+    )
+    return table if table.dtype.kind == "f" else table.astype(np.float64)
+
+
+def _check_symmetric(matrix: NDArray[Any], tolerance: float) -> None:
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"A precomputed Gram matrix must be square, got shape {matrix.shape}.")
+    parts = row_parts(len(matrix), 2**12)
+    for k, rows in enumerate(parts):
+        for columns in parts[k:]:
+            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
+            if unequal.any():
+                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
+                raise ValueError(
+                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
+                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
+                )

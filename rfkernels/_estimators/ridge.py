@@ -1,0 +1,211 @@
+"""Kernel ridge regression and classification."""
+
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import column_or_1d
+
+from rfkernels._checks import FloatArray, real_array
+from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.inputs import read_targets
+from rfkernels._sequences import Sequences
+
+
+class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
+    """Kernel ridge regression on sequences.
+
+    Minimises ``sum(w * (y - b - f(X))**2) + alpha * |f|**2`` over the intercept ``b`` and the
+    function ``f`` in the kernel's Hilbert space.
+
+    Parameters
+    ----------
+    kernel : kernel, "precomputed" or None
+        None is ``AttentionKernel()``.
+    alpha : float, array of shape (targets,) or "auto"
+        The ridge. "auto" is the best of `alphas`, one value for all targets: by exact
+        leave-one-out with the direct solver, and by a hold-out otherwise.
+    alphas : array of shape (k,), optional
+        By default 25 values, from 1e-9 to 1e3 times the mean of the Gram matrix's diagonal.
+    fit_intercept : bool
+        The intercept is not penalised.
+    solver : "auto", "direct", "cg" or "nystrom"
+        "direct" and "cg" (conjugate gradients) are exact. "auto" is "direct" up to 20,000 samples
+        if memory allows and neither `cache_dir` nor `client` is set, and "cg" otherwise.
+    rank : int, optional
+        The landmarks of "nystrom" (default 1,000), or the rank of the preconditioner of "cg"
+        (default n / 8, kept between 100 and 2,000).
+    tol : float
+        The relative residual at which "cg" stops.
+    max_iter : int, optional
+        The most iterations of one "cg" solve (default 1,000).
+    random_state : int, RandomState or None
+        Draws the landmarks, the preconditioner and the hold-out.
+    n_jobs : int, optional
+        Threads. None follows CPU affinity, CPU quota and OMP_NUM_THREADS; -1 is all cores.
+    cache_dir : path, optional
+        The folder in which "cg" keeps the Gram matrix, instead of memory. The file stays, and
+        later fits on the same sequences and kernel use it.
+    client : dask.distributed.Client, optional
+        Runs the fit of "cg" or "nystrom" on a cluster. It is left out of pickles and files.
+
+    Attributes
+    ----------
+    kernel_ : kernel or "precomputed"
+        The model's own copy of the kernel.
+    solver_ : "direct", "primal", "cg" or "nystrom"
+        "primal" is the direct solver on a finite kernel with fewer features than samples.
+    alpha_ : float or ndarray of shape (targets,)
+    dual_coef_ : ndarray of shape (n,) or (n, targets)
+        Predictions are ``kernel_(X, X_train) @ dual_coef_ + intercept_``. With "nystrom", only
+        the landmarks' coefficients are not zero.
+    intercept_, rkhs_norm_ : float or ndarray of shape (targets,)
+        The intercept, and the norm of ``f``.
+    loo_error_ : float or None
+        The direct solver's weighted mean squared leave-one-out error, averaged over targets.
+    holdout_error_ : float or None
+        The same on the hold-out, when "cg" or "nystrom" chose the ridge.
+    residual_ : float or None
+        The relative residual that "cg" reached, for the worst target.
+    n_iter_ : int
+        The iterations of the final "cg" solve; 1 for the other solvers.
+    trace_left_out_ : float or None
+        The share of the Gram matrix's trace that the landmarks of "nystrom" miss.
+    n_features_in_ : int
+        The dimension of the tokens, or n with a precomputed kernel.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(300, n_keys=4, d=3)
+    >>> y = (X[:, 1:, 0] ** 2).mean(axis=1)
+    >>> model = rk.KernelRidge().fit(X[:200], y[:200])
+    >>> model.score(X[200:], y[200:]) > 0.99
+    True
+    """
+
+    @overload
+    def predict(self, X: object, return_std: Literal[False] = False) -> FloatArray: ...
+    @overload
+    def predict(self, X: object, return_std: Literal[True]) -> tuple[FloatArray, FloatArray]: ...
+    def predict(
+        self, X: object, return_std: bool = False
+    ) -> FloatArray | tuple[FloatArray, FloatArray]:
+        """Predict, without ever holding the whole test-by-train matrix.
+
+        Parameters
+        ----------
+        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
+            With ``kernel="precomputed"``, the kernel against the training set, of shape (m, n).
+        return_std : bool
+            Also return the Gaussian process's standard deviation, on the scale of y and without
+            observation noise. It needs the direct solver. The first such call computes and
+            factors the training Gram matrix again, and keeps the factor.
+
+        Returns
+        -------
+        ndarray of shape (m,) or (m, targets), or two of them with `return_std`
+        """
+        if not return_std:
+            return self._values(X)
+        new = self._read_new(X)
+        self._require_direct("return_std")
+        if not isinstance(new, Sequences):
+            raise ValueError(
+                "return_std needs each new sample's kernel value with itself, which a "
+                "precomputed matrix lacks. Fit with the kernel instead."
+            )
+        values, std = self._fitted.values_and_std(new, self.n_jobs)
+        return self._shaped(values), self._shaped(std)
+
+    def log_marginal_likelihood(self) -> float:
+        """Return the log density of the training targets under the Gaussian process.
+
+        Its mean is the intercept and its covariance ``s2 * (K + alpha / w)``, with the amplitude
+        ``s2`` at its most likely value for each target. Targets add up. It needs the direct solver.
+
+        Returns
+        -------
+        float
+        """
+        self._require_fitted()
+        self._require_direct("log_marginal_likelihood")
+        if (log_likelihood := self._fitted.solution.log_likelihood) is None:
+            raise ValueError(
+                "There is no marginal likelihood, because K + alpha is not positive definite. "
+                "Fit with a larger alpha."
+            )
+        return log_likelihood
+
+    def _require_direct(self, what: str) -> None:
+        if self.solver_ in ("cg", "nystrom"):
+            raise ValueError(
+                f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
+            )
+
+    def _encode(self, y: object) -> FloatArray:
+        return read_targets(y)
+
+
+class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
+    """Classification by ridge regression on targets of +1 for a sample's class and -1 for others.
+
+    The parameters and attributes are those of `KernelRidge`. There is one target a class, or a
+    single one for two classes, and `loo_error_` is the squared error on these targets.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (classes,)
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(300, n_keys=4, d=3)
+    >>> y = np.where(X[:, 1:, 0].mean(axis=1) > 0, "east", "west")
+    >>> model = rk.KernelRidgeClassifier().fit(X[:200], y[:200])
+    >>> model.score(X[200:], y[200:]) > 0.9
+    True
+    """
+
+    def decision_function(self, X: object) -> FloatArray:
+        """Return each class's score.
+
+        Parameters
+        ----------
+        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
+            With ``kernel="precomputed"``, the kernel against the training set, of shape (m, n).
+
+        Returns
+        -------
+        ndarray of shape (m, classes), or (m,) for two classes, where positive means the second
+        """
+        return self._values(X)
+
+    def predict(self, X: object) -> NDArray[Any]:
+        """Return the class with the highest score.
+
+        Parameters
+        ----------
+        X : as for `decision_function`
+
+        Returns
+        -------
+        ndarray of shape (m,)
+        """
+        scores = self.decision_function(X)
+        return self.classes_[scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0) * 1]
+
+    def _encode(self, y: object) -> FloatArray:
+        labels = column_or_1d(np.asarray(y), warn=True)
+        if labels.dtype.kind == "f":
+            real_array(labels, "y")
+        check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"y has {len(classes)} class, but a classifier needs at least 2.")
+        self.classes_: NDArray[Any] = classes
+        targets = np.where(codes[:, np.newaxis] == np.arange(len(classes)), 1.0, -1.0)
+        return targets[:, 1] if len(classes) == 2 else targets

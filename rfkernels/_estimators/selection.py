@@ -1,0 +1,63 @@
+"""Choose among kernels by exact leave-one-out."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+
+from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.inputs import own_kernel
+from rfkernels._kernels.base import Kernel
+
+Model = TypeVar("Model", bound=RidgeBase)
+
+
+def select_kernel(model: Model, kernels: Iterable[Kernel], X: object, y: ArrayLike) -> Model:
+    """Fit `model` with each kernel, and return the fit with the least leave-one-out error.
+
+    A kernel costs one Gram matrix and one decomposition, however many ridges are tried. The
+    winner is not fitted again.
+
+    Parameters
+    ----------
+    model : KernelRidge or KernelRidgeClassifier
+        Gives every setting but the kernel, and is not changed. Only the direct solver computes
+        leave-one-out errors, so ``solver="auto"`` means that one here.
+    kernels : iterable of kernels
+        Of kernels that tie, the first wins.
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    y : array of shape (n,), or (n, targets) for regression
+
+    Returns
+    -------
+    model
+        A fitted clone. Its ``kernel_`` is the winner and its ``loo_error_`` the winning error.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(100, n_keys=4, d=3)
+    >>> y = (X[:, 1:, 0] ** 2).mean(axis=1)
+    >>> kernels = [rk.MLPKernel(), rk.AttentionKernel()]
+    >>> rk.select_kernel(rk.KernelRidge(), kernels, X, y).kernel_
+    AttentionKernel()
+    """
+    if not isinstance(model, RidgeBase):
+        raise ValueError(f"model must be a KernelRidge or KernelRidgeClassifier, got {model!r}.")
+    if model.solver not in ("auto", "direct") or model.client is not None:
+        raise ValueError(
+            'select_kernel needs the leave-one-out errors of solver="direct", without a client. '
+            "Select on a subsample, or use scikit-learn's GridSearchCV."
+        )
+    if isinstance(kernels, str) or not isinstance(kernels, Iterable):
+        raise ValueError(f"kernels must be a list of kernels, got {kernels!r}.")
+    candidates = [own_kernel(kernel) for kernel in kernels]
+    if not candidates:
+        raise ValueError("kernels is empty.")
+
+    def fit(kernel: Kernel) -> Model:
+        candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
+        return candidate.fit(X, y).set_params(solver=model.solver)
+
+    return min(map(fit, candidates), key=lambda fitted: fitted.loo_error_ or 0.0)

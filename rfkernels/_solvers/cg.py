@@ -1,0 +1,218 @@
+"""The exact solution by conjugate gradients, preconditioned by randomly pivoted Cholesky."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import RandomState
+from sklearn.exceptions import ConvergenceWarning
+
+from rfkernels._checks import FloatArray
+from rfkernels._solvers.normal import NormalEquations, moments
+from rfkernels._solvers.operator import StoredOperator
+from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky
+from rfkernels._solvers.problem import (
+    Problem,
+    Solution,
+    column_dots,
+    rounding_level,
+    warn_singular,
+)
+
+_DEFAULT_MAX_ITER = 1000
+_LARGEST_DEFAULT_RANK = 2000
+_LARGEST_DEFAULT_FACTOR = 2**28  # Entries.
+
+# Scoring a ridge takes few digits, and a pass over the matrix costs about the same for one
+# right-hand side as for several.
+_SEARCH_TOL = 1e-4
+_RIDGES_A_BATCH = 9
+_CLEAR_RISE = 1.1
+
+# Woodbury's formula subtracts numbers of the size of the trace, and divides by the shift.
+_LEAST_SHIFT = 1e-12
+# Stands in for a zero ridge on a singular matrix, relative to the mean diagonal. It balances the
+# bias, which grows with it, against rounding, which grows with its inverse.
+_VANISHING_RIDGE = 1e-8
+
+
+def preconditioner_rank(n: int, rank: int | None) -> int:
+    default = min(max(n // 8, 100), _LARGEST_DEFAULT_RANK, _LARGEST_DEFAULT_FACTOR // n)
+    return min(rank or default, n)
+
+
+class _Result(NamedTuple):
+    coef: FloatArray  # (n, k): a = Sc
+    residuals: FloatArray  # (k,), relative
+    n_iter: int
+
+
+class _System:
+    """SKS + αI, orthogonally to √w if there is an intercept. Each column has its own α.
+
+    A sample of weight zero keeps a zero coefficient, which is how samples are held out.
+    """
+
+    def __init__(
+        self, matrix: StoredOperator, low_rank: LowRank, weights: FloatArray, fit_intercept: bool
+    ) -> None:
+        self.matrix, self.factor = matrix, low_rank.factor
+        self.weights, self.fit_intercept = weights, fit_intercept
+        self.scale = np.sqrt(weights)[:, np.newaxis]
+        self.unit = self.scale / np.sqrt(weights.sum()) * fit_intercept
+        sums = moments(self.factor, weights[:, np.newaxis])
+        self.equations = NormalEquations(sums, self.factor.shape[1], fit_intercept)
+        # What the factor leaves out acts like a further ridge, of about its mean diagonal.
+        self.shift = weights @ low_rank.unexplained / np.count_nonzero(weights)
+        self.shift += _LEAST_SHIFT * (self.equations.trace or 1.0)
+
+    def intercept(self, residuals: FloatArray) -> FloatArray:
+        mean: FloatArray = self.weights @ residuals / self.weights.sum()
+        return mean * self.fit_intercept
+
+    def solve(
+        self, targets: FloatArray, alpha: FloatArray, start: FloatArray, tol: float, max_iter: int
+    ) -> _Result:
+        """Iterate from the coefficients `start`, restarting while the true residual improves."""
+        wanted = self._project(self.scale * targets)
+        sizes = np.linalg.norm(wanted, axis=0)
+        sizes[sizes == 0] = 1
+        solution = np.divide(start, self.scale, out=np.zeros_like(start), where=self.scale > 0)
+        previous, n_iter = np.full(len(alpha), np.inf), 0
+        while True:
+            residual = wanted - self._apply(solution, alpha) if solution.any() else wanted
+            relative = np.linalg.norm(residual, axis=0) / sizes
+            todo = (relative > tol) & (relative < previous / 2)
+            if n_iter == max_iter or not todo.any():
+                return _Result(self.scale * solution, relative, n_iter)
+            step, used = self._descend(
+                residual[:, todo], alpha[todo], tol * sizes[todo], max_iter - n_iter
+            )
+            solution[:, todo] += step
+            previous, n_iter = relative, n_iter + used
+
+    def _descend(
+        self, residual: FloatArray, alpha: FloatArray, goal: FloatArray, max_iter: int
+    ) -> tuple[FloatArray, int]:
+        """Conjugate gradients on each column, from zero. A column leaves when it is done."""
+        solution = np.zeros_like(residual)
+        active = np.arange(len(alpha))
+        direction, previous = np.zeros_like(residual), np.ones(len(alpha))
+        n_iter = 0
+        while len(active) and n_iter < max_iter:
+            n_iter += 1
+            smoothed = self._precondition(residual, alpha[active])
+            progress = column_dots(residual, smoothed)
+            direction = smoothed + progress / previous * direction
+            image = self._apply(direction, alpha[active])
+            curvature = column_dots(direction, image)
+            # A flat or concave direction means a singular or indefinite matrix.
+            curved = curvature > self.equations.cutoff * column_dots(direction, direction)
+            length = np.divide(progress, curvature, out=np.zeros_like(progress), where=curved)
+            solution[:, active] += length * direction
+            residual = residual - length * image
+            going = curved & (progress > 0) & (np.linalg.norm(residual, axis=0) > goal[active])
+            active, previous = active[going], progress[going]
+            residual, direction = residual[:, going], direction[:, going]
+        return solution, n_iter
+
+    def _project(self, vectors: FloatArray) -> FloatArray:
+        return vectors - self.unit * (self.unit.T @ vectors)
+
+    def _apply(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
+        image = self.scale * self.matrix.product(self.scale * vectors)
+        return self._project(image + alpha * vectors)
+
+    def _precondition(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
+        shift, basis = alpha + self.shift, self.equations.vectors
+        inner = basis.T @ (self.factor.T @ (self.scale * vectors))
+        inner = basis @ (self.equations.gains(shift) * inner)
+        return self._project(vectors - self.scale * (self.factor @ inner)) / shift
+
+
+def solve_cg(
+    matrix: StoredOperator,
+    problem: Problem,
+    rank: int,
+    tol: float,
+    max_iter: int | None,
+    rng: RandomState,
+) -> Solution:
+    n, max_iter = len(matrix), max_iter or _DEFAULT_MAX_ITER
+    targets, weights = problem.targets, problem.weights
+    diagonal = matrix.diagonal()
+    trace = float(weights @ np.abs(diagonal))
+    low_rank = pivoted_cholesky(matrix, np.arange(n), diagonal, weights, rank, rng)
+
+    candidates = problem.candidates(trace)
+    alpha, start, holdout_error = candidates[0], np.zeros_like(targets), None
+    if len(candidates) > 1:
+        held = problem.hold_out(rng)
+        trial = _System(matrix, low_rank, weights - held, problem.fit_intercept)
+        holdout_error, alpha, start = _search(trial, targets, held, candidates, max_iter)
+
+    system = _System(matrix, low_rank, weights, problem.fit_intercept)
+    result = system.solve(targets, alpha, start, tol, max_iter)
+    if (singular := (result.residuals > tol) & (alpha <= rounding_level(trace))).any():
+        vanishing = _VANISHING_RIDGE * (trace or 1.0) / np.count_nonzero(weights)
+        warn_singular(f"the least-squares solution as approached by alpha={vanishing:.3g}")
+        alpha = np.where(singular, vanishing, alpha)
+        result = system.solve(targets, alpha, np.zeros_like(targets), tol, max_iter)
+    residual = float(result.residuals.max())
+    if residual > tol:
+        _warn_not_converged(residual, tol, result.n_iter, max_iter)
+
+    fitted = matrix.product(result.coef)
+    support = np.flatnonzero(weights)
+    return Solution(
+        support,
+        result.coef[support],
+        system.intercept(targets - fitted),
+        alpha,
+        column_dots(result.coef, fitted),
+        holdout_error=holdout_error,
+        residual=residual,
+        n_iter=max(result.n_iter, 1),
+    )
+
+
+def _search(
+    system: _System, targets: FloatArray, held: FloatArray, candidates: FloatArray, max_iter: int
+) -> tuple[float, FloatArray, FloatArray]:
+    """Return the least hold-out error, its ridge and its coefficients.
+
+    Small ridges are the slow ones, so go down the grid and stop once the error has clearly risen.
+    """
+    t = targets.shape[1]
+    coef = np.zeros_like(targets)
+    best = np.inf, candidates[0], coef
+    for first in range(0, len(candidates), _RIDGES_A_BATCH):
+        batch = candidates[first : first + _RIDGES_A_BATCH]
+        repeated = np.tile(targets, len(batch))
+        start = np.tile(coef, len(batch))
+        result = system.solve(repeated, batch.ravel(), start, _SEARCH_TOL, max_iter)
+        misses = repeated - system.matrix.product(result.coef)
+        misses -= system.intercept(misses)
+        errors = (held @ misses**2).reshape(-1, t).mean(axis=1) / held.sum()
+        for i, alpha in enumerate(batch):
+            coef = result.coef[:, i * t : (i + 1) * t]
+            if errors[i] < best[0]:
+                best = float(errors[i]), alpha, coef
+        if errors[-1] > _CLEAR_RISE * best[0] or result.residuals.max() > _SEARCH_TOL:
+            break
+    return best
+
+
+def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int) -> None:
+    advice = "Raise max_iter, rank or alpha."
+    if n_iter < max_iter:
+        advice = (
+            "The residual had stopped falling: the matrix is not positive definite, "
+            "or rounding allows no more digits. Raise alpha or tol."
+        )
+    warnings.warn(
+        f"Conjugate gradients did not converge: the relative residual is {residual:.2g} after "
+        f"{n_iter} iterations, above tol={tol:g}. {advice}",
+        ConvergenceWarning,
+        stacklevel=2,
+    )

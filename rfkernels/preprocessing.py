@@ -1,0 +1,7 @@
+"""scikit-learn transformers for sequences of any lengths."""
+
+from rfkernels._estimators.transformers import GramTransformer, NystromFeatures
+from rfkernels._preprocessing.patches import ImagePatches
+from rfkernels._preprocessing.tokens import PositionalEncoding, UnitTokens
+
+__all__ = ["GramTransformer", "ImagePatches", "NystromFeatures", "PositionalEncoding", "UnitTokens"]

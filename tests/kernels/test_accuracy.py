@@ -1,0 +1,91 @@
+"""Hunt for entries that miss the promised accuracy, against mpmath.
+
+    HYPOTHESIS_PROFILE=search pytest tests/kernels/test_accuracy.py --hypothesis-show-statistics
+
+reports the largest errors of a long search, as shares of the promised bound.
+"""
+
+import naive
+import numpy as np
+import pytest
+from hypothesis import assume, given, target
+from hypothesis import strategies as st
+
+import rfkernels as rk
+
+
+def powers_of_ten(low, high):
+    return st.floats(low, high).map(lambda exponent: 10.0**exponent)
+
+
+@st.composite
+def hard_sequences(draw, d, norms, lengths):
+    """Two sequences whose tokens are nearly, or exactly, parallel or opposite."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    x = rng.normal(size=(draw(lengths), d))
+    x /= naive.norms(x)[:, None]
+    # An angle of 1e-8 puts the correlation within 1e-16 of +-1.
+    nudges = st.one_of(st.just(0.0), powers_of_ten(-9, 0.5), st.floats(0, 1))
+    y = np.array(
+        [draw(st.sampled_from([1, -1])) * t + draw(nudges) * rng.normal(size=d) for t in x]
+    )
+    x_norms = np.array([[draw(norms)] for _ in x])
+    y_norms = x_norms if draw(st.booleans()) else np.array([[draw(norms)] for _ in y])
+    return x * x_norms, y / naive.norms(y)[:, None] * y_norms
+
+
+@st.composite
+def cases(draw, make, query):
+    d = draw(st.sampled_from([1, 2, 3, 8]))
+    if make is rk.MLPKernel:
+        return make(), *draw(hard_sequences(d, powers_of_ten(-6, 6), st.integers(1, 3)))
+    options = {
+        "weight_variance": draw(powers_of_ten(-2, 1)),
+        "offset": draw(st.sampled_from([0.0, 1e-3, 1.0])),
+        "query": query,
+    }
+    if make is not rk.AttentionKernel:
+        rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+        shape = draw(st.sampled_from([np.eye(d), rng.normal(size=(d + 1, d + 1))]))
+        shift = draw(st.one_of(st.floats(-40, 40), st.floats(-4, 4)))
+        options["bias"] = (
+            shape / np.linalg.norm(shape, 2) * shift * options["weight_variance"] ** 0.5
+        )
+    norms = powers_of_ten(-6, 0.7) if make is rk.ExpAttentionKernel else powers_of_ten(-6, 6)
+    # Each term of the biased twin is a quadrature.
+    shortest = 2 if query == "first" else 1
+    lengths = st.just(shortest) if make is rk.BiasedAttentionKernel else st.integers(shortest, 3)
+    return make(**options), *draw(hard_sequences(d, st.one_of(st.just(1.0), norms), lengths))
+
+
+@pytest.mark.parametrize(
+    ("make", "query"),
+    [
+        (rk.AttentionKernel, "first"),
+        (rk.AttentionKernel, "all"),
+        (rk.BiasedAttentionKernel, "first"),
+        (rk.ExpAttentionKernel, "first"),
+        (rk.ExpAttentionKernel, "all"),
+        (rk.MLPKernel, None),
+    ],
+)
+@given(data=st.data())
+def test_promised_accuracy(make, query, data):
+    kernel, x, y = data.draw(cases(make, query))
+    with np.errstate(over="ignore"):
+        size = max(naive.size_and_conditioning(kernel, sequence)[0] for sequence in (x, y))
+    assume(size < 1e150)
+    expected = float(naive.precise_entry(kernel, x, y))
+    for dtype in [np.float64, np.float32] if size < 1e18 else [np.float64]:
+        error = abs(kernel([x], [y], dtype=dtype).item() - expected)
+        share = error / naive.allowed_error(kernel, [x], [y], dtype).item()
+        target(share, label=dtype.__name__)
+        assert share <= 1
+
+
+@pytest.mark.parametrize("query", ["first", "all"])
+def test_a_scale_that_underflows_alone_still_counts_in_a_product(query):
+    kernel = rk.AttentionKernel(offset=0, query=query)
+    x = np.array([[1.0, 2.0], [2.0, -1.0]])
+    computed = kernel([x * 1e-110], [x * 1e40]).item()
+    assert computed == pytest.approx(naive.entry(kernel, x, x) * 1e-210, rel=1e-12, abs=0)

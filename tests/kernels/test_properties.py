@@ -1,0 +1,115 @@
+"""What must hold for every kernel."""
+
+import pickle
+
+import naive
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kernel_cases import both_precisions, every_attention_kernel, every_kernel, random_sequences
+from scipy.linalg import qr
+from sklearn.base import clone
+
+import rfkernels as rk
+
+generators = st.integers(0, 2**32).map(np.random.default_rng)
+batches = {
+    "rng": generators,
+    "lengths": st.lists(st.integers(2, 7), min_size=1, max_size=5),
+    "d": st.integers(1, 5),
+}
+
+
+@every_kernel
+@given(**batches)
+def test_symmetric_and_positive_semidefinite(kernel, rng, lengths, d):
+    X = random_sequences(rng, kernel, lengths, d)
+    X.append(X[0])
+    gram = kernel(X)
+    assert np.array_equal(gram, gram.T)
+    assert np.linalg.eigvalsh(gram).min() >= -np.trace(naive.allowed_error(kernel, X))
+
+
+@every_kernel
+@given(**batches)
+def test_diagonal_and_rectangular_calls_agree_with_the_square_one(kernel, rng, lengths, d):
+    X = random_sequences(rng, kernel, lengths, d)
+    gram = kernel(X)
+    assert np.all(
+        np.abs(kernel.diag(X) - gram.diagonal()) <= naive.allowed_error(kernel, X).diagonal()
+    )
+    naive.assert_accurate(kernel(X, X[::-1]), gram[:, ::-1], kernel, X, X[::-1])
+
+
+@every_attention_kernel
+@given(**batches)
+def test_keys_may_be_shuffled_or_all_repeated(kernel, rng, lengths, d):
+    X = random_sequences(rng, kernel, lengths, d)
+    start = int(kernel.query == "first")
+    shuffled = [np.vstack([x[:start], rng.permutation(x[start:])]) for x in X]
+    repeated = [np.vstack([x, x[start:]]) for x in X]
+    naive.assert_accurate(kernel(shuffled, repeated), kernel(X), kernel, X)
+
+
+@every_kernel
+@given(**batches)
+def test_joint_rotation_changes_nothing(kernel, rng, lengths, d):
+    X = random_sequences(rng, kernel, lengths, d)
+    rotation = qr(rng.normal(size=(d, d)))[0]
+    naive.assert_accurate(kernel([x @ rotation for x in X]), kernel(X), kernel, X)
+
+
+@every_kernel
+@given(**batches)
+def test_padding_is_ignored_wherever_it_stands(kernel, rng, lengths, d):
+    X = random_sequences(rng, kernel, lengths, d)
+    mask = np.array([rng.permutation(9) < len(x) for x in X])
+    tokens = rng.choice([np.nan, np.inf, 7.0], (len(X), 9, d))
+    tokens[mask] = np.concatenate(X)
+    assert np.array_equal(kernel(rk.Sequences.from_padded(tokens, mask)), kernel(X))
+
+
+@pytest.mark.parametrize("query", ["first", "mean", "all"])
+@given(**batches)
+def test_zero_bias_is_the_unbiased_kernel(query, rng, lengths, d):
+    unbiased = rk.AttentionKernel(query=query)
+    X = random_sequences(rng, unbiased, lengths, d)
+    naive.assert_accurate(rk.BiasedAttentionKernel(0, query=query)(X), unbiased(X), unbiased, X)
+
+
+@both_precisions
+@every_kernel
+def test_cosines_that_round_past_one(kernel, dtype):
+    v = np.ones(3) / 3
+    X = np.array([[v, 3 * v, -v], [v, 3 * v, -v], [-v, v, v], [3 * v, -v, -3 * v]])
+    for variant in {kernel, without_offset(kernel)}:
+        naive.assert_accurate(variant(X, dtype=dtype), naive.gram(variant, X), variant, X)
+
+
+@both_precisions
+@every_kernel
+def test_zero_tokens_give_the_limit(kernel, dtype, rng):
+    X = rng.normal(size=(7, 4, 3)) / 2
+    X[0, 0] = X[1, 2] = X[2] = 0
+    for variant in {kernel, without_offset(kernel)}:
+        naive.assert_accurate(variant(X, dtype=dtype), naive.gram(variant, X), variant, X)
+
+
+def without_offset(kernel):
+    return clone(kernel).set_params(offset=0) if "offset" in kernel.get_params() else kernel
+
+
+@every_kernel
+def test_clones_pickles_and_reprs_are_the_same_kernel(kernel, rng):
+    X = random_sequences(rng, kernel, [2, 4])
+    for copy in (clone(kernel), pickle.loads(pickle.dumps(kernel)), eval(f"rk.{kernel!r}")):
+        assert np.array_equal(copy(X), kernel(X))
+
+
+def test_set_params():
+    kernel = rk.BiasedAttentionKernel().set_params(bias=np.eye(3), query="mean")
+    assert repr(kernel) == "BiasedAttentionKernel(bias=<array of shape (3, 3)>, query='mean')"
+    assert kernel.finite(5).set_params(kernel__offset=2.0).get_params()["kernel__offset"] == 2.0
+    with pytest.raises(ValueError, match="no parameter 'gamma'"):
+        kernel.set_params(gamma=1)

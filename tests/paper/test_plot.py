@@ -1,0 +1,116 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import rfkernels as rk
+
+plt = pytest.importorskip("matplotlib.pyplot")
+
+RESULT = SimpleNamespace(
+    widths=np.array([100, 10]), errors=np.array([0.1, 0.4]), expected_errors=np.array([0.2, 0.6])
+)
+PLOTS = {
+    "convergence": (RESULT,),
+    "learning_curves": ([4, 8], [0.5, 0.2]),
+    "spectrum": ([3.0, 1.0],),
+    "gram": (np.eye(2),),
+}
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def legend_texts(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("name", rk.plot.__all__)
+def test_draws_on_the_given_axes_or_on_new_ones(name):
+    figure, (given, other) = plt.subplots(1, 2)
+    draw = getattr(rk.plot, name)
+    assert draw(*PLOTS[name], ax=given) is given
+    assert plt.get_fignums() == [figure.number]
+    assert given.has_data()
+    assert not other.has_data()
+    assert given.get_xlabel()
+    assert given.get_ylabel()
+    figure.canvas.draw()
+    assert draw(*PLOTS[name]).figure is not figure
+    with pytest.raises(ValueError, match="ax must be one Matplotlib Axes, got Figure"):
+        draw(*PLOTS[name], ax=figure)
+
+
+@pytest.mark.parametrize("name", ["convergence", "learning_curves", "spectrum"])
+def test_overlaid_curves_differ_in_colour_and_marker(name):
+    ax = None
+    for label in "abc":
+        ax = getattr(rk.plot, name)(*PLOTS[name], label=label, ax=ax)
+    curves = [line for line in ax.lines if line.get_label() in tuple("abc")]
+    assert len({line.get_color() for line in curves}) == 3
+    assert len({line.get_marker() for line in curves}) == 3
+    assert legend_texts(ax)[-3:] == ["a", "b", "c"]
+    assert len(set(legend_texts(ax))) == len(legend_texts(ax))
+    assert ax.get_xscale() == ax.get_yscale() == "log"
+
+
+def test_convergence_shows_both_errors_in_order_of_width():
+    expected, _, measured = rk.plot.convergence(RESULT).lines
+    assert measured.get_xydata().tolist() == [[10, 0.4], [100, 0.1]]
+    assert expected.get_xydata().tolist() == [[10, 0.6], [100, 0.2]]
+    assert expected.get_color() == measured.get_color()
+
+
+def test_repeats_become_a_mean_and_a_standard_error():
+    ax = rk.plot.learning_curves([8, 4], [[1.0, 4.0], [3.0, 8.0]], c="red", ls=":")
+    assert ax.lines[0].get_xydata().tolist() == [[4, 6], [8, 2]]
+    assert (ax.lines[0].get_color(), ax.lines[0].get_linestyle()) == ("red", ":")
+    bars = ax.collections[0].get_segments()
+    np.testing.assert_allclose(bars, [[[4, 4], [4, 8]], [[8, 1], [8, 3]]])
+    assert not rk.plot.learning_curves([8, 4], [1.0, 4.0]).collections
+
+
+def test_multiplicities_become_steps():
+    result = SimpleNamespace(eigenvalues=[0.1, 0.0, 2.0, -1e-17], multiplicities=[3, 9, 2, 1])
+    steps = rk.plot.spectrum(result).lines[0].get_xydata()
+    assert steps.tolist() == [[1, 2.0], [2, 2.0], [3, 0.1], [5, 0.1]]
+
+
+def test_gram_colours_diverge_only_for_both_signs():
+    signed = rk.plot.gram([[1.0, -4.0, 2.0]]).images[0]
+    assert signed.get_array().tolist() == [[1, -4, 2]]
+    assert signed.get_clim() == (-4, 4)
+    assert signed.colorbar is not None
+    assert rk.plot.gram([[1.0, 3.0]]).images[0].get_clim() == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("convergence", ([0.1, 0.2],), "result must come from rfkernels.convergence"),
+        ("learning_curves", ([4, 8], [0.5]), r"got \(2,\) and \(1,\)"),
+        ("learning_curves", ([], []), "must have shape"),
+        ("learning_curves", ([4, 8], [0.5, 0.0]), "errors must be positive"),
+        ("learning_curves", ([4, 8], [0.5, np.nan]), r"errors\[1\] is NaN"),
+        ("spectrum", (np.eye(2),), r"got shape \(2, 2\)"),
+        ("spectrum", ([0.0],), "with 0 positive"),
+        ("gram", ([1.0],), "must be a matrix"),
+        ("gram", (np.empty((0, 3)),), "at least one entry"),
+        ("gram", ([[np.inf]],), r"K\[0, 0\] is inf"),
+    ],
+)
+def test_bad_input_is_refused_before_a_figure_opens(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(rk.plot, name)(*arguments)
+    assert not plt.get_fignums()
+
+
+def test_without_matplotlib_the_error_names_the_extra():
+    code = "import sys, rfkernels; sys.modules['matplotlib'] = None; rfkernels.plot.gram([[1]])"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert 'pip install ".[plot]"' in run.stderr.splitlines()[-1]

@@ -115,10 +115,8 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
             raise ValueError(
                 "ConstrainedRegressor requires y to be passed, but the target y is None."
             )
-        labels = column_or_1d(read_targets(y), warn=True)
         n = len(sequences)
-        if labels.shape != (n,):
-            raise ValueError(f"y must have shape ({n},), one label a sequence; got {labels.shape}.")
+        labels = column_or_1d(read_targets(y, n), warn=True)
         prepared = finite._prepare(sequences)
         count = finite._feature_count(prepared)
         require_memory(

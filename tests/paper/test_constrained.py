@@ -216,7 +216,7 @@ def test_bad_data_is_named(data):
         make().predict(X)
     with pytest.raises(ValueError, match=r"y\[3\] is NaN"):
         make().fit(X, np.where(np.arange(24) == 3, np.nan, y))
-    with pytest.raises(ValueError, match=r"y must have shape \(24,\)"):
+    with pytest.raises(ValueError, match=r"23.*24|24.*23"):
         make().fit(X, y[1:])
     with pytest.raises(ValueError, match="y should be a 1d array"):
         make().fit(X, np.c_[y, y])

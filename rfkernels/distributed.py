@@ -1,0 +1,129 @@
+"""Gram matrices as lazy Dask arrays. Needs the ``dask`` extra.
+
+To fit a model on a cluster, give the estimator a ``client`` instead.
+"""
+
+from __future__ import annotations
+
+import copy
+import uuid
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rfkernels._checks import FloatArray, check_integer
+from rfkernels._extras import require
+from rfkernels._kernels.base import Kernel
+from rfkernels._sequences import Sequences
+
+if TYPE_CHECKING:
+    import dask.array
+
+__all__ = ["gram"]
+
+
+def gram(kernel: Kernel, X: object, Y: object = None, *, chunks: int = 2048) -> dask.array.Array:
+    """Describe ``kernel(X, Y)`` as a lazy Dask array.
+
+    Any of Dask's schedulers can compute it. Each block is one task on one thread, and each
+    sequence's per-token work is done once.
+
+    Parameters
+    ----------
+    kernel : kernel
+        Any kernel of this package. Later changes to it do not affect the result.
+    X : n sequences in any form a kernel takes, or a Dask array of shape (n, tokens, d)
+        A Dask array stays lazy, so its values are checked only when they are computed.
+    Y : the same, with m sequences, optional
+        Without it, each block below the diagonal is the transpose of one above, and the result
+        is exactly symmetric.
+    chunks : int
+        The number of sequences along each side of a block.
+
+    Returns
+    -------
+    dask.array.Array of shape (n, m) and type float64
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(10, n_keys=4, d=3)
+    >>> K = gram(rk.AttentionKernel(), X, chunks=4)
+    >>> K.chunks
+    ((4, 4, 2), (4, 4, 2))
+    >>> K.sum(axis=1).compute().shape
+    (10,)
+    """
+    da = require("dask.array", "dask")
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"kernel must be a kernel of this package, got {kernel!r}.")
+    kernel = copy.deepcopy(kernel)
+    chunks = check_integer(chunks, "chunks", minimum=1)
+    rows = _split(kernel, X, "X", chunks)
+    columns = rows if Y is None else _split(kernel, Y, "Y", chunks)
+    kernel._check_match(rows.sample, columns.sample)
+    if not (rows.sizes and columns.sizes):
+        return da.empty((sum(rows.sizes), sum(columns.sizes)), chunks=chunks)
+
+    name = _unique("gram")
+    tasks = rows.tasks | columns.tasks
+    evaluate = partial(_evaluate, kernel)
+    for i, row_key in enumerate(rows.tasks):
+        for j, column_key in enumerate(columns.tasks):
+            if Y is not None or i < j:
+                tasks[name, i, j] = (evaluate, row_key, column_key)
+            elif i == j:
+                tasks[name, i, j] = (evaluate, row_key)
+            else:
+                tasks[name, i, j] = (np.transpose, (name, j, i))
+    graph = require("dask.highlevelgraph", "dask").HighLevelGraph.from_collections(
+        name, tasks, dependencies=[*rows.sources, *columns.sources]
+    )
+    return da.Array(graph, name, (rows.sizes, columns.sizes), meta=np.empty((0, 0)))
+
+
+class _Side(NamedTuple):
+    """The rows or the columns of a matrix, cut into chunks."""
+
+    sizes: tuple[int, ...]
+    tasks: dict[tuple[Any, ...], tuple[Any, ...]]  # one a chunk, giving its prepared sequences
+    sample: Sequences  # of the right shape, for `_check_match`
+    sources: list[Any]  # the Dask collections that the tasks read
+
+
+def _split(kernel: Kernel, X: Any, name: str, size: int) -> _Side:
+    key = _unique("prepare")
+    if not isinstance(X, require("dask.array", "dask").Array):
+        sequences = kernel._read(X, name)
+        prepared = kernel._prepare(sequences, name=name)
+        parts = [prepared[start : start + size] for start in range(0, len(prepared), size)]
+        # Inside a partial, Dask leaves a value alone instead of searching it for keys.
+        held = {(key, i): (partial(copy.copy, part),) for i, part in enumerate(parts)}
+        return _Side(tuple(map(len, parts)), held, sequences, [])
+
+    if np.isnan(X.shape).any():
+        raise ValueError(f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().")
+    # A stand-in of the same shape and type brings out all but bad values now, not on a worker.
+    sample = kernel._read(np.zeros_like(X._meta, shape=(1, *X.shape[1:])), name)
+    kernel._prepare(sample, name=name)
+    if len(X) == 0:
+        return _Side((), {}, sample, [])
+    X = X.rechunk((size, *X.shape[1:]))
+    tasks = {}
+    for i, length in enumerate(X.chunks[0]):
+        label = f"{name}[{i * size}:{i * size + length}]"
+        tasks[key, i] = (partial(_prepare, kernel, label), (X.name, i, *[0] * (X.ndim - 1)))
+    return _Side(X.chunks[0], tasks, sample, [X])
+
+
+def _unique(stem: str) -> str:
+    return f"rfkernels-{stem}-{uuid.uuid4().hex}"
+
+
+def _prepare(kernel: Kernel, name: str, tokens: object) -> object:
+    return kernel._prepare(kernel._read(tokens, name), name=name)
+
+
+def _evaluate(kernel: Kernel, x: object, y: object = None) -> FloatArray:
+    return kernel._gram(x, y, n_jobs=1)

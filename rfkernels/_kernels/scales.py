@@ -30,6 +30,5 @@ def require_in_range(sizes: FloatArray, dtype: np.dtype[Any], name: str, remedy:
     fits = sizes < np.sqrt(np.finfo(dtype).max) * (1 - 1e-5)  # False at NaN too.
     if not fits.all():
         wider = ", or use dtype=float64" if dtype == np.float32 else ""
-        raise ValueError(
-            f"The kernel overflows {dtype} on sequence {np.argmin(fits)} of {name}: {remedy}{wider}."
-        )
+        where = f"sequence {np.argmin(fits)} of {name}"
+        raise ValueError(f"The kernel overflows {dtype} on {where}: {remedy}{wider}.")

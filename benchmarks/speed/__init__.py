@@ -1,0 +1,1 @@
+"""Speed beside NumPy, SciPy, JAX and KeOps."""

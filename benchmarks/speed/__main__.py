@@ -1,0 +1,69 @@
+"""Time the kernels beside their peers, and print Markdown tables. Run it on an idle machine."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+from . import footprint
+from .cases import Bench
+
+RACES = ("relu", "biased", "exp", "mlp", "features")
+TIMED = (*RACES, "approximation", "rates", "shapes", "predict", "self_attention")
+PARTS = (*TIMED, "start_up", "growth")
+KERNELS = ("AttentionKernel", "BiasedAttentionKernel", "ExpAttentionKernel", "MLPKernel")
+SHAPES = [(1000, 16, 16), (10_000, 16, 16), (1000, 160, 16), (1000, 16, 160), (2, 20_000, 4)]
+
+
+def format_row(row):
+    if row.must is None:
+        return f"| {row.case} | {row.measured} | {row.ratio:.2f} | |"
+    met = row.ratio <= row.must if row.is_cost else row.ratio >= row.must
+    target = f"{'≤' if row.is_cost else '≥'} {row.must:g}{'' if met else ', **missed**'}"
+    return f"| {row.case} | {row.measured} | {row.ratio:.3g} | {target} |"
+
+
+def plot(rows, path):
+    import matplotlib.pyplot as plt
+
+    figure, ax = plt.subplots(figsize=(6.8, 0.3 * len(rows) + 0.9), layout="constrained")
+    labels = [f"{row.case} (against {row.against})" for row in rows]
+    bars = ax.barh(labels, [row.ratio for row in rows], color="#0072B2")
+    ax.bar_label(bars, fmt="%.1f×", padding=3)
+    ax.axvline(1, color="black", linewidth=0.8)
+    ax.set(xlabel="Speed-up over the fastest peer")
+    ax.margins(x=0.12)
+    ax.invert_yaxis()
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--output", type=Path, help="a folder for the plot, speed.png")
+    parser.add_argument("--tiny", action="store_true", help="only check that the cases run")
+    arguments = parser.parse_args()
+
+    libraries = {"NumPy", "SciPy"}
+    if not arguments.tiny:
+        if not all(importlib.util.find_spec(module) for module in ("jax", "pykeops")):
+            parser.error('the peers need JAX and KeOps: pip install ".[bench,plot]"')
+        libraries |= {"JAX", "KeOps"}
+    bench = Bench(tiny=arguments.tiny, libraries=libraries)
+
+    print("| Case | Measured | Ratio | Target |\n| --- | --- | --- | --- |")
+    races = []
+    for part in (part for part in arguments.only if part in TIMED):
+        for row in getattr(bench, part)():
+            print(format_row(row), flush=True)
+            races += [row] if row.against else []
+    if arguments.output and races:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        plot(races, arguments.output / "speed.png")
+    if "start_up" in arguments.only:
+        print("", *footprint.start_up(KERNELS[-1:] if arguments.tiny else KERNELS), sep="\n")
+    if "growth" in arguments.only:
+        print("", *footprint.growth([(9, 4, 3)] if arguments.tiny else SHAPES), sep="\n")
+
+
+main()

@@ -1,0 +1,55 @@
+"""Start-up time and peak memory, each measured in a process of its own."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+START_UP = """
+import time
+start = time.perf_counter()
+import rfkernels as rk
+kernel = rk.{name}()
+imported = time.perf_counter()
+kernel([[[1.0], [2.0]]])
+print(imported - start, time.perf_counter() - imported)
+"""
+
+# The resident size is read from Linux; writing 5 to clear_refs resets its high-water mark.
+GROWTH = """
+import pathlib, time, rfkernels as rk
+def megabytes(field):
+    return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024e-6
+X, kernel = rk.datasets.sphere_sequences({n}, {n_keys}, {d}), rk.AttentionKernel()
+kernel(X[:1, :2])
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+before, start = megabytes("VmRSS:"), time.perf_counter()
+gram = kernel(X)
+print(time.perf_counter() - start, X.nbytes / 1e6, gram.nbytes / 1e6, megabytes("VmHWM:") - before)
+"""
+
+
+def run(program, **environment):
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | environment)
+    return [float(word) for word in output.split()]
+
+
+def start_up(names):
+    yield "| Kernel | Import, with Numba | First call, cold cache | First call, next process |"
+    yield "| --- | --- | --- | --- |"
+    for name in names:
+        with tempfile.TemporaryDirectory() as cache:
+            _, cold = run(START_UP.format(name=name), NUMBA_CACHE_DIR=cache)
+            imported, warm = run(START_UP.format(name=name), NUMBA_CACHE_DIR=cache)
+        yield f"| `{name}` | {imported:.2f} s | {cold:.1f} s | {warm:.2f} s |"
+
+
+def growth(shapes):
+    yield "| n | N | d | Time | Input | Result | Peak memory, less the result |"
+    yield "| --- | --- | --- | --- | --- | --- | --- |"
+    for n, n_keys, d in shapes:
+        time, tokens, result, peak = run(GROWTH.format(n=n, n_keys=n_keys, d=d))
+        yield (
+            f"| {n:,} | {n_keys:,} | {d} | {time:.2f} s | {tokens:.3g} MB | {result:.3g} MB "
+            f"| {peak - result:.0f} MB |"
+        )

@@ -191,7 +191,8 @@ def _axes(ax: Axes | None) -> Axes:
     if ax is None:
         new: Axes = require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
         return new
-    if not isinstance(ax, require("matplotlib.axes", "plot").Axes):
+    is_axes = isinstance(ax, require("matplotlib.axes", "plot").Axes)
+    if not is_axes:
         raise ValueError(f"ax must be one Matplotlib Axes, got {type(ax).__name__}.")
     return ax
 

@@ -31,7 +31,7 @@ class Balls:
         norms = np.linalg.norm(v, axis=1)
 
         def shortened(cut: float) -> FloatArray:
-            left = np.maximum(norms - cut, 0.0)
+            left: FloatArray = np.maximum(norms - cut, 0.0)
             return left * (self.radius / max(self.radius, math.sqrt(left @ left)))
 
         new_norms = shortened(0.0)
@@ -116,7 +116,7 @@ class _Splitting:
 
     def state(self, point: _Point) -> FloatArray:
         v_penalty, z_penalty = self.penalties
-        return np.r_[point.v + point.normal / v_penalty, point.z + point.slopes / z_penalty]
+        return np.hstack([point.v + point.normal / v_penalty, point.z + point.slopes / z_penalty])
 
     def step(self, state: FloatArray) -> tuple[FloatArray, _Point, _Point]:
         """Reflect in the loss and balls, then in the graph. Also return the two mirror points."""

@@ -1,6 +1,7 @@
 """What the ridge regressor and the ridge classifier share."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -49,8 +50,7 @@ class KernelEstimator(BaseEstimator):
         try:
             yield
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
 
     def _require_fitted(self) -> None:
@@ -58,7 +58,7 @@ class KernelEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
 
-class RidgeBase(KernelEstimator):
+class RidgeBase(KernelEstimator, ABC):
     """Ridge regression on the targets that a subclass makes of y."""
 
     def __init__(
@@ -114,13 +114,14 @@ class RidgeBase(KernelEstimator):
             )
         with self._all_or_nothing():
             data, n = self._read_training(X)
-            targets = self._encode(y)
-            if len(targets) != n:
-                raise ValueError(f"X has {n} samples, but y has {len(targets)}.")
+            weights = inputs.read_weights(sample_weight, n)
+            targets = self._encode(y, weights)
+            if not isinstance(data, Reference):
+                inputs.check_gram(data)
             columns = targets.reshape(n, -1)
             problem = Problem(
                 columns,
-                inputs.read_weights(sample_weight, n),
+                weights,
                 bool(self.fit_intercept),
                 inputs.read_alpha(self.alpha, columns.shape[1]),
                 inputs.read_alphas(self.alphas),
@@ -130,9 +131,7 @@ class RidgeBase(KernelEstimator):
             if reference is not None and len(solution.support) < n:
                 reference = Reference(reference.kernel, reference.sequences[solution.support])
             flat = targets.ndim == 1
-            self._adopt(
-                Fitted(solver, solution, problem.weights, problem.fit_intercept, flat, reference)
-            )
+            self._adopt(Fitted(solver, solution, weights, problem.fit_intercept, flat, reference))
         return self
 
     def save(self, path: PathLike) -> None:
@@ -158,13 +157,13 @@ class RidgeBase(KernelEstimator):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "client": None}
 
-    def _encode(self, y: object) -> FloatArray:
+    @abstractmethod
+    def _encode(self, y: object, weights: FloatArray) -> FloatArray:
         """Turn y into regression targets, of shape (n,) or (n, targets)."""
-        raise NotImplementedError
 
     def _read_training(self, X: object) -> tuple[Data, int]:
         if inputs.is_precomputed(self.kernel):
-            matrix = inputs.read_gram(self, X, reset=True)
+            matrix = inputs.read_table(self, X, reset=True)
             return matrix, len(matrix)
         kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
         sequences = inputs.read_sequences(self, kernel, X, reset=True)
@@ -173,7 +172,7 @@ class RidgeBase(KernelEstimator):
     def _read_new(self, X: object) -> Sequences | NDArray[Any]:
         self._require_fitted()
         if (reference := self._fitted.reference) is None:
-            return inputs.read_gram(self, X, reset=False)
+            return inputs.read_table(self, X, reset=False)
         return inputs.read_sequences(self, reference.kernel, X, reset=False)
 
     def _values(self, X: object) -> FloatArray:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import validate_data
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import column_or_1d, validate_data
 
-from rfkernels._checks import FloatArray, first_non_finite, real_array, spell
+from rfkernels._checks import FloatArray, first_non_finite, numeric_array, real_array, spell
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.finite import FiniteKernel
 from rfkernels._kernels.mlp import MLPKernel
@@ -20,6 +21,7 @@ from rfkernels._solvers.problem import row_parts
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
 _ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
+_SIDE_OF_A_TILE = 256
 
 
 def is_precomputed(kernel: object) -> bool:
@@ -44,7 +46,7 @@ def takes_tables(kernel: object) -> bool:
 def read_sequences(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Sequences:
     """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
     if takes_tables(kernel) and _is_table(X):
-        X = _read_table(estimator, X, reset=reset)
+        X = read_table(estimator, X, reset=reset)
     elif reset:
         vars(estimator).pop("feature_names_in_", None)
     sequences = kernel._read(X)
@@ -55,25 +57,54 @@ def read_sequences(estimator: Any, kernel: Kernel, X: object, *, reset: bool) ->
     return sequences
 
 
-def read_gram(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
-    """Read a precomputed matrix. One of floats is not copied, so it may be a large memory map."""
-    matrix = _read_table(estimator, X, reset=reset)
-    largest = 0.0
-    for part in row_parts(*matrix.shape):
-        if (position := first_non_finite(matrix[part])) is not None:
+def read_table(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
+    """Read a 2-D array. One of floats is not copied, so it may be a large memory map."""
+    if np.ma.is_masked(X):
+        raise ValueError("X has masked entries, which would be read as data.")
+    table = check_array(X, ensure_all_finite=False, ensure_min_samples=int(reset), input_name="X")
+    table = numeric_array(table, "X")
+    for part in row_parts(*table.shape):
+        if (position := first_non_finite(table[part])) is not None:
             i, j = part.start + position[0], position[1]
-            raise ValueError(f"X[{i}, {j}] is {spell(matrix[i, j])}; every value must be finite.")
-        largest = max(largest, float(np.abs(matrix[part]).max()))
-    if reset:
-        _check_symmetric(matrix, _ASYMMETRY * largest)
-    return matrix
+            raise ValueError(f"X[{i}, {j}] is {spell(table[i, j])}; every value must be finite.")
+    validate_data(estimator, X, reset=reset, skip_check_array=True)
+    return table if table.dtype.kind == "f" else table.astype(np.float64)
 
 
-def read_targets(y: object) -> FloatArray:
+def check_gram(matrix: NDArray[Any]) -> None:
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"A precomputed Gram matrix must be square, got shape {matrix.shape}.")
+    tolerance = _ASYMMETRY * max(matrix.max(), -matrix.min())
+    parts = row_parts(len(matrix), 1, _SIDE_OF_A_TILE)
+    for k, rows in enumerate(parts):
+        for columns in parts[k:]:
+            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
+            if unequal.any():
+                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
+                raise ValueError(
+                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
+                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
+                )
+
+
+def read_targets(y: object, n: int) -> FloatArray:
     targets = real_array(y, "y")
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise ValueError(f"y must have shape (n,) or (n, targets), got {targets.shape}.")
+    _check_length(targets, n)
     return _moderate(targets, "y")
+
+
+def read_labels(y: object, n: int) -> NDArray[Any]:
+    labels = np.asarray(y)
+    if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
+        raise ValueError(f"y must hold one label a sample, but has shape {labels.shape}.")
+    labels = np.asarray(column_or_1d(labels, warn=True))
+    _check_length(labels, n)
+    if labels.dtype.kind == "f":
+        real_array(labels, "y")
+    check_classification_targets(labels)
+    return labels
 
 
 def read_weights(sample_weight: object, n: int) -> FloatArray:
@@ -125,6 +156,11 @@ def read_random_state(random_state: object) -> RandomState:
     return rng
 
 
+def _check_length(y: NDArray[Any], n: int) -> None:
+    if len(y) != n:
+        raise ValueError(f"X has {n} samples, but y has {len(y)}.")
+
+
 def _ridges(value: object, name: str) -> FloatArray:
     values = real_array(value, name)
     if (values < 0).any():
@@ -155,27 +191,3 @@ def _is_table(X: Any) -> bool:
     if isinstance(first, list | tuple):
         return all(isinstance(item, numbers.Number) for item in first[:1])
     return first is not None and getattr(first, "ndim", 0) < 2
-
-
-def _read_table(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
-    if np.ma.is_masked(X):
-        raise ValueError("X has masked entries, which would be read as data.")
-    table: NDArray[Any] = validate_data(
-        estimator, X, reset=reset, ensure_all_finite=False, ensure_min_samples=int(reset)
-    )
-    return table if table.dtype.kind == "f" else table.astype(np.float64)
-
-
-def _check_symmetric(matrix: NDArray[Any], tolerance: float) -> None:
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(f"A precomputed Gram matrix must be square, got shape {matrix.shape}.")
-    parts = row_parts(len(matrix), 2**12)
-    for k, rows in enumerate(parts):
-        for columns in parts[k:]:
-            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
-            if unequal.any():
-                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
-                raise ValueError(
-                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
-                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
-                )

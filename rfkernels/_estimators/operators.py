@@ -1,8 +1,8 @@
 """The solvers' operator for a kernel on this machine."""
 
 import errno
-import time
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ class KernelOperator:
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
-                time.sleep(_SECONDS_BETWEEN_TRIES)  # A parallel fit is writing this very matrix.
+                sleep(_SECONDS_BETWEEN_TRIES)  # A parallel fit is writing this very matrix.
         return matrix
 
     def _finished(self, path: Path) -> NDArray[Any] | None:

@@ -51,7 +51,7 @@ class Reference:
         """K(new, these) @ coef, holding one block of bounded size at a time."""
         n = len(self.sequences)
         if n * len(new) <= _BLOCK_ENTRIES:
-            return self.kernel._gram(self.prepared, new, n_jobs=n_jobs).T @ coef
+            return np.asarray(self.kernel._gram(self.prepared, new, n_jobs=n_jobs).T @ coef)
         values = np.zeros((len(new), coef.shape[1]))
         with progress_bar(n * len(new), "auto") as advance:
             for rows in row_parts(n, 1, _LONGEST_SIDE):

@@ -5,12 +5,10 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import column_or_1d
 
-from rfkernels._checks import FloatArray, real_array
+from rfkernels._checks import FloatArray
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.inputs import read_targets
+from rfkernels._estimators.inputs import read_labels, read_targets
 from rfkernels._sequences import Sequences
 
 
@@ -145,8 +143,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
                 f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
             )
 
-    def _encode(self, y: object) -> FloatArray:
-        return read_targets(y)
+    def _encode(self, y: object, weights: FloatArray) -> FloatArray:
+        return read_targets(y, len(weights))
 
 
 class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
@@ -196,16 +194,14 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         ndarray of shape (m,)
         """
         scores = self.decision_function(X)
-        return self.classes_[scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0) * 1]
+        if scores.ndim == 1:
+            scores = np.column_stack([-scores, scores])
+        return np.asarray(self.classes_[scores.argmax(axis=1)])
 
-    def _encode(self, y: object) -> FloatArray:
-        labels = column_or_1d(np.asarray(y), warn=True)
-        if labels.dtype.kind == "f":
-            real_array(labels, "y")
-        check_classification_targets(labels)
-        classes, codes = np.unique(labels, return_inverse=True)
-        if len(classes) < 2:
-            raise ValueError(f"y has {len(classes)} class, but a classifier needs at least 2.")
+    def _encode(self, y: object, weights: FloatArray) -> FloatArray:
+        classes, codes = np.unique(read_labels(y, len(weights)), return_inverse=True)
+        if np.ptp(codes[weights > 0]) == 0:
+            raise ValueError("y has 1 class among the weighted samples; a classifier needs two.")
         self.classes_: NDArray[Any] = classes
         targets = np.where(codes[:, np.newaxis] == np.arange(len(classes)), 1.0, -1.0)
         return targets[:, 1] if len(classes) == 2 else targets

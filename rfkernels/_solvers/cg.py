@@ -34,6 +34,7 @@ _LEAST_SHIFT = 1e-12
 # Stands in for a zero ridge on a singular matrix, relative to the mean diagonal. It balances the
 # bias, which grows with it, against rounding, which grows with its inverse.
 _VANISHING_RIDGE = 1e-8
+_VANISHING_TOL = 1e-6  # Coefficients of order 1e8 leave no more digits in a residual.
 
 
 def preconditioner_rank(n: int, rank: int | None) -> int:
@@ -117,7 +118,8 @@ class _System:
         return solution, n_iter
 
     def _project(self, vectors: FloatArray) -> FloatArray:
-        return vectors - self.unit * (self.unit.T @ vectors)
+        along: FloatArray = self.unit * (self.unit.T @ vectors)
+        return vectors - along
 
     def _apply(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
         image = self.scale * self.matrix.product(self.scale * vectors)
@@ -156,7 +158,7 @@ def solve_cg(
     if (singular := (result.residuals > tol) & (alpha <= rounding_level(trace))).any():
         vanishing = _VANISHING_RIDGE * (trace or 1.0) / np.count_nonzero(weights)
         warn_singular(f"the least-squares solution as approached by alpha={vanishing:.3g}")
-        alpha = np.where(singular, vanishing, alpha)
+        alpha, tol = np.where(singular, vanishing, alpha), max(tol, _VANISHING_TOL)
         result = system.solve(targets, alpha, np.zeros_like(targets), tol, max_iter)
     residual = float(result.residuals.max())
     if residual > tol:

@@ -61,7 +61,8 @@ class NormalEquations:
         return coef, self.target_mean - self.feature_mean @ coef
 
     def coordinates(self, features: FloatArray) -> FloatArray:
-        return (features - self.feature_mean) @ self.vectors
+        coordinates: FloatArray = (features - self.feature_mean) @ self.vectors
+        return coordinates
 
     def variance(self, features: FloatArray, alpha: FloatArray) -> FloatArray:
         """The posterior variance at unit amplitude, (m, t)."""

@@ -26,6 +26,10 @@ DEFAULT_RANK = 1000
 _FACTOR_ENTRIES = 2**26
 _LEAST_SAMPLES_A_LANDMARK = 4
 
+# Summing kernel values and whitening the sum takes half the arithmetic of whitening every block,
+# but squares the landmarks' condition number. Up to this one, at least five digits remain.
+_SAFE_CONDITION = 2e5
+
 
 def choose_landmarks(
     matrix: Entries, diagonal: FloatArray, weights: FloatArray, rank: int, rng: RandomState
@@ -94,12 +98,17 @@ def _moments(
     for part in row_parts(len(known), rank):
         total += moments(low_rank.factor[known[part]], data[low_rank.rows[known[part]]])
     rest = np.setdiff1d(np.flatnonzero(weights), low_rank.rows, assume_unique=True)
-    if len(rest):
-        summary = functools.partial(_block_moments, low_rank.triangle)
-        total += operator.sum_over_rows(summary, rest, low_rank.landmarks, data)
-    return total
+    if len(rest) == 0:
+        return total
+    triangle = low_rank.triangle
+    if low_rank.condition > _SAFE_CONDITION:
+        summary = functools.partial(_whitened_moments, triangle)
+        return total + operator.sum_over_rows(summary, rest, low_rank.landmarks, data)
+    sums = operator.sum_over_rows(moments, rest, low_rank.landmarks, data)
+    for side in (sums, sums.T):
+        side[:, :rank] = whiten(side[:, :rank], triangle)
+    return total + sums
 
 
-def _block_moments(triangle: FloatArray, block: FloatArray, data: FloatArray) -> FloatArray:
-    # Summing first and whitening once would be cheaper, but would square the condition number.
+def _whitened_moments(triangle: FloatArray, block: FloatArray, data: FloatArray) -> FloatArray:
     return moments(whiten(block, triangle), data)

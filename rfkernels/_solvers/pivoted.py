@@ -6,6 +6,7 @@ work goes to matrix products (Epperly, Tropp and Webber's accelerated form).
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.random import RandomState
@@ -36,6 +37,13 @@ class LowRank:
     def triangle(self) -> FloatArray:
         """The lower Cholesky factor of the landmarks' Gram matrix."""
         return np.tril(self.factor[self.pivots])
+
+    @cached_property
+    def condition(self) -> float:
+        """The condition number of the landmarks' Gram matrix."""
+        triangle = self.triangle
+        values = linalg.eigvalsh(triangle @ triangle.T, check_finite=False)
+        return float(values[-1] / values[0]) if values[0] > 0 else np.inf
 
 
 def pivoted_cholesky(

@@ -96,4 +96,5 @@ def _log_determinant(equations: NormalEquations, alpha: FloatArray, n: int) -> F
     gains = equations.gains(alpha)
     mean = equations.feature_mean @ equations.vectors
     log_det: FloatArray = (n - len(gains)) * np.log(alpha) - np.log(gains).sum(axis=0)
-    return log_det + np.log1p(equations.total_weight * (mean**2 @ gains))
+    log_det += np.log1p(equations.total_weight * (mean**2 @ gains))
+    return log_det

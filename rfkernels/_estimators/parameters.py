@@ -1,0 +1,70 @@
+"""Arguments of estimators and kernels as JSON, with their arrays kept beside it."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from rfkernels._checks import real_array
+from rfkernels._estimators.archive import Arrays
+from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.biased import BiasedAttentionKernel
+from rfkernels._kernels.exp import ExpAttentionKernel
+from rfkernels._kernels.finite import FiniteKernel
+from rfkernels._kernels.mlp import MLPKernel
+from rfkernels._kernels.relu import AttentionKernel
+
+# A file can name nothing else, so loading one runs no code of its choosing.
+_KERNELS: dict[str, type[Kernel]] = {
+    kind.__name__: kind
+    for kind in (
+        AttentionKernel,
+        BiasedAttentionKernel,
+        ExpAttentionKernel,
+        FiniteKernel,
+        MLPKernel,
+    )
+}
+
+
+def encode(value: object, name: str, arrays: Arrays) -> object:
+    """Return the JSON form of `value`, adding any arrays in it to `arrays` under `name`."""
+    if isinstance(value, np.generic):
+        return float(value) if isinstance(value, np.floating) else value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if not isinstance(value, Kernel):
+        arrays[name] = real_array(value, name)
+        return {"array": name}
+    if type(value) not in _KERNELS.values():
+        raise ValueError(
+            f"Only the built-in kernels can be saved, not {type(value).__name__}. Use pickle."
+        )
+    params = encode_all(value.get_params(deep=False), name, arrays)
+    return {"kernel": type(value).__name__, "params": params}
+
+
+def encode_all(params: dict[str, Any], prefix: str, arrays: Arrays) -> dict[str, object]:
+    return {name: encode(value, f"{prefix}.{name}", arrays) for name, value in params.items()}
+
+
+def decode(value: object, arrays: Arrays) -> Any:
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case {"array": str(name)} if name in arrays:
+            return real_array(arrays[name], name)
+        case {"kernel": str(name), "params": params} if name in _KERNELS:
+            return construct(_KERNELS[name], params, arrays)
+    raise ValueError(f"it holds a parameter that this version cannot read: {value!r:.80}")
+
+
+def construct(kind: type[Any], params: object, arrays: Arrays) -> Any:
+    """Call `kind` with decoded arguments. Those that a file lacks keep their defaults."""
+    if not isinstance(params, dict):
+        raise ValueError(f"it lacks the parameters of its {kind.__name__}")
+    try:
+        inspect.signature(kind).bind(**params)
+    except TypeError as error:
+        raise ValueError(f"its {kind.__name__} has the wrong parameters ({error})") from None
+    return kind(**{name: decode(value, arrays) for name, value in params.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,7 @@ class FiniteKernel(Kernel):
             "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it.",
         )
         features = np.empty(shape)
-        write_features([x], x.chunks, features, n_threads)
+        write_features([x], range(x.width), features, n_threads)
         return features
 
     def _block(self, x: Layer, y: Layer) -> FloatArray:
@@ -142,11 +143,14 @@ class FiniteKernel(Kernel):
         n_jobs: int | None = None,
         progress: Progress = False,
         out: NDArray[Any] | None = None,
+        block: Callable[[Layer, Layer], FloatArray] | None = None,
     ) -> NDArray[Any]:
         # Tiles compute a sequence's features again and again, but touch each entry only once and
         # need no workspace that grows with n.
-        if isinstance(out, np.memmap) or not fits_in_panels(x, y):
-            return super()._gram(x, y, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out)
+        if block or isinstance(out, np.memmap) or not fits_in_panels([x] if y is None else [x, y]):
+            return super()._gram(
+                x, y, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out, block=block
+            )
         out = _result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
         with progress_bar(x.width * out.size, progress) as advance:
             add_up_panels(x, y, out, thread_count(n_jobs), advance)

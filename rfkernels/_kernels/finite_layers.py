@@ -1,4 +1,4 @@
-"""Sequences fed to a sampled layer: its weights and its features, a chunk of heads at a time.
+"""Sequences fed to a sampled layer: its weights, and the features they give.
 
 Nothing here knows the formula of an exact kernel, so each can be checked against the other.
 """
@@ -7,20 +7,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from rfkernels._checks import FloatArray
 from rfkernels._kernels.heads import LARGEST_KEPT_DRAW, standard_normals
 from rfkernels._kernels.tokens import Settings, SplitTokens
+from rfkernels._loops.features import LANES, attend
+from rfkernels._loops.products import padded_zeros
 from rfkernels._sequences import Selection, select_rows
 from rfkernels._threads import checkpoint
 
 # From this many sequences on a side, a matrix product runs at full speed.
 _TILE_SIDE = 512
-# The most weights in a chunk, unless one head alone has more.
-_LARGEST_CHUNK = 2**21
+_MULTIPLY_ADDS_BETWEEN_CHECKPOINTS = 2**31
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,32 @@ class Layer(ABC):
         return np.full(len(self), 1 / _TILE_SIDE)
 
     @property
-    def chunks(self) -> list[range]:
-        """The heads, in groups that are drawn and applied together."""
-        heads, size = range(self.width), self.chunk_size
-        return [heads[start : start + size] for start in heads[::size]]
+    def heads_per_draw(self) -> int:
+        """A power of two, so that different groupings of the heads ask for the same draws."""
+        fitting = min(max(LARGEST_KEPT_DRAW // self.normals_per_head, 1), 64)
+        return 1 << (fitting.bit_length() - 1)
+
+    @property
+    def fewest_heads(self) -> int:
+        """Heads are best taken in multiples of this."""
+        return self.heads_per_draw
+
+    @property
+    def normals_per_head(self) -> int:
+        return self.weights_per_head
 
     @property
     @abstractmethod
-    def chunk_size(self) -> int: ...
+    def weights_per_head(self) -> int: ...
 
     @property
     @abstractmethod
     def features_per_head(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def input_size(self) -> int:
+        """How many numbers the sequences hold."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,11 +71,15 @@ class Layer(ABC):
 
     @abstractmethod
     def draw(self, heads: range) -> FloatArray:
-        """The weights of these heads, laid out for `apply`."""
+        """The weights of these heads, one row each."""
+
+    def arrange(self, weights: FloatArray) -> FloatArray:
+        """Lay drawn weights out for `apply`."""
+        return weights
 
     @abstractmethod
-    def apply(self, weights: FloatArray, out: FloatArray) -> None:
-        """Write these heads' features, divided by the root of the width, into `out`."""
+    def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
+        """Write the features into `out`, from `column` on, and tell whether they are finite."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +90,25 @@ class AttentionLayer(Layer):
     head_dim: int | None
 
     @property
-    def chunk_size(self) -> int:
-        return max(min(96, _LARGEST_CHUNK // self._normals_per_head), 1)
+    def fewest_heads(self) -> int:
+        return max(self.heads_per_draw, LANES)
+
+    @property
+    def normals_per_head(self) -> int:
+        size = self.features_per_head
+        return size * (size if self.head_dim is None else 2 * self.head_dim)
+
+    @property
+    def weights_per_head(self) -> int:
+        return self.features_per_head**2
 
     @property
     def features_per_head(self) -> int:
         return int(self.tokens.keys.shape[1])
 
     @property
-    def _normals_per_head(self) -> int:
-        size = self.features_per_head
-        return size * (size if self.head_dim is None else 2 * self.head_dim)
+    def input_size(self) -> int:
+        return self.tokens.keys.size
 
     def __len__(self) -> int:
         return len(self.tokens.key_offsets) - 1
@@ -96,7 +123,7 @@ class AttentionLayer(Layer):
 
     def draw(self, heads: range) -> FloatArray:
         size = self.features_per_head
-        normals = standard_normals(self.seed, heads, self._normals_per_head)
+        normals = standard_normals(self.seed, heads, self.normals_per_head)
         if self.head_dim is None:
             weights = normals.reshape(-1, size, size) * self.settings.weight_variance**0.5
         else:
@@ -105,17 +132,30 @@ class AttentionLayer(Layer):
             weights *= (self.settings.weight_variance / self.head_dim) ** 0.5
         if self.settings.mean is not None:
             weights += self.settings.mean
-        return weights
+        return np.reshape(weights, (len(heads), -1))
 
-    def apply(self, weights: FloatArray, out: FloatArray) -> None:
-        queries, query_offsets, keys, key_offsets = self.tokens
-        for i in range(len(self)):
+    def arrange(self, weights: FloatArray) -> FloatArray:
+        size, n_blocks = self.features_per_head, -(-len(weights) // LANES)
+        blocks = padded_zeros(weights, n_blocks * size**2, LANES).reshape(n_blocks, -1, LANES)
+        for block, first in zip(blocks, range(0, len(weights), LANES), strict=True):
+            heads = weights[first : first + LANES]
+            block[:, : len(heads)] = heads.T
+        return blocks.reshape(n_blocks, size, size * LANES)
+
+    def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
+        # Arrays that have crossed a process may be read-only, which Numba would compile anew for.
+        tokens: Any = tuple(np.require(array, requirements=["C", "W"]) for array in self.tokens)
+        size, n_queries = self.features_per_head, len(self.tokens.queries)
+        longest = int(np.diff(self.tokens.key_offsets).max(initial=0))
+        query_cost = len(arranged) * LANES * size * (size + 2 * longest)
+        step = max(_MULTIPLY_ADDS_BETWEEN_CHECKPOINTS // query_cost, 1)
+        exponential, scale = self.activation == "exp", self.width**-0.5
+        for start in range(0, n_queries, step):
             checkpoint()
-            q = queries[query_offsets[i] : query_offsets[i + 1]]
-            k = keys[key_offsets[i] : key_offsets[i + 1]]
-            scores = q @ weights @ k.T
-            active = np.exp(scores) if self.activation == "exp" else np.maximum(scores, 0)
-            out[i] = (active.mean(axis=1) @ k).ravel() / (len(k) * self.width**0.5)
+            stop = min(start + step, n_queries)
+            if not attend(tokens, start, stop, arranged, n_heads, exponential, scale, out, column):
+                return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -124,14 +164,16 @@ class MLPLayer(Layer):
     weight_variance: float
 
     @property
-    def chunk_size(self) -> int:
-        size = int(self.inputs.shape[1])
-        worth_a_product = min(128, _LARGEST_CHUNK // size)
-        return max(min(512, LARGEST_KEPT_DRAW // size), worth_a_product, 1)
+    def weights_per_head(self) -> int:
+        return int(self.inputs.shape[1])
 
     @property
     def features_per_head(self) -> int:
         return 1
+
+    @property
+    def input_size(self) -> int:
+        return self.inputs.size
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -142,10 +184,13 @@ class MLPLayer(Layer):
     def draw(self, heads: range) -> FloatArray:
         # ReLU is homogeneous, so the weights can carry the division by the root of the width.
         scale: float = (self.weight_variance / self.width) ** 0.5
-        return scale * standard_normals(self.seed, heads, self.inputs.shape[1])
+        return scale * standard_normals(self.seed, heads, self.weights_per_head)
 
-    def apply(self, weights: FloatArray, out: FloatArray) -> None:
-        for start in range(0, len(self), _TILE_SIDE):
+    def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
+        for top in range(0, len(self), _TILE_SIDE):
             checkpoint()
-            rows = slice(start, start + _TILE_SIDE)
-            np.maximum(self.inputs[rows] @ weights.T, 0, out=out[rows])
+            features = out[top : top + _TILE_SIDE, column : column + n_heads]
+            np.matmul(self.inputs[top : top + _TILE_SIDE], arranged.T, out=features)
+            if not np.isfinite(np.maximum(features, 0, out=features).max()):
+                return False
+        return True

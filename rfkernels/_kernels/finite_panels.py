@@ -4,9 +4,9 @@ Going through the heads once draws each weight and computes each feature once, a
 to large matrix products. Only one panel is ever held.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,59 +14,79 @@ from numpy.typing import NDArray
 
 from rfkernels._checks import FloatArray
 from rfkernels._kernels.finite_layers import Layer
+from rfkernels._memory import require_memory
 from rfkernels._threads import run_tasks
 from rfkernels._tiling import Tile, plan_tiles
 
-_PANEL_VALUES = 2**23
+# How many numbers are held at once, unless the fewest heads worth taking need more.
+_WEIGHTS_HELD = 2**19
+_FEATURES_HELD = 2**23
 _WIDEST_PANEL = 8192  # Keeps a tile's product short enough for Ctrl-C.
-_MOST_PANEL_VALUES = 2**24
 
 
-def write_features(
-    batches: Sequence[Layer], chunks: Sequence[range], out: FloatArray, n_threads: int
-) -> None:
-    """Fill `out` with the features of consecutive `chunks`, one batch below another."""
+def write_features(batches: Sequence[Layer], heads: range, out: FloatArray, n_threads: int) -> None:
+    """Fill `out`, which is contiguous, with the features of `heads`, one batch below another."""
     if len(out) == 0:
         return
-    layer = batches[0]
-    # Threads share out chunks. They share out rows, and so draw twice, only when chunks are few.
-    n_parts = 1 if n_threads == 1 else math.ceil(4 * n_threads / len(chunks))
+    layer, parts = batches[0], []
+    n_parts = 1 if n_threads == 1 else 4 * n_threads  # Spare parts even out ragged input.
+    for batch, top in zip(batches, accumulate(map(len, batches), initial=0), strict=False):
+        for rows in _split(range(len(batch)), -(-len(batch) // n_parts)):
+            parts.append((batch[rows.start : rows.stop], out[top + rows.start : top + rows.stop]))
 
-    def write(task: tuple[range, int]) -> None:
-        heads, part = task
-        first = (heads.start - chunks[0].start) * layer.features_per_head
-        columns = out[:, first : first + len(heads) * layer.features_per_head]
+    def apply(arranged: FloatArray, group: range, part: tuple[Layer, FloatArray]) -> None:
+        sequences, rows = part
+        column = (group.start - heads.start) * layer.features_per_head
         with np.errstate(over="ignore", invalid="ignore"):
-            weights, top = layer.draw(heads), 0
-            for batch in batches:
-                start, stop = len(batch) * part // n_parts, len(batch) * (part + 1) // n_parts
-                values = columns[top + start : top + stop]
-                batch[start:stop].apply(weights, values)
-                refuse_overflow(values)
-                top += len(batch)
+            if not sequences.apply(arranged, len(group), rows, column):
+                raise _overflow(out.dtype)
 
-    run_tasks(write, [(heads, part) for heads in chunks for part in range(n_parts)], n_threads)
+    for group in _split(heads, _heads_within(layer, _WEIGHTS_HELD // layer.weights_per_head)):
+        run_tasks(partial(apply, _sample(layer, group, n_threads), group), parts, n_threads)
+
+
+def _sample(layer: Layer, heads: range, n_threads: int) -> FloatArray:
+    held = 2 * max(len(heads), layer.fewest_heads) * layer.weights_per_head
+    require_memory(
+        8 * (held + 2 * n_threads * layer.heads_per_draw * layer.normals_per_head),
+        f"Drawing heads of {layer.normals_per_head:,} random numbers each",
+        "Use the exact kernel, tokens of a smaller dimension, or a smaller head_dim.",
+    )
+    weights = np.empty((len(heads), layer.weights_per_head))
+
+    def draw(some: range) -> None:
+        weights[some.start - heads.start : some.stop - heads.start] = layer.draw(some)
+
+    run_tasks(draw, _split(heads, layer.heads_per_draw), n_threads)
+    return layer.arrange(weights)
+
+
+def _split(items: range, size: int) -> list[range]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _heads_within(layer: Layer, limit: int) -> int:
+    return max(limit // layer.fewest_heads, 1) * layer.fewest_heads
 
 
 def panels(batches: Sequence[Layer], n_threads: int) -> Iterator[FloatArray]:
     """Yield every head's features in order. Each panel overwrites the one before."""
     layer, n_rows = batches[0], sum(map(len, batches))
-    chunks = layer.chunks
-    chunk_columns = len(chunks[0]) * layer.features_per_head
-    step = max(min(_PANEL_VALUES // max(n_rows, 1), _WIDEST_PANEL) // chunk_columns, 1)
-    storage = np.empty(n_rows * min(step, len(chunks)) * chunk_columns)
-    for first in range(0, len(chunks), step):
-        group = chunks[first : first + step]
-        n_columns = sum(map(len, group)) * layer.features_per_head
-        panel = storage[: n_rows * n_columns].reshape(n_rows, n_columns)
-        write_features(batches, group, panel, n_threads)
+    size = layer.features_per_head
+    step = _heads_within(layer, min(_FEATURES_HELD // max(n_rows, 1), _WIDEST_PANEL) // size)
+    storage = np.empty(n_rows * min(step, layer.width) * size)
+    for first in range(0, layer.width, step):
+        heads = range(first, min(first + step, layer.width))
+        panel = storage[: n_rows * len(heads) * size].reshape(n_rows, len(heads) * size)
+        write_features(batches, heads, panel, n_threads)
         yield panel
 
 
-def fits_in_panels(x: Layer, y: Layer | None) -> bool:
-    """Whether the narrowest panel of these batches is a modest workspace."""
-    n_rows = len(x) + (0 if y is None else len(y))
-    return n_rows * min(x.chunk_size, x.width) * x.features_per_head <= _MOST_PANEL_VALUES
+def fits_in_panels(batches: Sequence[Layer]) -> bool:
+    """Whether the narrowest panel is small, or at least not much larger than the input."""
+    layer, n_rows = batches[0], sum(map(len, batches))
+    narrowest = n_rows * min(layer.fewest_heads, layer.width) * layer.features_per_head
+    return narrowest <= 2 * max(_FEATURES_HELD, sum(batch.input_size for batch in batches))
 
 
 def add_up_panels(
@@ -87,7 +107,7 @@ def add_up_panels(
 
     def finish(tile: Tile) -> None:
         values = out[tile]
-        refuse_overflow(values)
+        _refuse_overflow(values)
         if y is None and tile.rows == tile.columns:
             values[:] = np.where(np.tri(len(values), dtype=bool), values.T, values)
         elif y is None:
@@ -109,14 +129,18 @@ def squared_norms(x: Layer) -> FloatArray:
     for panel in panels([x], n_threads=1):
         with np.errstate(over="ignore"):
             norms += np.einsum("ij,ij->i", panel, panel)
-    refuse_overflow(norms)
+    _refuse_overflow(norms)
     return norms
 
 
-def refuse_overflow(values: NDArray[Any]) -> None:
+def _refuse_overflow(values: NDArray[Any]) -> None:
     if not np.isfinite(values).all():
-        raise ValueError(
-            f"The finite-width kernel overflows {values.dtype}: the tokens or the weights are too "
-            "large. Scale the tokens down, for example with rk.preprocessing.UnitTokens, or lower "
-            "weight_variance, offset or bias."
-        )
+        raise _overflow(values.dtype)
+
+
+def _overflow(dtype: np.dtype[Any]) -> ValueError:
+    wider = ", or use dtype=float64" if dtype == np.float32 else ""
+    return ValueError(
+        f"The finite-width kernel overflows {dtype}: scale the tokens down, or lower the "
+        f"weight_variance, offset or bias of an attention kernel{wider}."
+    )

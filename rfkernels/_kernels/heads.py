@@ -1,8 +1,8 @@
 """The random numbers that a seed names.
 
-Saved models hold only a seed, so nothing here may ever change. NumPy promises that the raw output of
-a bit generator stays the same, but not that its normal sampler does; hence the inverse distribution
-function.
+Saved models hold only a seed, so nothing here may ever change. NumPy promises that the raw output
+of a bit generator stays the same, but not that its normal sampler does; hence the inverse
+distribution function.
 """
 
 import functools
@@ -11,14 +11,13 @@ import numpy as np
 from scipy.special import ndtri
 
 from rfkernels._checks import FloatArray, check_integer
-from rfkernels._memory import require_memory
 
 # The top word of Philox's counter. It keeps heads apart from any stream a user draws data from.
 _STREAM = int.from_bytes(b"rfkernel", "big")
 
 # Drawing a number costs as much as 500 multiply-adds, so the most recent small draws are kept.
-LARGEST_KEPT_DRAW = 2**17
-_KEPT_DRAWS = 64
+LARGEST_KEPT_DRAW = 2**16
+_KEPT_DRAWS = 128
 
 
 def check_seed(seed: object) -> int:
@@ -35,11 +34,6 @@ def standard_normals(seed: int, heads: range, size: int) -> FloatArray:
 
 
 def _draw(seed: int, heads: range, size: int) -> FloatArray:
-    require_memory(
-        3 * 8 * len(heads) * size,
-        f"Drawing heads of {size:,} weights",
-        "Use fewer token coordinates, a smaller head_dim, or the exact kernel.",
-    )
     key = np.array([seed, 0], dtype=np.uint64)
     generator = np.random.Philox(key=key, counter=np.array([0, 0, 0, _STREAM], dtype=np.uint64))
     start = generator.state  # Resetting a generator is far cheaper than building one.
@@ -51,7 +45,7 @@ def _draw(seed: int, heads: range, size: int) -> FloatArray:
 
     # Midpoints of 2**52 equal cells are exact in float64, symmetric, and never 0 or 1.
     bits >>= np.uint64(12)
-    normals: FloatArray = bits + 0.5
+    normals: FloatArray = np.add(bits, 0.5, dtype=np.float64)
     normals *= 2.0**-52
     ndtri(normals, out=normals)
     normals.flags.writeable = False

@@ -90,5 +90,5 @@ def _cut(images: FloatArray, size: int, stride: int) -> FloatArray:
     d = size * size * channels
     require_memory(8 * n * n_patches * d, "Cutting the patches", "Use a larger stride.")
     padded = np.pad(images, [(0, 0), (0, below), (0, right), (0, 0)])
-    windows = sliding_window_view(padded, (size, size), axis=(1, 2))[:, ::stride, ::stride]  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (size, size), axis=(1, 2))[:, ::stride, ::stride]
     return np.array(np.moveaxis(windows, 3, -1), order="C").reshape(n, n_patches, d)

@@ -35,31 +35,60 @@ def thread_count(n_jobs: int | None) -> int:
     return check_integer(n_jobs, "n_jobs, unless None or -1,", minimum=1)
 
 
+_Limits = dict[Any, int]  # The number of threads of each BLAS library.
+
+
 class _BlasGuard:
-    """Overlapping threadpoolctl limits would restore each other's setting, so count the users."""
+    """Holds BLAS to one thread, for any number of overlapping users.
+
+    Most libraries have one limit for the process, which only the last user may restore. Some (MKL,
+    builds on OpenMP) have one a thread, which each user must set and restore for itself. They
+    give themselves away by being unlimited when a second user arrives.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.users = 0
-        self.limits: Any = None
+        self.found_by_first: _Limits = {}
+        self.per_thread: set[Any] = set()
 
-    def acquire(self) -> None:
+    def acquire(self) -> _Limits:
         with self.lock:
-            if self.users == 0:
-                self.limits = _blas_controller().limit(limits=1)
+            libraries = _blas_controller().lib_controllers
+            found = {blas: count for blas in libraries if (count := blas.num_threads) != 1}
+            if self.users:
+                self.per_thread.update(found)
+            else:
+                self.found_by_first = found
             self.users += 1
+            _set_limits(dict.fromkeys(found, 1))
+            return found
 
-    def release(self) -> None:
+    def release(self, found: _Limits) -> None:
         with self.lock:
             self.users -= 1
+            _set_limits({blas: found[blas] for blas in found.keys() & self.per_thread})
             if self.users == 0:
-                self.limits.restore_original_limits()
+                self._restore_shared()
 
     def reset_after_fork(self) -> None:
         # The threads that held the guard do not exist in the child.
         if self.users:
-            self.limits.restore_original_limits()
+            self._restore_shared()
         self.lock, self.users = threading.Lock(), 0
+
+    def _restore_shared(self) -> None:
+        found = self.found_by_first
+        _set_limits({blas: found[blas] for blas in found.keys() - self.per_thread})
+
+
+def _set_limits(limits: _Limits) -> None:
+    if limits:
+        # Recent threadpoolctl ignores every other thread until the one that set OpenBLAS's limit
+        # leaves a block like this, and our last user need not be our first.
+        with _blas_controller().select(user_api=[]).limit():
+            for blas, count in limits.items():
+                blas.set_num_threads(count)
 
 
 @functools.cache
@@ -78,11 +107,11 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    _guard.acquire()
+    found = _guard.acquire()
     try:
         yield
     finally:
-        _guard.release()
+        _guard.release(found)
 
 
 class _CancelledError(Exception):
@@ -131,10 +160,11 @@ def _run_on_threads(
     def serve() -> None:
         _worker.cancelled = cancelled
         try:
-            while not cancelled.is_set():
-                task = waiting.get_nowait()
-                work(task)
-                finished.put(task)
+            with single_threaded_blas():
+                while not cancelled.is_set():
+                    task = waiting.get_nowait()
+                    work(task)
+                    finished.put(task)
         except queue.Empty:
             pass
         except BaseException as error:

@@ -62,7 +62,7 @@ def run(command, **options):
 def reported(command, **options):
     """Run a command that must succeed in silence, and return what it passed to `report`."""
     status, output, errors = run(command, **options)
-    assert (status, errors) == (0, "")
+    assert (status, errors) == (0, ""), errors
     return json.loads(output)
 
 

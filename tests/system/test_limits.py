@@ -1,6 +1,10 @@
 """Thread counts and free memory follow the limits that the process runs under."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -74,3 +78,51 @@ def test_the_least_limit_wins(control_groups, monkeypatch, value, count):
     monkeypatch.setenv("OMP_NUM_THREADS", value)
     assert _threads.thread_count(None) == count
     assert _threads.thread_count(5) == 5
+
+
+class FakeBlas:
+    """A library whose limit is kept in `state`: for the process, or for each thread."""
+
+    def __init__(self, state):
+        self.state = state
+
+    @property
+    def num_threads(self):
+        return getattr(self.state, "limit", 8)
+
+    def set_num_threads(self, count):
+        self.state.limit = count
+
+
+@pytest.fixture(params=[SimpleNamespace, threading.local], ids=["process", "thread"])
+def blas(request, monkeypatch):
+    library = FakeBlas(request.param())
+    monkeypatch.setattr(_threads._blas_controller(), "lib_controllers", [library])
+    monkeypatch.setattr(_threads._blas_controller(), "select", lambda **_: NO_LIBRARIES)
+    return library
+
+
+NO_LIBRARIES = SimpleNamespace(limit=ExitStack)
+
+
+def test_blas_is_limited_in_every_thread_of_a_pool(blas):
+    seen = []
+    _threads.run_tasks(lambda _: seen.append(blas.num_threads), range(4), n_threads=2)
+    assert seen == [1] * 4
+    assert blas.num_threads == 8
+
+
+def test_the_first_user_of_the_guard_may_leave_before_the_second(blas):
+    mine, theirs = ExitStack(), ExitStack()
+    with ThreadPoolExecutor(1) as other:
+
+        def limits():
+            return blas.num_threads, other.submit(lambda: blas.num_threads).result()
+
+        mine.enter_context(_threads.single_threaded_blas())
+        other.submit(theirs.enter_context, _threads.single_threaded_blas()).result()
+        both = limits()
+        mine.close()
+        _, second_alone = limits()
+        other.submit(theirs.close).result()
+        assert (both, second_alone, limits()) == ((1, 1), 1, (8, 8))

@@ -8,10 +8,11 @@ in a fixed order, so that the answer does not depend on who computed what.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 Future = Any
 
-# Blocks are as large as balance allows, since each product costs the scheduler one task a block.
+# Blocks are as large as balance allows: the fewer they are, the less a product has to send.
 _BLOCKS_A_THREAD = 16
 _LONGEST_SIDE = 8192  # 537 MB a block
 _PARTS_A_THREAD = 4
@@ -77,7 +78,9 @@ class ClusterOperator:
         self, summary: Summary, rows: IntArray, columns: IntArray, data: FloatArray
     ) -> FloatArray:
         shared = _place(self._client, [self._whole[columns], summary])
-        calls = [(chunk, local, *shared, data[part]) for chunk, local, part in self._parts(rows)]
+        # A part with fewer rows than columns would cost more to send back than it saves.
+        parts = self._parts(rows, least=len(columns))
+        calls = [(chunk, local, *shared, data[part]) for chunk, local, part in parts]
         sums = _submit(self._client, _summarise, calls)
         while len(sums) > 1:
             starts = range(0, len(sums), _SUMMANDS_A_TASK)
@@ -91,14 +94,14 @@ class ClusterOperator:
         pairs = [(i, j) for i in range(count) for j in range(i + 1, count)]
         pairs += [(i, i) for i in range(count)]
         calls = [(self._chunks[i], None if i == j else self._chunks[j]) for i, j in pairs]
-        blocks = _submit(self._client, _store, calls)
+        blocks = dict(zip(pairs, _submit(self._client, _store, calls), strict=True))
         # Wait for the blocks, and raise their first error, without fetching them.
-        self._client.gather(_submit(self._client, len, [(block,) for block in blocks]))
-        return _StoredBlocks(self._client, self._edges, dict(zip(pairs, blocks, strict=True)))
+        self._client.gather(_submit(self._client, len, [(block,) for block in blocks.values()]))
+        return _StoredBlocks(self._client, self._edges, blocks)
 
-    def _parts(self, rows: IntArray) -> Iterator[tuple[Future, IntArray, IntArray]]:
+    def _parts(self, rows: IntArray, least: int = 1) -> Iterator[tuple[Future, IntArray, IntArray]]:
         """Share out increasing `rows`, as (chunk, rows within the chunk, rows of the matrix)."""
-        size = math.ceil(len(rows) / (_PARTS_A_THREAD * self._n_threads))
+        size = max(len(rows) / (_PARTS_A_THREAD * self._n_threads), least)
         groups = np.split(rows, rows.searchsorted(self._edges[1:-1]))
         for chunk, start, group in zip(self._chunks, self._edges, groups, strict=False):
             if len(group):
@@ -119,8 +122,8 @@ class _StoredBlocks:
         return self._edges[-1]
 
     def diagonal(self) -> FloatArray:
-        calls = [(self._blocks[i, i],) for i in range(len(self._spans))]
-        return np.concatenate(self._client.gather(_submit(self._client, _read_diagonal, calls)))
+        calls = [((i, i),) for i in range(len(self._spans))]
+        return np.concatenate(self._visit(_read_diagonal, calls))
 
     def block(self, rows: IntArray, columns: IntArray) -> FloatArray:
         places, calls = [], []
@@ -128,26 +131,46 @@ class _StoredBlocks:
         for i, row_places, local_rows in self._by_chunk(rows):
             for j, column_places, local_columns in column_groups:
                 places.append(np.ix_(row_places, column_places))
-                calls.append((self._blocks[min(i, j), max(i, j)], local_rows, local_columns, i > j))
+                calls.append(((min(i, j), max(i, j)), local_rows, local_columns, i > j))
         result = np.empty((len(rows), len(columns)))
-        pieces = self._client.gather(_submit(self._client, _read, calls))
-        for place, piece in zip(places, pieces, strict=True):
+        for place, piece in zip(places, self._visit(_read, calls), strict=True):
             result[place] = piece
         return result
 
     def product(self, vectors: FloatArray) -> FloatArray:
         parts = [np.ascontiguousarray(vectors[span]) for span in self._spans]
-        calls = [
-            (block, parts[j], None if i == j else parts[i])
-            for (i, j), block in self._blocks.items()
-        ]
-        pieces = self._client.gather(_submit(self._client, _multiply, calls))
+        calls = [((i, j), parts[j], None if i == j else parts[i]) for i, j in self._blocks]
+        pieces = self._visit(_multiply, calls)
         result = np.zeros(vectors.shape)
         for (i, j), (direct, mirrored) in zip(self._blocks, pieces, strict=True):
             result[self._spans[i]] += direct
             if mirrored is not None:
                 result[self._spans[j]] += mirrored
         return result
+
+    def _visit(self, function: Callable[..., object], calls: list[tuple[Any, ...]]) -> list[Any]:
+        """Return ``function(blocks[pair], *arguments)`` for each call ``(pair, *arguments)``.
+
+        A task costs milliseconds, as much as a pass over a block does. So each thread of a worker
+        gets one task, for its share of the blocks that the worker holds now.
+        """
+        blocks = [self._blocks[call[0]] for call in calls]
+        holders, threads = self._client.who_has(blocks), self._client.nthreads()
+        held = defaultdict(list)
+        for number, block in enumerate(blocks):
+            held[min(holders.get(block.key, ()), default=None)].append(number)
+        shares = []
+        for worker, numbers in held.items():
+            # Blocks that were lost get a task each, so that they can settle on any worker.
+            count = min(threads.get(worker, len(numbers)), len(numbers))
+            shares += [numbers[first::count] for first in range(count)]
+        tasks = [
+            (partial(_map, function, [calls[i][1:] for i in share]), [blocks[i] for i in share])
+            for share in shares
+        ]
+        results = self._client.gather(_submit(self._client, _call, tasks))
+        by_number = dict(zip(chain(*shares), chain(*results), strict=True))
+        return [by_number[number] for number in range(len(calls))]
 
     def _by_chunk(self, indices: IntArray) -> Iterator[tuple[int, IntArray, IntArray]]:
         """Group `indices`, as (chunk number, places in `indices`, indices within the chunk)."""
@@ -176,7 +199,7 @@ def _submit(
 
 def _place(client: Any, values: Iterable[object]) -> list[Future]:
     # Inside a partial, Dask leaves a value alone instead of searching it for futures.
-    return _submit(client, _unwrap, [(partial(_identity, value),) for value in values])
+    return _submit(client, _call, [(partial(_identity, value),) for value in values])
 
 
 # What follows runs on the workers, each task on one thread.
@@ -197,8 +220,15 @@ def _identity(value: object) -> object:
     return value
 
 
-def _unwrap(wrapped: Callable[[], object]) -> object:
-    return wrapped()
+def _call(function: Callable[..., object], *arguments: object) -> object:
+    return function(*arguments)
+
+
+def _map(
+    function: Callable[..., object], arguments: list[tuple[Any, ...]], blocks: list[FloatArray]
+) -> list[object]:
+    with single_threaded_blas():
+        return [function(block, *rest) for block, rest in zip(blocks, arguments, strict=True)]
 
 
 def _diagonal(chunk: _Batch) -> FloatArray:
@@ -236,5 +266,4 @@ def _read(block: FloatArray, rows: IntArray, columns: IntArray, mirrored: bool) 
 def _multiply(
     block: FloatArray, right: FloatArray, left: FloatArray | None
 ) -> tuple[FloatArray, FloatArray | None]:
-    with single_threaded_blas():
-        return block @ right, None if left is None else (left.T @ block).T
+    return block @ right, None if left is None else (left.T @ block).T

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/demo-installed
+	$(BIN)/rfkernels demo
+
+test: $(VENV)/dev-installed
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo-installed: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[plot]"
+	touch $@
+
+$(VENV)/dev-installed: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[plot,dask,dev]"
+	touch $@

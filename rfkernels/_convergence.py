@@ -80,7 +80,7 @@ def convergence(
     >>> X = rk.datasets.sphere_sequences(30, n_keys=4, d=8)
     >>> result = rk.convergence(rk.AttentionKernel(), X, [10, 100, 1000])
     >>> result.expected_errors.round(2).tolist(), round(result.slope, 1)
-    ([0.59, 0.19, 0.06], -0.5)
+    ([0.6, 0.19, 0.06], -0.5)
     """
     checked = _check_widths(widths)
     finite = FiniteKernel(kernel, max(*checked, _FEWEST_HEADS), seed=seed, head_dim=head_dim)

@@ -4,11 +4,11 @@ import pickle
 import tracemalloc
 from statistics import NormalDist
 
+import naive
 import numpy as np
 import pytest
 from sklearn.base import clone
 
-import naive
 import rfkernels as rk
 from rfkernels import _memory
 from rfkernels._kernels import finite_layers, finite_panels
@@ -246,7 +246,7 @@ def test_bad_input_is_named(X):
     for call, message in [
         (lambda: attention.features([X[0], X[1, :1]]), "Sequence 1 of X has one token"),
         (lambda: attention.features(X[0]), "ambiguous"),
-        (lambda: attention.features(np.where(X == X[3, 1, 0], np.nan, X)), r"X\[3, 1, 0\] is NaN"),
+        (lambda: attention.features(np.where(X[3, 1, 0] == X, np.nan, X)), r"X\[3, 1, 0\] is NaN"),
         (lambda: attention(X, X[..., :2]), "d=3, but Y has d=2"),
         (lambda: mlp.features([X[0], X[1, :2]]), "one length"),
         (lambda: mlp(X, X[:, :2]), "one length"),

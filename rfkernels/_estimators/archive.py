@@ -1,4 +1,4 @@
-"""Read an ``.npz`` file that may be damaged or foreign.
+"""Write an ``.npz`` file, and read one that may be damaged or foreign.
 
 ``np.load`` allocates whatever a header declares. Here members must be uncompressed, so the size
 of the file bounds the memory taken, and an array is only ever made of bytes that were read.
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._files import PathLike
+from rfkernels._files import PathLike, atomic_write
 from rfkernels._memory import require_memory
 
 Arrays = dict[str, NDArray[Any]]
@@ -22,6 +22,14 @@ Arrays = dict[str, NDArray[Any]]
 PLAIN_KINDS = "biufSU"
 _MOST_ARRAYS = 64
 _COPIES = 3  # The bytes as read, the aligned array, and what validating it takes.
+
+
+def write_arrays(path: PathLike, arrays: Arrays) -> None:
+    # Not np.savez, which in older NumPy leaves its archive open when the disk fills.
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
 def read_arrays(path: PathLike) -> Arrays:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rfkernels import __version__
 from rfkernels._checks import check_choice, check_integer, real_array
-from rfkernels._estimators.archive import PLAIN_KINDS, Arrays, read_arrays
+from rfkernels._estimators.archive import PLAIN_KINDS, Arrays, read_arrays, write_arrays
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Options
@@ -18,7 +18,7 @@ from rfkernels._estimators.inputs import is_precomputed
 from rfkernels._estimators.parameters import construct, decode, encode, encode_all
 from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.ridge import KernelRidge, KernelRidgeClassifier
-from rfkernels._files import PathLike, atomic_write
+from rfkernels._files import PathLike
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.finite import FiniteKernel
 from rfkernels._memory import require_memory
@@ -68,8 +68,7 @@ def save(model: RidgeBase, path: PathLike) -> None:
         "flat": fitted.flat,
     }
     arrays["header"] = np.array(json.dumps(header | {"arrays": sorted(arrays)}).encode())
-    with atomic_write(path) as file:
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+    write_arrays(path, arrays)
 
 
 def load(path: PathLike) -> KernelRidge | KernelRidgeClassifier:

@@ -169,6 +169,8 @@ class NystromFeatures(_ReferenceTransformer):
         with self._all_or_nothing(), blas_threads(self.n_jobs):
             data = self._read_training(X)
             operator, n = KernelOperator(data, self.n_jobs), len(data.sequences)
+            sample = sample_of(np.arange(n))
+            warn_if_degenerate(operator.block(sample, sample), data.kernel)
             diagonal = operator.diagonal()
             low_rank = choose_landmarks(operator, diagonal, np.ones(n), rank, rng)
             self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle

@@ -108,7 +108,7 @@ class _System:
             image = self._apply(direction, alpha[active])
             curvature = column_dots(direction, image)
             # A flat or concave direction means a singular or indefinite matrix.
-            curved = curvature > self.equations.cutoff * column_dots(direction, direction)
+            curved = curvature > column_dots(self.equations.cutoff * direction, direction)
             length = np.divide(progress, curvature, out=np.zeros_like(progress), where=curved)
             solution[:, active] += length * direction
             residual = residual - length * image

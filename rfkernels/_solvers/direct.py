@@ -1,7 +1,6 @@
 """The direct solver: one decomposition gives every ridge its fit and its leave-one-out error."""
 
 import numpy as np
-from scipy import linalg
 from scipy.linalg import blas, lapack
 
 from rfkernels._checks import FloatArray
@@ -9,6 +8,7 @@ from rfkernels._solvers.problem import (
     Problem,
     Solution,
     column_dots,
+    eigh,
     gaussian_log_likelihood,
     pseudo_inverse,
     rounding_level,
@@ -37,13 +37,13 @@ class Decomposition:
         matrix *= self.scale
         matrix *= self.scale.T
         trace = float(np.abs(matrix.diagonal()).sum())
-        self.cutoff = rounding_level(trace)
+        self.size, self.cutoff = trace or 1.0, rounding_level(trace)
 
         # Centring leaves √w an eigenvector. Lifting its eigenvalue above all others keeps it
         # from mixing with a null space, and makes it the last.
         self.unit = np.sqrt(weights / self.total_weight)
         self.unit_image = matrix @ self.unit
-        lift = 2 * max(trace, blas.dnrm2(matrix.ravel(order="F"))) or 1.0
+        lift = 2 * max(self.size, blas.dnrm2(matrix.ravel(order="F")))
         if fit_intercept:
             half = self.unit_image - (self.unit @ self.unit_image + lift) / 2 * self.unit
             _subtract_outer(matrix, self.unit, half)
@@ -58,9 +58,7 @@ class Decomposition:
                 self.log_det -= np.log(lift + alpha)
                 _subtract_outer(self.basis, self.unit, self.unit @ self.basis)
         else:
-            values, vectors = linalg.eigh(
-                matrix, lower=True, overwrite_a=True, check_finite=False, driver="evd"
-            )
+            values, vectors = eigh(matrix)
             kept = slice(len(values) - fit_intercept)
             self.values, self.basis = values[kept], vectors[:, kept]
             self.log_det = self.built_in = 0.0
@@ -82,7 +80,7 @@ class Decomposition:
         log_det: FloatArray = self.log_det - np.log(gains).sum(axis=0)
         if not self.fit_intercept:
             return log_det
-        explained = (self.unit_image @ self.basis) ** 2 @ gains
+        explained = self._explained(self.unit_image, gains)
         complement = self.unit @ self.unit_image + alpha - explained
         return log_det + np.log(complement) if (complement > 0).all() else None
 
@@ -95,8 +93,12 @@ class Decomposition:
             prior = prior - 2 * (self.unit @ cross)[:, np.newaxis] / root
             prior = prior + (self.unit @ self.unit_image + alpha) / self.total_weight
             cross -= self.unit_image[:, np.newaxis] / root
-        variance: FloatArray = prior - (cross.T @ self.basis) ** 2 @ self.gains(alpha)
-        return variance
+        return prior - self._explained(cross.T, self.gains(alpha))
+
+    def _explained(self, rows: FloatArray, gains: FloatArray) -> FloatArray:
+        """kᵀ B diag(g) Bᵀ k for each row k, scaled so that an exp kernel's squares stay finite."""
+        values: FloatArray = (rows @ self.basis / np.sqrt(self.size)) ** 2 @ (self.size * gains)
+        return values
 
 
 def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
@@ -126,9 +128,9 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
         intercept = (inverse.unit @ targets - inverse.unit_image @ coef) / root
     energy = column_dots(projected, coordinates)
     if inverse.built_in:
-        squared_norm = energy - alpha * column_dots(coef, coef)
+        squared_norm = energy - column_dots(alpha * coef, coef)
     else:
-        squared_norm = inverse.values @ coordinates**2
+        squared_norm = column_dots(inverse.values[:, np.newaxis] * coordinates, coordinates)
 
     amplitude = np.maximum(energy, 0) / len(support)
     log_likelihood = None

@@ -1,11 +1,11 @@
 """Ridge regression on explicit features, from sums that can be taken a block at a time."""
 
 import numpy as np
-from scipy import linalg
 
 from rfkernels._checks import FloatArray
 from rfkernels._solvers.problem import (
     column_dots,
+    eigh,
     pseudo_inverse,
     rounding_level,
     row_parts,
@@ -46,7 +46,7 @@ class NormalEquations:
         means = moments[p] / self.total_weight * fit_intercept
         self.feature_mean, self.target_mean = means[:p], means[p + 1 :]
         scatter = moments[:p] - np.outer(moments[p, :p], means)
-        values, self.vectors = _eigh(scatter[:, :p])
+        values, self.vectors = eigh(scatter[:, :p])
         # What rounding leaves in the null space would be magnified by 1/α.
         real = values > self.cutoff
         self.values: FloatArray = values * real
@@ -70,10 +70,3 @@ class NormalEquations:
         unexplained = np.where(gains == 0, 1.0, alpha * gains)
         variance: FloatArray = self.coordinates(features) ** 2 @ unexplained
         return variance + self.fit_intercept * alpha / self.total_weight
-
-
-def _eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
-    if len(matrix) == 0:  # A zero kernel has no features, and older SciPy refuses this.
-        return np.empty(0), matrix
-    values, vectors = linalg.eigh(matrix, check_finite=False, driver="evd")
-    return values, vectors

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.random import RandomState
-from scipy.linalg import LinAlgWarning
+from scipy import linalg
 
 from rfkernels._checks import FloatArray, IntArray
 
@@ -72,6 +72,14 @@ def rounding_level(trace: float) -> float:
     return _ROUNDING * (trace or 1.0)
 
 
+def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Increasing eigenvalues and their vectors, from the lower triangle. Overwrites `matrix`."""
+    if len(matrix) < 2:  # Older SciPy fails on these.
+        return matrix.diagonal().copy(), np.eye(len(matrix))
+    values, vectors = linalg.eigh(matrix, overwrite_a=True, check_finite=False, driver="evd")
+    return values, vectors
+
+
 def pseudo_inverse(eigenvalues: FloatArray, cutoff: float) -> FloatArray:
     inverse = np.zeros_like(eigenvalues)
     np.divide(1.0, eigenvalues, out=inverse, where=np.abs(eigenvalues) > cutoff)
@@ -82,7 +90,7 @@ def warn_singular(answer: str = "the least-squares solution") -> None:
     warnings.warn(
         f"The Gram matrix is singular to rounding at this alpha, so the fit is {answer}. "
         "Repeated sequences do this; a larger alpha avoids it.",
-        LinAlgWarning,
+        linalg.LinAlgWarning,
         stacklevel=2,
     )
 

@@ -71,7 +71,7 @@ def test_auto_agrees_with_ridge_cv_on_a_linear_kernel(rng):
     assert_allclose(ours.predict(F @ F.T), theirs.predict(F), atol=1e-10)
 
 
-@pytest.mark.parametrize("factor", [1e-60, 1e60])
+@pytest.mark.parametrize("factor", [1e-250, 1e250])
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 def test_the_default_grid_follows_the_scale_of_the_kernel(solver, factor):
     X, y = twin.sample(40)
@@ -80,6 +80,7 @@ def test_the_default_grid_follows_the_scale_of_the_kernel(solver, factor):
     scaled = rk.KernelRidge("precomputed", solver=solver).fit(factor * K, y)
     assert_allclose(scaled.alpha_, factor * plain.alpha_, rtol=1e-12)
     assert_allclose(scaled.predict(factor * K), plain.predict(K), rtol=1e-7)
+    assert_allclose(scaled.rkhs_norm_, plain.rkhs_norm_ / np.sqrt(factor), rtol=1e-6)
 
 
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])

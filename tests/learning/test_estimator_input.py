@@ -228,6 +228,8 @@ def test_the_warning_reaches_every_route_to_a_gram_matrix():
     X, y = twin.sample(20)
     with pytest.warns(UserWarning, match="nearly constant.*UnitTokens"):
         GramTransformer(rk.MLPKernel()).fit_transform(X + 100)
+    with pytest.warns(UserWarning, match="nearly constant.*offset"):
+        NystromFeatures().fit(X / 100)
     with pytest.warns(UserWarning, match="nearly diagonal.*wider kernel"):
         rk.KernelRidge("precomputed").fit(np.eye(20) + 0.001, y)
     rk.KernelRidge("precomputed").fit(np.eye(20) + 0.02, y)

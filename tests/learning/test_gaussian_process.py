@@ -82,6 +82,17 @@ def test_the_deviation_is_zero_and_not_nan_where_the_answer_is_known(kernel):
     assert ((std >= 0) & (std < 1e-5)).all()
 
 
+@pytest.mark.filterwarnings("ignore:The Gram matrix is nearly diagonal")
+@pytest.mark.parametrize("alpha", ["auto", 1e250])
+def test_entries_whose_squares_overflow(alpha):
+    X, y = twin.sample(12)
+    model = rk.KernelRidge(rk.ExpAttentionKernel(), alpha=alpha).fit(5.8 * X[:9], y[:9])
+    assert model.kernel_.diag(5.8 * X).min() > 1e250
+    std = model.predict(5.8 * X[9:], return_std=True)[1]
+    assert ((std > 0.01) & (std < 100)).all()
+    assert np.isfinite(model.log_marginal_likelihood())
+
+
 def test_without_a_ridge_unseen_features_keep_their_prior_variance():
     X, y = twin.sample(60)
     X[:50] = X[np.arange(50) % 4]

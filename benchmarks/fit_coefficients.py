@@ -1,19 +1,19 @@
 """Fit the approximations that the compiled loops use, and print them as a Python module.
 
-    python benchmarks/fit_coefficients.py > rfkernels/_loops/coefficients.py
+python benchmarks/fit_coefficients.py > rfkernels/_loops/coefficients.py
 """
 
 import mpmath as mp
 import numpy as np
 import scipy.linalg
 
-mp.mp.dps = 50
+mp.mp.dps = 80
 
 
-def twice_kappa_excess(e):
-    """P(e) in 2 kappa(rho) = max(rho, 0) + e^(3/2) P(e), where e = 1 - |rho|."""
+def kappa_excess(e):
+    """P(e) in 4 kappa(rho) = rho + |rho| + e^(3/2) P(e), where e = 1 - |rho|."""
     angle = mp.acos(1 - e)
-    return (mp.sin(angle) - angle * mp.cos(angle)) / (mp.pi * e**1.5)
+    return 2 * (mp.sin(angle) - angle * mp.cos(angle)) / (mp.pi * e**1.5)
 
 
 def first_moment(w):
@@ -34,11 +34,17 @@ def print_table(name, comment, values):
     print(")")
 
 
-def print_polynomials(name, function, interval, degrees):
+def print_polynomials(name, function, interval, degrees, weight=lambda x: 1):
+    """Least squares at Chebyshev nodes, which is nearly minimax for the weighted error."""
+    low, high = interval
+    nodes = [low + (high - low) * mp.sin(mp.pi * (i + 0.5) / 400) ** 2 for i in range(200)]
+    targets = mp.matrix([weight(x) * function(x) for x in nodes])
     for bits, degree in zip((64, 32), degrees, strict=True):
-        coefficients, error = mp.chebyfit(function, interval, degree + 1, error=True)
+        powers = mp.matrix([[weight(x) * x**k for k in range(degree + 1)] for x in nodes])
+        coefficients = mp.lu_solve(powers, targets)
+        error = mp.norm(powers * coefficients - targets, mp.inf)
         comment = f"{function.__name__} on {interval}, to {float(error):.0e}."
-        print_table(f"{name}_{bits}", comment, coefficients[::-1])
+        print_table(f"{name}_{bits}", comment, list(coefficients))
 
 
 def print_powers():
@@ -65,7 +71,7 @@ def power_of_two(x):
 if __name__ == "__main__":
     print('"""Coefficients, lowest degree first. Written by benchmarks/fit_coefficients.py."""')
     print("\n# fmt: off")
-    print_polynomials("KAPPA", twice_kappa_excess, [0, 1], degrees=(13, 4))
+    print_polynomials("KAPPA", kappa_excess, [0, 1], degrees=(11, 3), weight=lambda e: e**1.5)
     print_polynomials("EXP2", power_of_two, [-0.5, 0.5], degrees=(9, 5))
     print_polynomials("MOMENT", first_moment, [-0.4, 1], degrees=(16, 8))
     print_powers()

@@ -46,7 +46,7 @@ def check_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return checked
 
 
-def numeric_array(value: object, name: str) -> NDArray[Any]:
+def numeric_array(value: Any, name: str) -> NDArray[Any]:
     """View `value` as an array of real numbers of any type, finite or not."""
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is sparse, which is not supported: pass {name}.toarray().")

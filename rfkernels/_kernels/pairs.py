@@ -127,7 +127,7 @@ class EveryQuery:
 
     @property
     def loads(self) -> FloatArray:
-        return np.diff(self.offsets) ** 2 / _PANEL_PAIRS
+        return np.square(np.diff(self.offsets)) / _PANEL_PAIRS
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,23 +64,27 @@ def self_attention_block(x: WeightedTokens, y: WeightedTokens) -> FloatArray:
     for rows, row_pieces in _groups(x):
         for columns, column_pieces in column_groups:
             moments = np.zeros((*out[rows, columns].shape, N_MOMENTS, 2))
-            for row_units, *row_layout in row_pieces:
-                for column_units, *column_layout in column_pieces:
-                    checkpoint()
-                    add_moments(row_units @ column_units.T, *row_layout, *column_layout, moments)
+            for a, b in product(row_pieces, column_pieces):
+                checkpoint()
+                add_moments(a.units @ b.units.T, a.bounds, a.weights, b.bounds, b.weights, moments)
             out[rows, columns] = combine_moments(moments)
     roots = np.outer(x.roots, y.roots)
     return out * roots * roots
 
 
-def _groups(x: WeightedTokens) -> Iterator[tuple[slice, list[tuple[Any, Any, Any]]]]:
-    """Yield groups of sequences as (units, bounds, weights). A long sequence comes in pieces."""
+class _Piece(NamedTuple):
+    units: FloatArray
+    weights: FloatArray
+    bounds: IntArray
+
+
+def _groups(x: WeightedTokens) -> Iterator[tuple[slice, list[_Piece]]]:
+    """Yield small groups of sequences with their tokens. A long sequence comes in pieces."""
     for group in cut(np.diff(x.offsets) / _GROUP_TOKENS, 1.0, _GROUP_SEQUENCES):
         bounds = x.offsets[group.start : group.stop + 1]
         pieces = []
         for start in range(bounds[0], bounds[-1], _GROUP_TOKENS):
-            stop = min(start + _GROUP_TOKENS, bounds[-1])
-            pieces.append(
-                (x.units[start:stop], bounds.clip(start, stop) - start, x.weights[start:stop])
-            )
+            part = slice(start, min(start + _GROUP_TOKENS, bounds[-1]))
+            local_bounds = bounds.clip(start, part.stop) - start
+            pieces.append(_Piece(x.units[part], x.weights[part], local_bounds))
         yield group, pieces

@@ -20,6 +20,7 @@ from rfkernels._loops.pairs import Strip, pair_loop
 from rfkernels._loops.vectors import (
     Vector,
     absolute,
+    anywhere,
     by_precision,
     filled,
     fma,
@@ -78,23 +79,27 @@ TABLE_TERMS = {
 def add_biased_terms(strip: Strip, query_cosines: Vector) -> Vector:
     """The term is t J(a, b, s t), for query cosine s and key cosine t."""
     precision = by_precision(query_cosines, 0, 1)
-    sums = filled(query_cosines, 0.0)
+    # One length for the whole strip lets the processor run ahead into the next row.
+    top = sums = filled(query_cosines, 0.0)
+    for row in range(len(strip.weights)):
+        size = absolute(load(strip.key_cosines, row, strip.column) * query_cosines)
+        top = maximum(top, where(size > _SERIES_REACH, 0.0, size))
+    series_terms = _SERIES_TERMS[precision, _bin(largest(top))]
+
     for row in range(len(strip.weights)):
         cosines = load(strip.key_cosines, row, strip.column)
         rho = cosines * query_cosines
-        size = minimum(absolute(rho), 1.0)
-        top = largest(size)
-        if top <= _SERIES_REACH:
-            value = hermite_series(strip, row, rho, _SERIES_TERMS[precision, _bin(top)])
+        size = absolute(rho)
+        hard = size > _SERIES_REACH
+        if not anywhere(hard):
+            value = hermite_series(strip, row, rho, series_terms)
         else:
-            split = 0.0 if smallest(size) >= _ENDPOINT_REACH else _SERIES_REACH
-            hard = size > split
-            hard_size = where(hard, size, 1.0)
-            terms = _ENDPOINT_TERMS[precision, _bin(smallest(hard_size))]
-            value = _from_endpoint(strip, row, rho, hard_size, terms)
-            if split:
-                terms = _SERIES_TERMS[precision, _bin(largest(where(hard, 0.0, size)))]
-                value = where(hard, value, hermite_series(strip, row, rho, terms))
+            mixed = anywhere(size < _ENDPOINT_REACH)
+            size = minimum(where(hard, size, 1.0) if mixed else size, 1.0)
+            terms = _ENDPOINT_TERMS[precision, _bin(smallest(size))]
+            value = _from_endpoint(strip, row, rho, size, terms)
+            if mixed:
+                value = where(hard, value, hermite_series(strip, row, rho, series_terms))
         sums = fma(cosines * strip.weights[row], value, sums)
     return sums
 

@@ -15,11 +15,12 @@ from rfkernels._loops.vectors import (
 
 
 @inlined
-def twice_kappa(rho: Vector) -> Vector:
-    """2 E[relu(Z) relu(Z')] for standard normals of correlation `rho`, which may round past 1."""
-    gap = maximum(1.0 - absolute(rho), 0.0)
+def four_kappa(rho: Vector) -> Vector:
+    """4 E[relu(Z) relu(Z')] for standard normals of correlation `rho`, which may round past 1."""
+    size = absolute(rho)
+    gap = absolute(1.0 - size)
     excess = polynomial(gap, by_precision(rho, KAPPA_64, KAPPA_32))
-    return fma(gap * sqrt(gap), excess, maximum(rho, 0.0))
+    return fma(gap * sqrt(gap), excess, rho + size)
 
 
 @inlined

@@ -10,8 +10,8 @@ from rfkernels._loops.vectors import VECTOR_BYTES, filled, fma, lanes, load, sto
 
 Array: TypeAlias = NDArray[Any]
 
-# Beyond this inner dimension, BLAS earns back the cost of its packing.
-BLAS_DEPTH = 80
+# Up to this inner dimension a vector of columns stays in the first-level cache, with no packing.
+BLAS_DEPTH = 160
 
 
 @jit
@@ -44,9 +44,9 @@ def multiply(left: Array, right: Array, out: Array) -> None:
 
 @inlined
 def _multiply_in_registers(left: Array, right: Array, out: Array) -> None:
-    for top in range(0, len(left), 2):
-        bottom = min(top + 1, len(left) - 1)  # An odd last row is done twice.
-        for column in range(0, right.shape[1], lanes(right)):
+    for column in range(0, right.shape[1], lanes(right)):
+        for top in range(0, len(left), 2):
+            bottom = min(top + 1, len(left) - 1)  # An odd last row is done twice.
             upper = lower = filled(right, 0.0)
             for k in range(left.shape[1]):
                 factor = load(right, k, column)

@@ -1,6 +1,6 @@
 """The loops of the unbiased ReLU kernels."""
 
-from rfkernels._loops.functions import twice_kappa
+from rfkernels._loops.functions import four_kappa
 from rfkernels._loops.jit import jit
 from rfkernels._loops.pairs import Strip, pair_loop
 from rfkernels._loops.products import Array
@@ -13,12 +13,12 @@ def add_relu_terms(strip: Strip, query_cosines: Vector) -> Vector:
     sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
         cosines = load(strip.key_cosines, row, strip.column)
-        sums = fma(cosines * strip.weights[row], twice_kappa(cosines * query_cosines), sums)
-    return sums * 0.5
+        sums = fma(cosines * strip.weights[row], four_kappa(cosines * query_cosines), sums)
+    return sums * 0.25
 
 
 @jit
 def apply_kappa(cosines: Array) -> None:
     """Replace each cosine by its kappa, in a flat array padded to whole vectors."""
     for start in range(0, len(cosines), lanes(cosines)):
-        store(cosines, start, twice_kappa(load(cosines, start)) * 0.5)
+        store(cosines, start, four_kappa(load(cosines, start)) * 0.25)

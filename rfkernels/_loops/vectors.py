@@ -8,6 +8,7 @@ precision. The functions here exist only in compiled code.
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -129,6 +130,7 @@ for _operator, _build in [
 ]:
     _lanewise(_build, _operator)
 _lanewise(lambda builder, a, b: builder.fcmp_ordered(">", a, b), operator.gt, compares=True)
+_lanewise(lambda builder, a, b: builder.fcmp_ordered("<", a, b), operator.lt, compares=True)
 
 fma = _lanewise(_llvm("fmuladd"))  # a * b + c
 sqrt = _lanewise(_llvm("sqrt"))
@@ -154,9 +156,15 @@ def _reduction(combine: Callable[..., Any]) -> Any:
     return _define(lambda vector: vector.dtype, emit)
 
 
+def _emit_anywhere(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    bits = builder.bitcast(values[0], ir.IntType(signature.args[0].count))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
 total = _reduction(ir.IRBuilder.fadd)
 largest = _reduction(_choose(">"))
 smallest = _reduction(_choose("<"))
+anywhere = _define(lambda mask: types.boolean, _emit_anywhere)
 
 
 def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
@@ -204,14 +212,20 @@ by_precision = _define(
 
 def _emit_polynomial(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     vector, (x, packed) = signature.return_type, values
-    *lower, result = (
+    coefficients = [
         _broadcast(context, builder, coefficient, types.float64, vector)
         for coefficient in cgutils.unpack_tuple(builder, packed)
-    )
-    for coefficient in reversed(lower):
-        result = _llvm("fmuladd")(builder, result, x, coefficient)
-    return result
+    ]
+
+    def horner(terms: list[Any], x: Any) -> Any:
+        return reduce(lambda value, term: _llvm("fmuladd")(builder, value, x, term), terms[::-1])
+
+    if len(coefficients) <= 6:
+        return horner(coefficients, x)
+    # One long chain would wait on its own latency; the even and odd halves overlap.
+    square = builder.fmul(x, x)
+    return horner([horner(coefficients[0::2], square), horner(coefficients[1::2], square)], x)
 
 
-# polynomial(x, coefficients) unrolls Horner's rule over a tuple, lowest degree first.
+# polynomial(x, coefficients) is unrolled over a tuple, lowest degree first.
 polynomial = _define(lambda x, coefficients: x, _emit_polynomial)

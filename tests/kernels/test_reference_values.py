@@ -75,7 +75,7 @@ def test_shifted_relu_with_the_fewest_terms_at_every_correlation(dtype):
 
 @both_precisions
 @every_kernel
-@pytest.mark.parametrize("d", [1, 3, 100])
+@pytest.mark.parametrize("d", [1, 3, 170])
 def test_naive_twin(kernel, d, dtype, rng):
     X = random_sequences(rng, kernel, [2, 7, 3, 5], d)
     Y = random_sequences(rng, kernel, [6, 2, 4], d)
@@ -103,23 +103,25 @@ def test_clustered_and_repeated_words(kernel, spread, dtype, rng):
 
 
 @both_precisions
-@pytest.mark.parametrize("d", [2, 90])
+@pytest.mark.parametrize("d", [2, 170])
 @pytest.mark.parametrize("make", [rk.AttentionKernel, rk.ExpAttentionKernel])
 def test_sequences_that_span_several_panels(make, d, dtype, rng):
     kernel = make()
-    X, Y = (random_sequences(rng, kernel, lengths, d) for lengths in ([3, 2300, 70], [2100, 2]))
-    naive.assert_accurate(kernel(X, Y, dtype=dtype), naive.gram(kernel, X, Y), kernel, X, Y)
+    X, Y = (random_sequences(rng, kernel, lengths, d) for lengths in ([3, 2300, 70], [530, 2]))
+    expected = naive.gram(kernel, X, Y)
+    naive.assert_accurate(kernel(X, Y, dtype=dtype), expected, kernel, X, Y)
+    naive.assert_accurate(kernel(Y, X, dtype=dtype), expected.T, kernel, Y, X)
 
 
 def test_long_sums_of_equal_terms_in_float32():
-    X = np.full((1, 1500, 100), 0.0731)
+    X = np.full((1, 600, 170), 0.0531)
     for kernel in (rk.AttentionKernel(), rk.BiasedAttentionKernel(4), rk.ExpAttentionKernel()):
         naive.assert_accurate(kernel(X, dtype=np.float32), naive.gram(kernel, X[:, :2]), kernel, X)
 
 
 def test_long_self_attention(rng):
     # The factorised and the direct sum are separate routes, and both cut these into pieces.
-    X, Y = (random_sequences(rng, None, lengths) for lengths in ([2, 270, 30], [1, 25, 20]))
+    X, Y = (random_sequences(rng, None, lengths) for lengths in ([2, 260, 30], [1, 15]))
     factorised, direct = rk.AttentionKernel(query="all"), rk.BiasedAttentionKernel(0, query="all")
     expected = direct(X, Y)
     naive.assert_accurate(factorised(X, Y), expected, direct, X, Y)

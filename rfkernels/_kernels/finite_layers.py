@@ -187,10 +187,11 @@ class MLPLayer(Layer):
         return scale * standard_normals(self.seed, heads, self.weights_per_head)
 
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
-        for top in range(0, len(self), _TILE_SIDE):
+        step = max(_MULTIPLY_ADDS_BETWEEN_CHECKPOINTS // arranged.size, 1)
+        for top in range(0, len(self), step):
             checkpoint()
-            features = out[top : top + _TILE_SIDE, column : column + n_heads]
-            np.matmul(self.inputs[top : top + _TILE_SIDE], arranged.T, out=features)
+            features = out[top : top + step, column : column + n_heads]
+            np.matmul(self.inputs[top : top + step], arranged.T, out=features)
             if not np.isfinite(np.maximum(features, 0, out=features).max()):
                 return False
         return True

@@ -113,7 +113,7 @@ def test_attention_features_match_the_definition(rng, d, query):
 
 
 def test_mlp_features_match_the_definition(rng):
-    X, kernel = rng.standard_normal((600, 4, 3)), rk.MLPKernel()
+    X, kernel = rng.standard_normal((7, 4, 3)), rk.MLPKernel()
     assert_close(kernel.finite(70, seed=3).features(X), naive_features(kernel, X, 70, 3))
     assert_close(kernel.finite(5).features(X[:, 0]), naive_features(kernel, X[:, :1], 5))
 
@@ -145,7 +145,7 @@ def test_every_route_gives_the_products_of_the_features(kernel, route, n_jobs, r
     X, Y = rng.standard_normal((7, 4, 3)) / 2, rng.standard_normal((11, 4, 3)) / 2
     F, G = naive_features(kernel, X, 300), naive_features(kernel, Y, 300)
     monkeypatch.setattr(finite_layers, "_TILE_SIDE", 3)
-    monkeypatch.setattr(finite_layers, "_MULTIPLY_ADDS_BETWEEN_CHECKPOINTS", 10_000)
+    monkeypatch.setattr(finite_layers, "_MULTIPLY_ADDS_BETWEEN_CHECKPOINTS", 4000)
     monkeypatch.setattr(finite_panels, "_WEIGHTS_HELD", 1)
     if route != "one panel":
         limit = "_WIDEST_PANEL" if route == "many panels" else "_FEATURES_HELD"

@@ -28,6 +28,7 @@ _LARGEST_DEFAULT_FACTOR = 2**28  # Entries.
 _SEARCH_TOL = 1e-4
 _RIDGES_A_BATCH = 9
 _CLEAR_RISE = 1.1
+_CLEAR_FALL = 0.999  # A near tie goes to the larger ridge, whose system is better conditioned.
 
 # Woodbury's formula subtracts numbers of the size of the trace, and divides by the shift.
 _LEAST_SHIFT = 1e-12
@@ -75,12 +76,15 @@ class _System:
         self, targets: FloatArray, alpha: FloatArray, start: FloatArray, tol: float, max_iter: int
     ) -> _Result:
         """Iterate from the coefficients `start`, restarting while the true residual improves."""
+        # Projecting a constant target would leave rounding noise, which no iteration can fit.
+        targets = targets - self.fit_intercept * targets[self.weights.argmax()]
         wanted = self._project(self.scale * targets)
         sizes = np.linalg.norm(wanted, axis=0)
         sizes[sizes == 0] = 1
         solution = np.divide(start, self.scale, out=np.zeros_like(start), where=self.scale > 0)
         previous, n_iter = np.full(len(alpha), np.inf), 0
         while True:
+            solution = self._project(solution)  # The residual is blind to any drift along √w.
             residual = wanted - self._apply(solution, alpha) if solution.any() else wanted
             relative = np.linalg.norm(residual, axis=0) / sizes
             todo = (relative > tol) & (relative < previous / 2)
@@ -198,7 +202,7 @@ def _search(
         errors = (held @ misses**2).reshape(-1, t).mean(axis=1) / held.sum()
         for i, alpha in enumerate(batch):
             coef = result.coef[:, i * t : (i + 1) * t]
-            if errors[i] < best[0]:
+            if errors[i] < _CLEAR_FALL * best[0]:
                 best = float(errors[i]), alpha, coef
         if errors[-1] > _CLEAR_RISE * best[0] or result.residuals.max() > _SEARCH_TOL:
             break

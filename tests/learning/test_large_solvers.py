@@ -358,3 +358,15 @@ def test_prediction_streams_bounded_blocks_against_a_side_prepared_once(small_bl
     sizes = [rows * columns for rows, columns in twin.CountingKernel.shapes]
     assert (sum(sizes), prepared) == (150 * 100, [100])
     assert max(sizes) <= 1000
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_cg_when_the_targets_outside_the_hold_out_are_constant(seed):
+    X = twin.sample(3)[0][[0, 0, 1]]
+    y = [0.06563745, 0.06563745, -0.06652036]
+    model = rk.KernelRidge(solver="cg", random_state=seed).fit(X, y)
+    a, b = twin.fit(KERNEL(X), y, model.alpha_, np.ones(3), True)
+    assert_allclose(model.predict(X), KERNEL(X) @ a + b, atol=1e-8)
+    constant = rk.KernelRidge(solver="cg", random_state=seed)
+    constant.fit(X, np.full(3, 0.1 + seed), twin.uneven_weights(3))
+    assert constant.residual_ == 0

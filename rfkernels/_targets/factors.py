@@ -10,9 +10,10 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rfkernels._checks import FloatArray
 from rfkernels._targets.wide import ONE, expanded_square
@@ -140,12 +141,12 @@ class TaylorTensors:
 
     def _dense(self, product: Product) -> FloatArray:
         """The tensor as a matrix, with the query axes down and the key axes across."""
-        matrices = [
-            factor.dense(self._d).reshape(self._d ** factor.degrees[0], -1)
-            for factor, power in product
-            for _ in range(power)
-        ]
-        return functools.reduce(np.kron, matrices)
+        dense: NDArray[Any] = np.ones((1, 1))
+        for factor, power in product:
+            matrix = factor.dense(self._d).reshape(self._d ** factor.degrees[0], -1)
+            for _ in range(power):
+                dense = np.kron(dense, matrix)
+        return dense
 
 
 def _drop(product: Product, power: int) -> Product:

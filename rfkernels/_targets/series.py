@@ -45,6 +45,8 @@ class Series:
 
     def stretched(self, factor: Decimal) -> Series:
         """The series of g(factor * z)."""
+        if factor == 1:
+            return self
         return self._with({k: a * power(factor, k) for k, a in self.coefficients.items()})
 
     def shifted(self, degree: int) -> Series:

@@ -16,13 +16,16 @@ TOLERABLE = Decimal("1e-7")
 _FEWEST_POINTS = 12
 
 
-def converges(terms: Sequence[Decimal], what: str) -> bool:
-    """True if these terms are as good as the whole sum, False if it diverges, else an error."""
+class DivergenceError(Exception):
+    """The sum is infinite. Public functions turn this into ``inf``."""
+
+
+def require_convergence(terms: Sequence[Decimal], what: str) -> None:
+    """Return only if these terms are as good as the whole sum."""
     if diverges(terms):
-        return False
+        raise DivergenceError
     if tail(terms) > total(terms) * TOLERABLE:
         raise undecided(what, len(terms))
-    return True
 
 
 def tail(terms: Sequence[Decimal]) -> Decimal:
@@ -50,7 +53,7 @@ def diverges(terms: Sequence[Decimal], *, settled_from: int = 0) -> bool:
 
     s, doubt = _leading_coefficient([factorial, geometric, polynomial], k, logs)
     settled = len(terms) >= settled_from
-    if s - doubt > (0.05 if settled else 0.4):
+    if s - 10 * doubt > (0.05 if settled else 0.4):
         return True
     if not settled or s + doubt < -1e-3 or doubt > 0.05:
         return False

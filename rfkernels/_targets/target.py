@@ -100,7 +100,9 @@ class Target:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Target:
-        return self * (1 / float(divisor)) if isinstance(divisor, numbers.Real) else NotImplemented
+        if not isinstance(divisor, numbers.Real):
+            return NotImplemented
+        return self * (1 / check_real(divisor, "A target's divisor"))
 
     def __repr__(self) -> str:
         return f"<Target: d={self.d}, {len(self._terms)} term{'s' * (len(self._terms) != 1)}>"

@@ -42,16 +42,15 @@ class CorrelationForm:
         self._sizes = {k: tensors.squared_norm(G).sqrt() for k, G in reading.items()}  # |a_k| ‖A‖
         self._known = min((term.series.known for term in terms if term.series.known), default=0)
 
-    def shares(self, order: int) -> dict[int, Decimal] | None:
-        """Split B(f, order) in proportion to the terms of its sum. None if that diverges."""
+    def shares(self, order: int) -> dict[int, Decimal]:
+        """Split B(f, order) in proportion to the terms of its sum."""
         roots = {
             k: size
             * from_log((k + 3) / 2 * math.log(2 * order + k) + (order + k / 2) * math.log(8))
             for k, size in self._sizes.items()
         }
-        series = [roots.get(k, ZERO) for k in range(self._known)]
-        if series and not sums.converges(series, "the complexity"):
-            return None
+        if series := [roots.get(k, ZERO) for k in range(self._known)]:
+            sums.require_convergence(series, "the complexity")
         root = total(roots.values())
         return {k: share * root for k, share in roots.items()}
 

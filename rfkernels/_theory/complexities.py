@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from rfkernels._checks import check_integer
 from rfkernels._kernels.base import Kernel
+from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target
 from rfkernels._targets.terms import HermiteTerm
 from rfkernels._targets.wide import to_float, total, wide_arithmetic
@@ -63,8 +64,11 @@ def complexity(
     >>> round(rk.complexity(f, rk.AttentionKernel(), infimum=True), 2)
     319.17
     """
-    shares = _shares(f, kernel, n_keys, order, infimum)
-    return math.inf if shares is None else to_float(total(shares.values()), "The complexity")
+    try:
+        shares = _shares(f, kernel, n_keys, order, infimum)
+    except DivergenceError:
+        return math.inf
+    return to_float(total(shares.values()), "The complexity")
 
 
 @wide_arithmetic
@@ -101,12 +105,13 @@ def complexity_by_degree(
     >>> {degree: round(share) for degree, share in shares.items()}
     {0: 9, 1: 4, 4: 32768}
     """
-    shares = _shares(f, kernel, n_keys, order, infimum)
-    if shares is None:
+    try:
+        shares = _shares(f, kernel, n_keys, order, infimum)
+    except DivergenceError:
         raise ValueError(
             "The complexity is infinite, so it has no shares. To see how they grow, cut the series "
             "by passing a list of coefficients."
-        )
+        ) from None
     polynomial = all(isinstance(term, HermiteTerm) or not term.series.infinite for term in f._terms)
     floor = 0 if polynomial else total(shares.values()).scaleb(-18)
     return {k: to_float(shares[k], "The complexity") for k in sorted(shares) if shares[k] > floor}
@@ -114,7 +119,7 @@ def complexity_by_degree(
 
 def _shares(
     f: Target, kernel: Kernel, n_keys: int | None, order: int | None, infimum: bool
-) -> dict[int, Decimal] | None:
+) -> dict[int, Decimal]:
     d = assumptions.dimension_of(f, minimum=2 if infimum else 1)
     family = assumptions.family_of(
         kernel, d, ("attention", "exp", "mlp", "biased"), "complexity", assumptions.USE_LOWER_BOUND

@@ -11,9 +11,9 @@ from scipy.optimize import brentq
 from rfkernels._checks import FloatArray, check_integer, check_real, real_array
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.target import Target
-from rfkernels._targets.wide import ONE, to_float, total, wide_arithmetic
+from rfkernels._targets.wide import ONE, ZERO, to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions
-from rfkernels._theory.energies import weighted_energies
+from rfkernels._theory.energies import EnergySum
 from rfkernels._theory.spectra import spectrum_of
 
 _DEGREES_TRIED = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -185,18 +185,13 @@ class _Curve:
         self._noise = check_real(noise_variance, "noise_variance", minimum=0)
         self._modes = functools.cache(self._build_modes)
 
-        what = "the target's mean square"
-        energies = weighted_energies(
-            assumptions.series_terms(f, caller),
-            self._d,
-            lambda a, b: np.where(b > 0, -math.log(self._n_keys), 0.0),
-            what,
+        mean_square = EnergySum(
+            "the target's mean square", self._d, lambda a, b: np.where(b > 0, -math.log(n_keys), 0)
         )
-        if energies is None:
-            raise ValueError("The target's mean square is infinite.")
+        energies = mean_square.shares(assumptions.series_terms(f, caller))
         scale = ONE
         if standardize:
-            constant = energies.pop((0, 0), ONE * 0)
+            constant = energies.pop((0, 0), ZERO)
             scale = total(energies.values())
             if scale <= constant.scaleb(-28):
                 raise ValueError("The target is constant, so it cannot be standardized.")
@@ -228,7 +223,7 @@ class _Curve:
                 table[pair] = energy
             else:
                 energy_left += energy
-        trace_left = spectrum.trace - spectrum.multiplicities @ spectrum.eigenvalues
+        trace_left = spectrum.trace - float(spectrum.multiplicities @ spectrum.eigenvalues)
         return _Modes(
             spectrum.eigenvalues,
             spectrum.multiplicities,
@@ -247,9 +242,8 @@ def _threshold(modes: _Modes, ridge: float, n: float) -> float:
 
     def excess(log_k: float) -> float:
         k = math.exp(log_k)
-        return float(modes.multiplicities @ (modes.eigenvalues / (modes.eigenvalues + k))) + (
-            ridge / k - n
-        )
+        learned = modes.eigenvalues / (modes.eigenvalues + k)
+        return float(modes.multiplicities @ learned + ridge / k - n)
 
     highest = math.log(2 * (modes.multiplicities @ modes.eigenvalues + ridge) / n)
     lowest = math.log(ridge / n / 2) if ridge / n > 1e-290 else -660.0

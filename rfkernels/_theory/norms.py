@@ -6,11 +6,12 @@ import numpy as np
 
 from rfkernels._checks import FloatArray, IntArray
 from rfkernels._kernels.base import Kernel
+from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target
 from rfkernels._targets.wide import to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions
 from rfkernels._theory.eigenvalues import Eigenvalues
-from rfkernels._theory.energies import weighted_energies
+from rfkernels._theory.energies import EnergySum
 from rfkernels._theory.mlp_eigenvalues import log_mlp_eigenvalues
 
 
@@ -63,6 +64,9 @@ def rkhs_norm(f: Target, kernel: Kernel, *, n_keys: int | None = None) -> float:
         # To the MLP, a function of the key is N orthogonal functions, each of size 1/N.
         return -log_mlp_eigenvalues(a, b, d, keys) - np.where(b > 0, math.log(keys), 0)
 
-    terms = assumptions.series_terms(f, "rkhs_norm")
-    shares = weighted_energies(terms, d, log_weights, "the RKHS norm")
-    return math.inf if shares is None else to_float(total(shares.values()).sqrt(), "The RKHS norm")
+    squared_norm = EnergySum("the RKHS norm", d, log_weights, can_diverge=family == "exp")
+    try:
+        shares = squared_norm.shares(assumptions.series_terms(f, "rkhs_norm"))
+    except DivergenceError:
+        return math.inf
+    return to_float(total(shares.values()).sqrt(), "The RKHS norm")

@@ -50,12 +50,7 @@ class Polynomials:
 
     def block(self, product: Product) -> FloatArray:
         """Write out a product of factors."""
-        block, degrees = np.ones((1, 1)), (0, 0)
-        for factor, power in reversed(product):  # A given tensor goes in first.
-            for _ in range(power):
-                block = self._multiply(block, degrees, factor)
-                degrees = degrees[0] + factor.degrees[0], degrees[1] + factor.degrees[1]
-        return block
+        return next(self._blocks([product]))
 
     def harmonic_parts(self, blocks: dict[int, FloatArray]) -> Iterator[tuple[int, FloatArray]]:
         """Split the sum of `blocks`, by degree along their rows, on the sphere. Uses them up."""
@@ -71,15 +66,14 @@ class Polynomials:
 
     def energies(self, monomials: list[Monomial]) -> dict[Degrees, Decimal]:
         """The mean square of each component (a, b) of a sum of monomials."""
-        if not monomials:
-            return {}
         self.require_room({degrees_of(product) for _, product in monomials})
         scale = max(abs(coefficient) for coefficient, _ in monomials)
         by_key_degree: dict[int, dict[int, FloatArray]] = {}
-        for coefficient, product in monomials:
+        written = self._blocks([product for _, product in monomials])
+        for (coefficient, product), block in zip(monomials, written, strict=True):
             r, s = degrees_of(product)
             blocks = by_key_degree.setdefault(s, {})
-            blocks[r] = blocks.get(r, 0.0) + float(coefficient / scale) * self.block(product)
+            blocks[r] = blocks.get(r, 0.0) + float(coefficient / scale) * block
 
         by_query_degree: dict[int, dict[int, FloatArray]] = {}
         for s, blocks in by_key_degree.items():
@@ -97,6 +91,21 @@ class Polynomials:
 
     def _size(self, degrees: Degrees) -> int:
         return math.prod(math.comb(degree + self._d - 1, degree) for degree in degrees)
+
+    def _blocks(self, products: list[Product]) -> Iterator[FloatArray]:
+        """Write out products, each from the one before where it extends that, as in a series."""
+        done: list[Factor] = []
+        block, degrees = np.ones((1, 1)), (0, 0)
+        for product in products:
+            # In reverse, so that a given tensor goes in first.
+            factors = [factor for factor, power in reversed(product) for _ in range(power)]
+            if factors[: len(done)] != done:
+                done, block, degrees = [], np.ones((1, 1)), (0, 0)
+            for factor in factors[len(done) :]:
+                block = self._multiply(block, degrees, factor)
+                degrees = degrees[0] + factor.degrees[0], degrees[1] + factor.degrees[1]
+            done = factors
+            yield block
 
     def _multiply(self, block: FloatArray, degrees: Degrees, factor: Factor) -> FloatArray:
         (r, s), entries = degrees, factor.dense(self._d)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import gammaln, logsumexp
+from scipy.special import gammaln
 
 from rfkernels._checks import FloatArray
 from rfkernels._targets.series import Series
@@ -44,7 +44,7 @@ def log_rising(x: ArrayLike, n: ArrayLike) -> FloatArray:
     stirling = (large - 0.5) * np.log1p(n / large) + n * (np.log(large + n) - 1)
     for sign, y in ((1, large + n), (-1, large)):
         stirling += sign * (1 / 12 - (1 / 360 - 1 / 1260 / y**2) / y**2) / y
-    return np.where(x < 100, gammaln(x + n) - gammaln(x), stirling)
+    return np.asarray(np.where(x < 100, gammaln(x + n) - gammaln(x), stirling))
 
 
 def log_triple_product(a: int, b: int, c: int, d: int) -> float:
@@ -73,26 +73,33 @@ def gegenbauer(a: int, t: float, d: int) -> float:
 def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
     """The non-zero harmonics of a power series, up to `max_degree`."""
     top = series.degree
-    # The harmonic of degree a of t^(a + 2j) is (a + 2j)! * evens[j] * steps[a + j].
-    factorials = list(accumulate(range(1, top + 1), mul, initial=ONE))
-    evens = list(accumulate((ONE / (2 * j) for j in range(1, top // 2 + 1)), mul, initial=ONE))
-    steps = list(accumulate((ONE / (d + 2 * m) for m in range(top)), mul, initial=ONE))
+    # The harmonic of degree a of t^(a + 2j) is (a + 2j)! / (evens[j] * steps[a + j]).
+    factorials, log_factorials = _running_products(range(1, top + 1))
+    evens, log_evens = _running_products(range(2, top + 1, 2))
+    steps, log_steps = _running_products(range(d, d + 2 * top, 2))
     lifted = {r: c * factorials[r] for r, c in series.coefficients.items()}
-    powers = np.array(list(series.coefficients), dtype=np.int64)
-    log_sizes = np.array([log_abs(c) for c in series.coefficients.values()])
+    log_lifted = np.full(top + 1, -np.inf)
+    log_lifted[list(lifted)] = [log_abs(c) for c in series.coefficients.values()]
+    log_lifted += log_factorials
 
     found = {}
     for a in range(min(top, max_degree) + 1):
-        logs = log_sizes + log_power_harmonic(a, powers, d)
-        if logs.max(initial=-np.inf) == -np.inf:
+        j = np.flatnonzero(log_lifted[a::2] > -np.inf)
+        if not len(j):
             continue
-        felt = powers[logs > logs.max() - DIGITS * math.log(10)].tolist()
-        value = total(lifted[r] * evens[(r - a) // 2] * steps[(r + a) // 2] for r in felt)
-        error = from_log(float(logsumexp(logs)) + math.log(10 * series.rounding))
+        logs = log_lifted[a + 2 * j] - log_evens[j] - log_steps[a + j]
+        felt = j[logs > logs.max() - DIGITS * math.log(10)].tolist()
+        value = total(lifted[a + 2 * i] / (evens[i] * steps[a + i]) for i in felt)
+        error = from_log(np.logaddexp.reduce(logs) + math.log(10 * series.rounding))
         if series.infinite:  # Allow that the unknown terms last as long again as the known ones.
-            error += from_log(logs[logs > -np.inf][-4:].max()) * top
+            error += from_log(logs[-4:].max()) * top
         found[a] = Harmonic(value, error)
     return found
+
+
+def _running_products(factors: range) -> tuple[list[Decimal], FloatArray]:
+    """The products of the first 0, 1, 2... factors, and their logs."""
+    return list(accumulate(factors, mul, initial=ONE)), np.log([1, *factors]).cumsum()
 
 
 def low_pass(series: Series, d: int, max_degree: int) -> Series:

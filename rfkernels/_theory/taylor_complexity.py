@@ -15,19 +15,19 @@ from rfkernels._targets.factors import Degrees, Monomial, TaylorTensors, degrees
 from rfkernels._targets.terms import SeriesTerm
 from rfkernels._targets.wide import ZERO, from_log
 from rfkernels._theory.assumptions import Family
-from rfkernels._theory.energies import weighted_energies
+from rfkernels._theory.energies import EnergySum
 from rfkernels._theory.sphere import log_power_harmonic
 
 
 @dataclass(frozen=True)
 class TaylorComplexity:
-    """One model's complexity. Its shares are by degree k, or None where their sum diverges."""
+    """One model's complexity. Its shares are by degree k."""
 
     family: Family
     d: int
     n_keys: int
 
-    def as_written(self, terms: list[SeriesTerm]) -> dict[int, Decimal] | None:
+    def as_written(self, terms: list[SeriesTerm]) -> dict[int, Decimal]:
         tensors = TaylorTensors(self.d)
         # Polynomials have no say in convergence, and would hide the law of the other terms.
         if infinite := [term for term in terms if term.series.infinite]:
@@ -36,17 +36,14 @@ class TaylorComplexity:
                 self._degree(degrees_of(((term.argument, term.series.known or 0),)))
                 for term in infinite
             )
-            if not sums.converges([shares.get(k, ZERO) for k in range(known)], "the complexity"):
-                return None
+            sums.require_convergence([shares.get(k, ZERO) for k in range(known)], "the complexity")
         return self._shares(terms, tensors)
 
-    def infimum(self, terms: list[SeriesTerm]) -> dict[int, Decimal] | None:
+    def infimum(self, terms: list[SeriesTerm]) -> dict[int, Decimal]:
         """The infimum is an RKHS norm, whose kernel is Σ ⟨x_0, x_0'⟩^r ⟨x_i, x_i'⟩^s / C_k."""
-        by_pair = weighted_energies(terms, self.d, self._log_weights, "the complexity's infimum")
-        if by_pair is None:
-            return None
+        norm = EnergySum("the complexity's infimum", self.d, self._log_weights, can_diverge=True)
         shares: dict[int, Decimal] = defaultdict(Decimal)
-        for pair, share in by_pair.items():
+        for pair, share in norm.shares(terms).items():
             shares[self._degree(pair)] += share
         return shares
 

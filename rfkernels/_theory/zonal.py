@@ -9,7 +9,7 @@ a and b. Two terms, on either side, interact through the inner product of their 
 import functools
 import math
 from collections import defaultdict
-from decimal import Decimal
+from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from rfkernels._theory.polynomials import Polynomials
 from rfkernels._theory.sphere import Harmonic
 
 _ONE = Series({0: ONE})
+_ROUGH = Context(prec=6, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[])  # Enough for an error.
 
 
 class Separated(NamedTuple):
@@ -87,7 +88,7 @@ def zonal_energies(
         )
         slack = total(x.error for _, x in parts)
         energies[a, b] += weight * square
-        errors[a, b] += weight * slack * (2 * square.sqrt() + slack)
+        errors[a, b] += weight * slack * (2 * _ROUGH.sqrt(square) + slack)
     return energies, errors
 
 

@@ -109,7 +109,7 @@ def main() -> None:
     else:
         gap = compare(kernel, 16, 16, [256, 512, 1024, 2048], runs=5, n_test=2000)
         print(f"\nLargest gap: {gap:.1%} (allowed: {ALLOWED_GAP:.0%})")
-        sys.exit(gap > ALLOWED_GAP)
+        sys.exit(0 if gap <= ALLOWED_GAP else 1)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ def diverges(terms: Sequence[Decimal], *, settled_from: int = 0) -> bool:
 
     log_r, doubt = _leading_coefficient([geometric, polynomial], k, logs)
     if abs(log_r) > doubt or doubt > 1e-8:
-        return bool(log_r > doubt and logs[-1] > logs[len(k) // 2])
+        rising = logs[-1] > logs[len(k) // 2]
+        return bool(log_r > (doubt if rising else 1000 * doubt))
 
     p, doubt = _leading_coefficient([polynomial], k, logs)
     return p - doubt > -1 or (p + doubt >= -1 and doubt < 1e-6)

@@ -14,6 +14,7 @@ import numpy as np
 from rfkernels._checks import FloatArray, IntArray
 from rfkernels._targets import sums
 from rfkernels._targets.factors import Correlation, Degrees, Projection, degrees_of
+from rfkernels._targets.series import HORIZON
 from rfkernels._targets.terms import SeriesTerm
 from rfkernels._targets.wide import ZERO, from_log, total
 from rfkernels._theory.polynomials import Polynomials
@@ -95,12 +96,11 @@ class EnergySum:
         for pair, doubt in self._weigh({p: e for p, e in errors.items() if max(p) < count}).items():
             doubts[max(pair)] += doubt
             shells[max(pair)] += doubt / errors[pair] * energies[pair]
-        for k, so_far in enumerate(accumulate(shells)):
-            # A shell must be good enough to show the law of the terms, and to be added.
-            nearby = max(shells[max(k - 4, 0) : k + 5])
-            if nearby and doubts[k] > min(nearby.scaleb(-4), max(so_far, nearby).scaleb(-8)):
-                return shells[:k]
-        return shells
+        # A shell must be good enough to show the law of the terms, and to be added to the rest.
+        nearby = [max(shells[max(k - 4, 0) : k + 5]) for k in range(count)]
+        count = next((k for k in range(count) if doubts[k] > nearby[k].scaleb(-4) > 0), count)
+        allowed = total(shells[:count]).scaleb(-8)
+        return shells[: next((k for k in range(count) if doubts[k] > allowed > 0), count)]
 
     def _first_cut(self, term: SeriesTerm) -> int:
         """Where to start cutting a series with no closed form, judged by the plain correlation."""
@@ -116,6 +116,11 @@ class EnergySum:
 
 
 def _check_defined(term: SeriesTerm) -> None:
+    if (degree := max(term.series.degree, *degrees_of(term.cofactor))) > HORIZON:
+        raise ValueError(
+            f"Harmonics are computed up to degree {HORIZON:,}, but the target has degree "
+            f"{degree:,}. The complexity as written, and rkhs_norm_lower_bound, have no such limit."
+        )
     if term.series.infinite and sums.diverges(term.series.stretched(_reach(term)).magnitudes()):
         raise ValueError(
             "The target's power series does not converge on all unit tokens, so it defines no "

@@ -72,6 +72,7 @@ def test_another_target_is_refused(name, f, message):
         (lambda: rk.rkhs_norm(F, ATTENTION, n_keys=0), "n_keys"),
         (lambda: rk.rkhs_norm(F, "precomputed"), "must be a kernel"),
         (lambda: rk.rkhs_norm(targets.key_power([1], 2), ATTENTION), "at least 2"),
+        (lambda: rk.rkhs_norm(targets.key_power([1, 0], 10**9), ATTENTION), "up to degree 2,048"),
         (lambda: rk.complexity(F, MLP), "pass n_keys="),
         (lambda: rk.complexity(F, BIASED), "order must be an integer"),
         (lambda: rk.complexity(F, BIASED, order=0), "order must be an integer"),

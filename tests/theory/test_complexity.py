@@ -121,6 +121,8 @@ def with_terms(term):
         (lambda k: 1e-200 * 1.01**k, "inf"),
         (lambda k: 1.1**k * (k % 3 == 0), "inf"),
         (lambda k: 1.1**k * (1.5 + math.sin(k)), "inf"),
+        (lambda k: 1.001**k * k**-8.0, "inf"),  # Still falling at the last degree that is read.
+        (lambda k: 0.5**k + 1e-200 * 0.9**k, "finite"),  # The kink looks like factorial growth.
         (lambda k: k**-1.01, "undecided"),
         (lambda k: 1 / (k * math.log(k) ** 2), "undecided"),
         (lambda k: k**9 * math.exp(-(k**0.3)), "undecided"),
@@ -152,6 +154,13 @@ def test_terms_still_rising_at_the_last_float_are_not_called_divergent():
     f = targets.correlation_series(lambda k: 1 / math.factorial(k), d=16)
     with pytest.raises(ValueError, match="Cannot decide"):
         rk.complexity(f, MLP, n_keys=16)
+
+
+def test_a_rate_that_is_still_drifting_is_not_believed():
+    """At large d, the infimum's terms grow as those of B do, for all the known degrees."""
+    f = targets.key_series(np.eye(1, 10**5)[0], lambda k: 0.6**k if k < 250 else math.inf)
+    with pytest.raises(ValueError, match="Cannot decide"):
+        rk.complexity(f, ATTENTION, infimum=True)
 
 
 def test_a_polynomial_does_not_hide_a_series():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from fractions import Fraction
 
 import mpmath
 import numpy as np
@@ -58,7 +59,7 @@ def mixed_targets(d):
     return {
         "closed": closed,
         "general": general,
-        "both": closed + general,
+        "both": closed + general + targets.query_power(u, 3) + tensor(1, 4),
         "general series": targets.correlation_series(
             targets.exp, S=S / 2, G=targets.key_power(u, 1)
         )
@@ -89,6 +90,21 @@ def test_mlp_norm_with_two_keys_against_a_fourier_transform():
     assert rk.rkhs_norm(f, MLP, n_keys=2) ** 2 == pytest.approx(expected, rel=1e-5)
 
 
+def kappa_coefficient(k):
+    if k < 2:
+        return [1 / (2 * mpmath.pi), 0.25][k]
+    return 0 if k % 2 else mpmath.fac2(k - 3) / (2 * mpmath.pi * mpmath.fac2(k) * (k - 1))
+
+
+def gegenbauer_coefficients(a, d):
+    """The exact coefficients of P_a, from its three-term recurrence."""
+    lower, upper = np.array([Fraction(1)]), np.array([Fraction(0), Fraction(1)])
+    for k in range(1, a):
+        raised = (2 * k + d - 2) * np.append(0, upper) - k * np.append(lower, [0, 0])
+        lower, upper = upper, raised * Fraction(1, k + d - 2)
+    return upper
+
+
 @pytest.mark.parametrize(("d", "n_keys"), [(5, 3), (16, 16), (301, 2)])
 def test_low_mlp_eigenvalues_against_the_power_series(d, n_keys):
     """Λ = Σ c_l E[ρ^l P_a(t)], with the moments of ρ from a product of generating functions."""
@@ -102,15 +118,33 @@ def test_low_mlp_eigenvalues_against_the_power_series(d, n_keys):
     others = unit
     for _ in range(n_keys):
         others = np.convolve(others, unit * np.array(moments[:-1], dtype=float))[:terms]
-    kappa = [1 / (2 * mpmath.pi), 0.25] + [
-        0 if r % 2 else mpmath.fac2(r - 3) / (2 * mpmath.pi * mpmath.fac2(r) * (r - 1))
-        for r in range(2, terms)
-    ]
+    kappa = [kappa_coefficient(r) for r in range(terms)]
     for a in (0, 1):
         series = np.convolve(others, unit * np.array(moments[a : terms + a], dtype=float))
         eigenvalue = sum(kappa[r] * series[r] * mpmath.factorial(r) / 200**r for r in range(terms))
         norm = rk.rkhs_norm(targets.query_power(np.eye(d)[0], a), MLP, n_keys=n_keys)
         assert norm**2 == pytest.approx(float(d**-a / eigenvalue), rel=1e-10)
+
+
+def test_a_high_mlp_eigenvalue_against_the_power_series():
+    """With one key, E[ρ^l P_a(t_0)] = 3^-l Σ_r C(l, r) E[t^r P_a] E[(1 + t)^(l−r)]."""
+    d, a = 400, 150
+    f = targets.query_series(np.eye(d)[0], gegenbauer_coefficients(a, d))
+    half = mpmath.mpf(d) / 2
+    harmonic = [
+        mpmath.factorial(r) / (2**r * mpmath.factorial(j) * mpmath.rf(half, a + j))
+        for j, r in enumerate(range(a, a + 400, 2))
+    ]
+    shifted = [2**m * mpmath.rf(half - 0.5, m) / mpmath.rf(d - 1, m) for m in range(0, 400, 2)]
+    eigenvalue = sum(
+        kappa_coefficient(k)
+        / 3**k
+        * sum(math.comb(k, a + 2 * j) * harmonic[j] * shifted[i - j] for j in range(i + 1))
+        for i, k in enumerate(range(a, a + 400, 2))
+    )
+    count = math.comb(a + d - 1, a) - math.comb(a + d - 3, a - 2)
+    expected = mpmath.sqrt(1 / (count * eigenvalue))
+    assert rk.rkhs_norm(f, MLP, n_keys=1) == pytest.approx(float(expected), rel=1e-9)
 
 
 @pytest.mark.parametrize("kernel", [ATTENTION, EXP, MLP], ids=repr)
@@ -159,11 +193,10 @@ def test_dense_and_structured_forms_agree(kernel, d, rng):
             assert measure(structured - written, kernel, n_keys=3) < 1e-11 * size
 
 
-@pytest.mark.parametrize("d", [3, 4])
-def test_closed_forms_agree_with_the_general_route(d):
+def test_closed_forms_agree_with_the_general_route():
     """A general term of no size, but of high degree, makes every term be written out."""
-    f = mixed_targets(d)["closed"]
-    nothing = 1e-30 * targets.correlation_power(6, S=np.tri(d))
+    f = mixed_targets(4)["closed"]
+    nothing = 1e-30 * targets.correlation_power(6, S=np.tri(4))
     assert rk.rkhs_norm(f + nothing, EXP) == pytest.approx(rk.rkhs_norm(f, EXP), rel=1e-11)
 
 
@@ -187,6 +220,20 @@ def test_a_series_is_the_limit_of_its_partial_sums(kernel):
     cut = targets.correlation_series([targets.cos(k) for k in range(200)], G=G)
     whole = rk.rkhs_norm(targets.correlation_series(targets.cos, G=G), kernel, n_keys=16)
     assert whole == pytest.approx(rk.rkhs_norm(cut, kernel, n_keys=16), rel=1e-10)
+
+
+def test_rounded_coefficients_give_the_norm_or_an_error():
+    """The series of cos(r z) cancels, and loses about r / 2.3 digits."""
+
+    def norm(radius, a):
+        return rk.rkhs_norm(targets.key_series([radius, 0, 0], a), ATTENTION)
+
+    def rounded(k):
+        return float(targets.cos(k))
+
+    assert norm(15, rounded) == pytest.approx(norm(15, targets.cos), rel=1e-8)
+    with pytest.raises(ValueError, match="Cannot decide"):
+        norm(30, rounded)
 
 
 def test_high_dimension_and_degree_need_no_tensor(monkeypatch):

@@ -129,6 +129,20 @@ def test_the_lower_bound_holds_when_the_gram_matrix_is_singular_to_rounding():
     assert 1 - 1e-6 < rk.rkhs_norm_lower_bound(f, EXP, X) / rk.rkhs_norm(f, EXP) <= 1
 
 
+@pytest.mark.parametrize("error", [1e-12, 1e-6])
+def test_the_lower_bound_allows_for_the_kernels_stated_accuracy_and_no_more(error):
+    class Inaccurate(rk.AttentionKernel):
+        def __call__(self, X):
+            return super().__call__(X) - error * np.eye(len(X))
+
+    f, X = targets.key_power([1, 0], 1), np.tile([1.0, 0], (5, 2, 1))
+    if error > 1e-12:
+        with pytest.raises(ValueError, match="too inaccurate"):
+            rk.rkhs_norm_lower_bound(f, Inaccurate(), X)
+    else:
+        assert rk.rkhs_norm_lower_bound(f, Inaccurate(), X) == pytest.approx(1)
+
+
 def test_empty_and_zero_gram_matrices():
     f, X = targets.key_power([1, 0], 0), np.zeros((2, 2, 2))
     assert rk.rkhs_norm_lower_bound(f, rk.AttentionKernel(offset=0), X) == math.inf

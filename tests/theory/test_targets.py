@@ -132,7 +132,7 @@ def test_the_callers_decimal_settings_do_not_matter():
     [
         (targets.z_arctan(2), 2.5, "does not converge"),
         (targets.z_arctan(2), 1.9999, "does not converge"),
-        (lambda k: Fraction(math.factorial(k), 10_000**k), 1, "does not converge"),
+        (lambda k: math.exp(math.lgamma(k + 1) - 8 * k), 1, "does not converge"),
         (targets.cos, 40, "cancels"),
     ],
 )

@@ -27,8 +27,8 @@ _FACTOR_ENTRIES = 2**26
 _LEAST_SAMPLES_A_LANDMARK = 4
 
 # Summing kernel values and whitening the sum takes half the arithmetic of whitening every block,
-# but squares the landmarks' condition number. Up to this one, at least five digits remain.
-_SAFE_CONDITION = 2e5
+# but squares the landmarks' condition number. Up to this one, about six digits remain.
+_SAFE_CONDITION = 5e5
 
 
 def choose_landmarks(

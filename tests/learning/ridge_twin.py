@@ -3,6 +3,8 @@
 import numpy as np
 
 import rfkernels as rk
+from rfkernels._estimators import operators, reference
+from rfkernels._solvers import normal, nystrom, problem
 
 
 def sample(n, n_targets=None, *, seed=0, noise=0.1):
@@ -17,6 +19,16 @@ def sample(n, n_targets=None, *, seed=0, noise=0.1):
 
 def uneven_weights(n):
     return np.random.default_rng(7).uniform(0.2, 3.0, n)
+
+
+def use_small_blocks(monkeypatch):
+    """Make small problems stream as large ones do."""
+    monkeypatch.setattr(nystrom, "_FACTOR_ENTRIES", 2000)
+    monkeypatch.setattr(normal, "_ENTRIES", 500)
+    monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 700)
+    monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
+    for module in (problem, operators, reference):
+        monkeypatch.setattr(module, "_BLOCK_ENTRIES", 1000)
 
 
 def bordered(K, alpha, weights, fit_intercept):

@@ -156,6 +156,13 @@ def test_an_indefinite_matrix_falls_back_from_cholesky(rng, fit_intercept):
     assert_allclose(model.intercept_, intercept, atol=1e-10)
 
 
+def test_a_matrix_singular_to_rounding_is_not_trusted_to_cholesky():
+    K = np.array([[1, 1], [1, 1 + 1e-15]])
+    with pytest.warns(LinAlgWarning):
+        model = rk.KernelRidge("precomputed", alpha=1e-30, fit_intercept=False).fit(K, [0, 1])
+    assert_allclose(model.predict(K), 0.5)
+
+
 def test_one_sample():
     X, y = twin.sample(3)
     model = rk.KernelRidge().fit(X[:1], y[:1])

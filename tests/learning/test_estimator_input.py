@@ -233,3 +233,6 @@ def test_the_warning_reaches_every_route_to_a_gram_matrix():
     with pytest.warns(UserWarning, match="nearly diagonal.*wider kernel"):
         rk.KernelRidge("precomputed").fit(np.eye(20) + 0.001, y)
     rk.KernelRidge("precomputed").fit(np.eye(20) + 0.02, y)
+    rk.KernelRidge("precomputed").fit(0.002 * np.eye(20) + 1, y)
+    with pytest.warns(UserWarning, match="nearly constant.*narrower kernel"):
+        rk.KernelRidge("precomputed").fit(0.001 * np.eye(20) + 1, y)

@@ -93,25 +93,35 @@ def test_entries_whose_squares_overflow(alpha):
     assert np.isfinite(model.log_marginal_likelihood())
 
 
-def test_without_a_ridge_unseen_features_keep_their_prior_variance():
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
+@pytest.mark.parametrize("alpha", [0, 1e-11])
+def test_without_a_ridge_unseen_features_keep_their_prior(alpha):
     X, y = twin.sample(60)
     X[:50] = X[np.arange(50) % 4]
     kernel, y = KERNEL.finite(3), y[np.arange(50) % 4]
-    with pytest.warns(LinAlgWarning):
-        primal = rk.KernelRidge(kernel, alpha=0).fit(X[:50], y)
+    primal = rk.KernelRidge(kernel, alpha=alpha).fit(X[:50], y)
     dual = rk.KernelRidge(kernel, alpha=0).fit(X[:4], y[:4])
     assert (primal.solver_, dual.solver_) == ("primal", "direct")
+    assert_allclose(primal.predict(X[50:]), dual.predict(X[50:]), rtol=1e-7)
     # The amplitude is a mean over the samples, repeats included.
     expected = dual.predict(X[50:], return_std=True)[1] * np.sqrt(4 / 50)
     assert_allclose(primal.predict(X[50:], return_std=True)[1], expected, rtol=1e-7)
 
 
-@every_route
+def test_a_matrix_that_is_negative_only_along_the_intercept_has_no_likelihood():
+    model = rk.KernelRidge("precomputed", alpha=0.1).fit(np.eye(4) - 0.5, np.arange(4))
+    with pytest.raises(ValueError, match="not positive definite"):
+        model.log_marginal_likelihood()
+
+
+@pytest.mark.parametrize("kernel", [KERNEL, KERNEL.finite(4)], ids=repr)
+@pytest.mark.parametrize("alpha", [0.05, "auto"])
 def test_samples_of_weight_zero_play_no_part(kernel, alpha):
     X, y = twin.sample(40, 2)
     weights = twin.uneven_weights(40) * (np.arange(40) >= 10)
     full = rk.KernelRidge(kernel, alpha=alpha).fit(X, y, weights)
     part = rk.KernelRidge(kernel, alpha=alpha).fit(X[10:], y[10:], weights[10:])
+    assert_allclose(full.alpha_, part.alpha_)
     assert_allclose(full.predict(X, True), part.predict(X, True), rtol=1e-9)
     assert_allclose(full.log_marginal_likelihood(), part.log_marginal_likelihood(), rtol=1e-10)
 

@@ -4,6 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import ridge_twin as twin
+import scipy.sparse.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
@@ -11,8 +12,8 @@ from sklearn.linear_model import Ridge
 
 import rfkernels as rk
 from rfkernels import _memory
-from rfkernels._estimators import fitting, operators, reference
-from rfkernels._solvers import normal, nystrom, problem
+from rfkernels._estimators import operators
+from rfkernels._solvers import cg, problem
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.pivoted import pivoted_cholesky
 from rfkernels.preprocessing import NystromFeatures
@@ -23,13 +24,7 @@ either_intercept = pytest.mark.parametrize("fit_intercept", [True, False])
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """Make small problems stream as large ones do."""
-    monkeypatch.setattr(nystrom, "_FACTOR_ENTRIES", 2000)
-    monkeypatch.setattr(normal, "_ENTRIES", 500)
-    monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 700)
-    monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
-    for module in (problem, operators, reference):
-        monkeypatch.setattr(module, "_BLOCK_ENTRIES", 1000)
+    twin.use_small_blocks(monkeypatch)
 
 
 def factor(K, rank, seed, weights=None):
@@ -171,16 +166,35 @@ def test_the_hold_out_picks_the_ridge_that_refits_pick(monkeypatch, solver, nois
     assert_allclose(model.predict(X)[:, 1], K @ a + b, atol=1e-7)
 
 
-def test_the_search_of_cg_stops_once_the_error_has_risen(monkeypatch):
+def test_the_search_of_cg_goes_down_and_stops_once_the_error_has_risen(monkeypatch):
     X, y = twin.sample(100, noise=1.0)
-    widths, product = [], MatrixOperator.product
-    monkeypatch.setattr(
-        MatrixOperator, "product", lambda self, v: widths.append(v.shape[1]) or product(self, v)
-    )
-    # Nine ridges go in a batch, so the last four are a batch of their own.
-    alphas = [*np.logspace(2, -4, 9), 1e-5, 1e-6, 1e-7, 1e-8]
-    rk.KernelRidge(solver="cg", alphas=alphas, rank=100).fit(X, y)
-    assert widths[widths.index(1, widths.index(9)) :].count(4) == 0
+    tried, solve = [], cg._System.solve
+    monkeypatch.setattr(cg._System, "solve", lambda *args: tried.append(args[2]) or solve(*args))
+    alphas = np.logspace(-7, 2, 13)
+    model = rk.KernelRidge(solver="cg", alphas=alphas).fit(X, y)
+    assert [list(batch) for batch in tried] == [list(alphas[:-10:-1]), [model.alpha_]]
+
+
+def test_the_preconditioner_allows_for_what_its_factor_leaves_out():
+    X = rk.datasets.sphere_sequences(400, 8, 16)
+    K, y = KERNEL(X), X[:, 1, 0]
+    model = rk.KernelRidge("precomputed", alpha=1e-8, solver="cg", rank=100).fit(K, y)
+    centred = K - K.mean(axis=0) - K.mean(axis=1, keepdims=True) + K.mean()
+    plain = []
+    scipy.sparse.linalg.cg(centred, y - y.mean(), atol=0, callback=plain.append)
+    assert model.n_iter_ < 1.5 * len(plain)  # SciPy stops at 1e-5, three digits sooner.
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_cg_when_the_targets_outside_the_hold_out_are_constant(seed):
+    X = twin.sample(3)[0][[0, 0, 1]]
+    y = [0.06563745, 0.06563745, -0.06652036]
+    model = rk.KernelRidge(solver="cg", random_state=seed).fit(X, y)
+    a, b = twin.fit(KERNEL(X), y, model.alpha_, np.ones(3), True)
+    assert_allclose(model.predict(X), KERNEL(X) @ a + b, atol=1e-8)
+    constant = rk.KernelRidge(solver="cg", random_state=seed)
+    constant.fit(X, np.full(3, 0.1 + seed), twin.uneven_weights(3))
+    assert constant.residual_ == 0
 
 
 def test_cache_dir_keeps_one_file_for_each_data_and_kernel(tmp_path, monkeypatch):
@@ -299,74 +313,3 @@ def test_too_high_a_rank_is_refused(monkeypatch, solver):
     monkeypatch.setattr(_memory, "available_bytes", lambda: 500_000)
     with pytest.raises(MemoryError, match="Lower rank"):
         rk.KernelRidge(solver=solver, rank=150).fit(X, y)
-
-
-@either_intercept
-@pytest.mark.parametrize("kernel", [KERNEL.finite(6), rk.MLPKernel().finite(20)], ids=repr)
-def test_the_primal_gives_everything_that_the_dual_does(small_blocks, kernel, fit_intercept):
-    X, y = twin.sample(90, 2, noise=0.3)
-    K, weights = kernel(X), twin.uneven_weights(90) * (np.arange(90) != 4)
-    primal = rk.KernelRidge(kernel, fit_intercept=fit_intercept).fit(X, y, weights)
-    dual = rk.KernelRidge("precomputed", fit_intercept=fit_intercept).fit(K, y, weights)
-    assert (primal.solver_, dual.solver_) == ("primal", "direct")
-    for name in ("alpha_", "dual_coef_", "intercept_", "loo_error_", "rkhs_norm_"):
-        assert_allclose(getattr(primal, name), getattr(dual, name), rtol=1e-8, atol=1e-9)
-    assert_allclose(primal.log_marginal_likelihood(), dual.log_marginal_likelihood(), rtol=1e-9)
-    assert_allclose(primal.predict(X), dual.predict(K), atol=1e-9)
-
-
-@either_intercept
-def test_the_primal_without_a_ridge_is_least_squares(fit_intercept):
-    X, y = twin.sample(60)
-    kernel = KERNEL.finite(3)
-    F = np.column_stack([kernel.features(X), np.full(60, float(fit_intercept))])
-    with pytest.warns(LinAlgWarning):
-        model = rk.KernelRidge(kernel, alpha=0, fit_intercept=fit_intercept).fit(X, y)
-    expected = F @ np.linalg.lstsq(F, y, rcond=None)[0]
-    assert_allclose(model.predict(X), expected, atol=1e-9)
-    assert_allclose(kernel(X) @ model.dual_coef_ + model.intercept_, expected, atol=1e-8)
-
-
-@pytest.mark.parametrize(("n", "expected"), [(21, "direct"), (22, "primal")])
-def test_a_finite_model_solves_in_the_smaller_space(n, expected):
-    assert rk.KernelRidge(KERNEL.finite(5)).fit(*twin.sample(n)).solver_ == expected
-
-
-def test_the_primal_needs_no_room_for_the_dual(monkeypatch):
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 500_000)
-    assert rk.KernelRidge(KERNEL.finite(5)).fit(*twin.sample(1000)).solver_ == "primal"
-
-
-def test_a_very_wide_model_predicts_through_its_kernel(monkeypatch):
-    X, y = twin.sample(20)
-    model = rk.KernelRidge(KERNEL.finite(50))
-    expected = model.fit(X, y).predict(X)
-    assert model._fitted.solution.feature_coef.shape == (200, 1)
-    monkeypatch.setattr(fitting, "_MOST_FEATURE_COEFS", 199)
-    assert_allclose(model.fit(X, y).predict(X), expected, atol=1e-10)
-    assert model._fitted.solution.feature_coef is None
-
-
-def test_prediction_streams_bounded_blocks_against_a_side_prepared_once(small_blocks, monkeypatch):
-    X, y = twin.sample(250, 2)
-    model = rk.KernelRidge(twin.CountingKernel.fresh()).fit(X[:150], y[:150])
-    expected = KERNEL(X[150:], X[:150]) @ model.dual_coef_ + model.intercept_
-    prepared, prepare = [], model.kernel_._prepare
-    monkeypatch.setattr(model.kernel_, "_prepare", lambda X: prepared.append(len(X)) or prepare(X))
-    twin.CountingKernel.shapes.clear()
-    assert_allclose(model.predict(X[150:]), expected, atol=1e-12)
-    sizes = [rows * columns for rows, columns in twin.CountingKernel.shapes]
-    assert (sum(sizes), prepared) == (150 * 100, [100])
-    assert max(sizes) <= 1000
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_cg_when_the_targets_outside_the_hold_out_are_constant(seed):
-    X = twin.sample(3)[0][[0, 0, 1]]
-    y = [0.06563745, 0.06563745, -0.06652036]
-    model = rk.KernelRidge(solver="cg", random_state=seed).fit(X, y)
-    a, b = twin.fit(KERNEL(X), y, model.alpha_, np.ones(3), True)
-    assert_allclose(model.predict(X), KERNEL(X) @ a + b, atol=1e-8)
-    constant = rk.KernelRidge(solver="cg", random_state=seed)
-    constant.fit(X, np.full(3, 0.1 + seed), twin.uneven_weights(3))
-    assert constant.residual_ == 0

@@ -15,6 +15,7 @@ from __future__ import annotations
 import errno
 import hashlib
 import io
+import numbers
 import os
 import shutil
 import warnings
@@ -28,7 +29,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rfkernels import __version__
-from rfkernels._checks import check_dtype
+from rfkernels._checks import check_dtype, numeric_array
 from rfkernels._files import PathLike, blamed_on, output_path, publish
 from rfkernels._memory import format_bytes
 from rfkernels._progress import Progress, check_progress
@@ -68,7 +69,7 @@ def write_gram(
     x = kernel._prepare(X, dtype, "X")
     y = None if Y is None else kernel._prepare(Y, dtype, "Y")
     tiles = plan_tiles(x, y)
-    fingerprint = _fingerprint(__version__, kernel, X, Y, dtype, _corners(tiles))
+    fingerprint = _fingerprint(__version__, kernel, X, Y, dtype.str, _corners(tiles))
 
     with blamed_on(path), _open_alone(draft_path) as file:
         draft = _Draft(file, shape, dtype, tiles, mirrored=Y is None)
@@ -234,10 +235,13 @@ def _fingerprint(*values: object) -> bytes:
         elif hasattr(value, "get_params"):
             parameters = sorted(value.get_params(deep=False).items())
             content = _fingerprint(type(value).__name__, *(v for item in parameters for v in item))
-        elif (array := np.asarray(value, order="C")).dtype.kind in "biuf":
-            # By value, never by repr, which rounds and abridges arrays.
-            content = f"{array.dtype.str}{array.shape}".encode() + hashlib.sha256(array).digest()
-        else:
-            content = repr(array.tolist()).encode()
+        elif value is None or isinstance(value, str):
+            content = repr(value).encode()
+        elif isinstance(value, numbers.Real):  # 4 is 4.0, but a large seed keeps every digit
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            content = repr(number.as_integer_ratio()).encode()
+        else:  # never by repr, which rounds and abridges arrays
+            array = np.ascontiguousarray(numeric_array(value, "A parameter"))
+            content = f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.data).digest()
         digest.update(hashlib.sha256(content).digest())
     return digest.digest()

@@ -105,7 +105,7 @@ def _split(kernel: Kernel, X: Any, name: str, size: int) -> _Side:
     if np.isnan(X.shape).any():
         raise ValueError(f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().")
     # A stand-in of the same shape and type brings out all but bad values now, not on a worker.
-    sample = kernel._read(np.zeros_like(X._meta, shape=(1, *X.shape[1:])), name)
+    sample = kernel._read(np.zeros((1, *X.shape[1:]), X.dtype), name)
     kernel._prepare(sample, name=name)
     if len(X) == 0:
         return _Side((), {}, sample, [])

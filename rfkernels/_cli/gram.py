@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import inspect
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import rfkernels
 from rfkernels._files import output_path
@@ -115,7 +115,7 @@ def _read_bias(text: str) -> object:
         return read_matrix(text)
 
 
-def _given(arguments: argparse.Namespace, *names: str) -> dict[str, object]:
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 

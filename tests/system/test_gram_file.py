@@ -203,7 +203,9 @@ BIASED = rk.BiasedAttentionKernel
         pytest.param((RELU(), X), (RELU(query="mean"), X), id="query"),
         pytest.param((BIASED(0.0), X), (rk.ExpAttentionKernel(0.0), X), id="class"),
         pytest.param((BIASED(np.eye(5)), X), (BIASED(nudged(np.eye(5))), X), id="bias matrix"),
-        pytest.param((RELU().finite(8), X), (RELU().finite(8, seed=1), X), id="seed"),
+        pytest.param(
+            (RELU().finite(8, seed=2**60), X), (RELU().finite(8, seed=2**60 + 1), X), id="seed"
+        ),
         pytest.param((RELU().finite(8), X), (RELU(offset=2).finite(8), X), id="inner kernel"),
     ],
 )
@@ -216,8 +218,17 @@ def test_other_data_or_parameters_start_afresh(path, begun, then):
     assert path.read_bytes() == saved(expected)
 
 
-def test_another_type_or_release_starts_afresh(path, monkeypatch):
-    interrupt(RELU(), X, out=path)
+def test_the_same_numbers_in_another_form_resume(path):
+    interrupt(BIASED(4, offset=np.float32(0.5)), X, out=path)
+    assert compute(BIASED(4.0, offset=0.5), list(X), out=path)[1] == TILES - 4
+
+
+def test_other_tiles_another_type_or_another_release_start_afresh(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_tiling, "_LONGEST_SIDE", SIDE + 1)
+        interrupt(RELU(), X, out=path)
+    with pytest.warns(UserWarning, match="starts from the beginning"):
+        interrupt(RELU(), X, out=path)
     with pytest.warns(UserWarning, match="starts from the beginning"):
         interrupt(RELU(), X, out=path, dtype=np.float32)
     monkeypatch.setattr(_gram_file, "__version__", "99")

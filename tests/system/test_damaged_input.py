@@ -150,6 +150,20 @@ def test_foreign_files_are_named_for_what_they_are(read, content, message):
     assert message in read(content)
 
 
+@pytest.mark.parametrize(("n", "message"), [(9, "ends too soon"), (10**7, "more data than")])
+def test_an_index_that_backs_up_a_lying_header_is_found_out(read, n, message):
+    content, file = header((n, 1, 1)), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("tokens.npy", content + bytes(8))
+        archive.getinfo("tokens.npy").file_size = len(content) + 8 * n
+    assert message in read(file.getvalue())
+
+
+def test_an_archive_larger_than_memory_is_not_even_opened(read, monkeypatch):
+    monkeypatch.setattr(_memory, "available_bytes", lambda: 100_000)
+    assert "Reading this file needs 200 kB" in read(b"PK" * 100_000)
+
+
 ZEROS = bytes(2**23)
 LARGE = header((2**10, 2**5, 2**5)) + ZEROS
 LONG_HEADER = b"\x93NUMPY\x02\x00" + len(ZEROS).to_bytes(4, "little") + ZEROS

@@ -25,7 +25,7 @@ def lazy(array):
 
 def assert_same(result, expected):
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_allclose(result.compute(), expected, rtol=0, atol=1e-12, strict=True)
+    np.testing.assert_allclose(result.compute(), expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)

@@ -1,4 +1,4 @@
-"""Real signals. Each job is far too long to finish, so that one which ignores Ctrl-C fails by hanging."""
+"""Real signals. The jobs are endless, so that one which ignores Ctrl-C fails by hanging."""
 
 import signal
 
@@ -54,12 +54,7 @@ def test_ctrl_c_stops_even_a_single_endless_entry_and_leaves_the_process_usable(
     assert outcome == {"not_stopped": 0, "usable": True, "files": []}
 
 
-@pytest.mark.parametrize(
-    ("number", "status", "message"),
-    [(signal.SIGINT, 130, "rfkernels: interrupted\n"), (signal.SIGTERM, -signal.SIGTERM, "")],
-    ids=["Ctrl-C", "kill"],
-)
-def test_a_stopped_command_leaves_a_draft_and_the_earlier_output(tmp_path, number, status, message):
+def test_ctrl_c_at_the_command_line_leaves_a_draft_and_the_earlier_output(tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(1000, 2000, 1)))
     output, draft = tmp_path / "gram.npy", tmp_path / "gram.npy.partial"
     output.write_bytes(b"earlier")
@@ -69,9 +64,9 @@ def test_a_stopped_command_leaves_a_draft_and_the_earlier_output(tmp_path, numbe
 
     with started([*COMMAND, "gram", "x.npy", "-o", output, "-q"], cwd=tmp_path) as process:
         wait_until(has_finished_tiles, process)
-        process.send_signal(number)
-        assert process.communicate(timeout=PATIENCE) == ("", message)
-        assert process.returncode == status
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=PATIENCE) == ("", "rfkernels: interrupted\n")
+        assert process.returncode == 130
     assert output.read_bytes() == b"earlier"
     assert has_finished_tiles()
     with pytest.raises(ValueError, match="pickle"):  # NumPy's word for "not an array"

@@ -22,11 +22,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._checks import real_array
-from rfkernels._memory import format_bytes, require_memory
+from rfkernels._memory import require_memory
 from rfkernels._sequences import Sequences, as_sequences, from_packed
 
 # The array as stored, its float64 copy, and the kernel's queries, keys and their temporaries.
-_BYTES_A_NUMBER = 48
+_BYTES_A_NUMBER = 40
+_BYTES_A_TOKEN = 80
 _LONGEST_HEADER = 10_000  # NumPy's own limit
 _DEFLATE_RATIO = 1032  # the most that the algorithm can achieve
 _PIECE_BYTES = 2**22
@@ -165,13 +166,12 @@ def _read_header(stream: IO[bytes], size: int) -> _Header:
 
 
 def _require_room(headers: list[_Header]) -> None:
-    # An empty axis counts as one: shape (10**12, 0, 1) holds nothing, yet has 10**12 lengths.
-    numbers = sum(math.prod(max(n, 1) for n in header.shape) for header in headers)
-    require_memory(
-        numbers * _BYTES_A_NUMBER,
-        f"Working on {format_bytes(8 * numbers)} of float64 input",
-        "Split it into parts.",
-    )
+    needed = 0
+    for header in headers:
+        # An empty axis counts as one: shape (10**12, 0, 1) holds nothing, yet has 10**12 lengths.
+        *axes, d = [max(n, 1) for n in header.shape] or [1]
+        needed += math.prod(axes) * (d * _BYTES_A_NUMBER + _BYTES_A_TOKEN)
+    require_memory(needed, "Working on this input", "Split it into parts.")
 
 
 def _read_data(stream: IO[bytes], header: _Header) -> NDArray[Any]:

@@ -174,16 +174,16 @@ LONG_HEADER = b"\x93NUMPY\x02\x00" + len(ZEROS).to_bytes(4, "little") + ZEROS
     [
         (lambda: header((10**6, 10**3, 10**3)), "truncated or damaged"),
         (lambda: header((10**12, 0, 1)), "of memory"),
-        (lambda: LARGE, "needs 50.3 MB of memory"),
-        (lambda: npz(tokens=LARGE), "needs 50.3 MB of memory"),
-        (lambda: npz(zipfile.ZIP_DEFLATED, tokens=LARGE), "needs 50.3 MB of memory"),
-        (lambda: npz(zipfile.ZIP_DEFLATED, tokens=NPY, mask=LARGE), "needs 50.3 MB of memory"),
+        (lambda: LARGE, "needs 44.6 MB of memory"),
+        (lambda: npz(tokens=LARGE), "needs 44.6 MB of memory"),
+        (lambda: npz(zipfile.ZIP_DEFLATED, tokens=LARGE), "needs 44.6 MB of memory"),
+        (lambda: npz(zipfile.ZIP_DEFLATED, tokens=NPY, mask=LARGE), "needs 44.6 MB of memory"),
         (lambda: npz(zipfile.ZIP_DEFLATED, tokens=LONG_HEADER), "damaged .npy header"),
     ],
     ids=["lying", "empty axis", "npy", "npz", "compressed", "mask", "long header"],
 )
 def test_too_much_is_refused_before_memory_is_taken(read, monkeypatch, make, message):
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 50_000_000)
+    monkeypatch.setattr(_memory, "available_bytes", lambda: 44_000_000)
     content = make()
     tracemalloc.start()
     try:
@@ -196,6 +196,6 @@ def test_too_much_is_refused_before_memory_is_taken(read, monkeypatch, make, mes
 
 
 def test_input_just_within_the_limit_is_read_in_pieces(read, monkeypatch):
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 51_000_000)
+    monkeypatch.setattr(_memory, "available_bytes", lambda: 45_000_000)
     tokens = np.arange(2.0**20).reshape(2**10, 2**5, 2**5)
     np.testing.assert_array_equal(read(npz(tokens=npy(tokens))).tokens, tokens.reshape(-1, 2**5))

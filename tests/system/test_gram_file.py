@@ -57,8 +57,9 @@ def interrupt(kernel, *arguments, after=4, **options):
         if count == after:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         compute(kernel, *arguments, on_tile=stop, **options)
+    return caught
 
 
 def saved(array):
@@ -106,6 +107,12 @@ def test_an_interrupted_run_resumes_from_its_finished_tiles(path, draft, make, d
     assert tiles == all_tiles - 6
     assert path.read_bytes() == saved(expected)
     assert not draft.exists()
+
+
+def test_a_traceback_that_is_kept_as_in_a_notebook_does_not_hold_the_lock(path):
+    caught = interrupt(rk.AttentionKernel(), X, out=path)
+    assert compute(rk.AttentionKernel(), X, out=path)[1] == TILES - 4
+    assert caught.tb is not None  # and with it the first run's memory map
 
 
 def test_a_killed_writer_holds_off_others_until_it_dies_and_is_then_resumed(path, draft):

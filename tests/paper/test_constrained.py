@@ -113,6 +113,12 @@ def test_stopping_early_warns_and_bounds_the_error(data, loss, max_iter):
     assert used_shares(model).max() <= 1 + 1e-14
 
 
+def test_the_last_iteration_is_not_wasted(data):
+    with pytest.warns(ConvergenceWarning):
+        model = make(max_iter=7).fit(*data)
+    assert model.loss_ < np.abs(data[1]).mean()
+
+
 def test_tol_is_relative_to_the_loss_of_zero(data):
     X, y = data
     loose, tight = (make(tol=tol).fit(X, y) for tol in (1e-2, 1e-8))

@@ -8,11 +8,13 @@ In all of them `width` is the number M of heads or features, `n` the number of t
 and `delta` the probability with which the statement may fail.
 """
 
+import itertools
 import math
 from decimal import Decimal
 
 from rfkernels._checks import check_integer, check_real
 from rfkernels._kernels.base import Kernel
+from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target
 from rfkernels._targets.wide import INFINITY, to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions
@@ -126,18 +128,19 @@ def biased_excess_risk_rate(
     form = CorrelationForm(assumptions.series_terms(f, "Theorem 3"), d)
     sampling = Decimal(_sampling_rate(n, d, width, delta))
     largest = Decimal(check_real(sup_norm, "sup_norm", minimum=0))
-    best, best_order, order = INFINITY, 1, 1
-    # B rises with the order, so no later order can win once this part alone is too large.
-    while (shares := form.shares(order)) is not None:
-        estimation = total(shares.values()).sqrt() * sampling
-        if not estimation:
+    best, best_order = INFINITY, 1
+    for order in itertools.count(1):
+        try:
+            estimation = total(form.shares(order).values()).sqrt() * sampling
+        except DivergenceError:
+            break
+        if not estimation:  # The target is zero.
             return 0.0, order
-        if estimation >= best:
+        if estimation >= best:  # B rises with the order, so no later one can win.
             break
         rate = estimation + largest / (2 ** (order + 1) * math.factorial(order + 1))
         if rate < best:
             best, best_order = rate, order
-        order += 1
     return to_float(best, "The rate"), best_order
 
 

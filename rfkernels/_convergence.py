@@ -159,7 +159,7 @@ def _reason_for_doubt(layer: Layer, head_squares: FloatArray) -> str | None:
                 f"scores have a standard deviation of up to {sigma:.3g}, so their variance comes "
                 f"from heads too rare to be among {layer.width:,}. {remedy}"
             )
-    if 2 * head_squares.max() >= head_squares.sum():
+    if np.count_nonzero(head_squares) < 10 or 2 * head_squares.max() >= head_squares.sum():
         return (
             f"it rests on at most a few of {layer.width:,} heads. "
             "Use a larger width, or a bias that silences fewer heads."

@@ -115,7 +115,7 @@ def test_the_scale_of_the_tokens_does_not_matter(X, scale):
     ("kernel", "norm", "width", "head_dim", "reason"),
     [
         (rk.ExpAttentionKernel(), 2, 1000, None, "deviation of up to 2.5"),
-        (rk.ExpAttentionKernel(), 1, 1000, None, "too rare to be among 1,000"),
+        (rk.ExpAttentionKernel(), 1, 30_000, None, "too rare to be among 30,000"),
         (rk.ExpAttentionKernel(), 1, 1000, 16, "infinite unless head_dim exceeds 16"),
         (rk.BiasedAttentionKernel(np.diag([0, 0, 0, -6.0])), 1, 1, None, "a few of 512 heads"),
     ],
@@ -123,6 +123,25 @@ def test_the_scale_of_the_tokens_does_not_matter(X, scale):
 def test_heavy_tails_are_reported(kernel, norm, width, head_dim, reason, X):
     with pytest.warns(RuntimeWarning, match=f"cannot be trusted.*{reason}"):
         rk.convergence(kernel, norm * X, [width], head_dim=head_dim)
+
+
+def test_a_few_active_heads_are_reported(X):
+    kernel = rk.BiasedAttentionKernel(np.diag([0, 0, 0, -2.3]))
+    active = head_grams(kernel.finite(512), X[:1, :2]) > 0
+    assert 1 < active.sum() < 10
+    with pytest.warns(RuntimeWarning, match="a few of 512 heads"):
+        rk.convergence(kernel, X[:1, :2], [512])
+
+
+def test_one_dominant_head_is_reported(X):
+    kernel, X = rk.BiasedAttentionKernel(np.diag([0, 0, 0, -1.8])), X[:1, :2]
+    for seed in range(20):
+        squares = head_grams(kernel.finite(512, seed=seed), X) ** 2
+        if np.count_nonzero(squares) >= 10 and 0.5 < squares.max() / squares.sum() < 0.9:
+            with pytest.warns(RuntimeWarning, match="a few of 512 heads"):
+                rk.convergence(kernel, X, [512], seed=seed)
+            return
+    pytest.fail("No seed gave one dominant head among many active ones.")
 
 
 def test_one_large_token_is_enough_for_a_heavy_tail(X):

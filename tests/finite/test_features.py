@@ -212,6 +212,20 @@ def test_the_workspace_stays_small(rng, shape, width, query, megabytes, monkeypa
     assert peak < megabytes * 1e6
 
 
+def test_too_many_sequences_for_a_panel_go_tile_by_tile(X, monkeypatch):
+    heights, write_features = [], finite_panels.write_features
+
+    def record(batches, heads, out, n_threads):
+        heights.append(len(out))
+        write_features(batches, heads, out, n_threads)
+
+    monkeypatch.setattr(finite_panels, "write_features", record)
+    monkeypatch.setattr(finite_panels, "_FEATURES_HELD", 1)
+    monkeypatch.setattr(finite_layers, "_TILE_SIDE", 2)
+    rk.AttentionKernel().finite(64)(X)
+    assert max(heights) < len(X)
+
+
 def test_what_cannot_fit_is_refused(X, monkeypatch):
     monkeypatch.setattr(_memory, "available_bytes", lambda: 10**6)
     with pytest.raises(MemoryError, match=r"7 x 40,000 feature matrix needs 2\.24 MB"):
@@ -268,6 +282,12 @@ def test_bad_input_is_named(X):
 def test_overflowing_features_are_an_error(kernel, norm, d):
     with pytest.raises(ValueError, match="overflows float64: scale the tokens down"):
         kernel.finite(20).features(norm * rk.datasets.sphere_sequences(2, 3, d))
+
+
+def test_a_score_of_nan_is_not_read_as_zero():
+    finite = rk.AttentionKernel(weight_variance=1e6, offset=0).finite(8)
+    with pytest.raises(ValueError, match="overflows float64"):
+        finite.features([[[1e308], [1e-300]]])
 
 
 def test_overflowing_mlp_features_are_an_error():

@@ -97,7 +97,7 @@ def classify(X_train, y_train, X_test):
     """Choose a kernel on a subsample, fit it on all the training data, and predict."""
     preprocess = make_pipeline(
         rk.preprocessing.UnitTokens(),
-        rk.preprocessing.PositionalEncoding(weight=0.5),
+        rk.preprocessing.PositionalEncoding(),
         rk.preprocessing.UnitTokens(center=False),
     )
     train = with_weak_query(preprocess.fit_transform(X_train))

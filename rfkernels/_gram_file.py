@@ -22,6 +22,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -69,7 +70,7 @@ def write_gram(
     x = kernel._prepare(X, dtype, "X")
     y = None if Y is None else kernel._prepare(Y, dtype, "Y")
     tiles = plan_tiles(x, y)
-    fingerprint = _fingerprint(__version__, kernel, X, Y, dtype.str, _corners(tiles))
+    fingerprint = fingerprint_of(__version__, kernel, X, Y, dtype.str, _corners(tiles))
 
     with blamed_on(path), _open_alone(draft_path) as file:
         draft = _Draft(file, shape, dtype, tiles, mirrored=Y is None)
@@ -226,15 +227,15 @@ def _corners(tiles: list[Tile]) -> np.ndarray[Any, np.dtype[np.int64]]:
     )
 
 
-def _fingerprint(*values: object) -> bytes:
+def fingerprint_of(*values: object) -> bytes:
     """Hash everything the draft's contents depend on, the same way in every process."""
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, Sequences):
-            content = _fingerprint(value.tokens, value.offsets)
+            content = fingerprint_of(value.tokens, value.offsets)
         elif hasattr(value, "get_params"):
             parameters = sorted(value.get_params(deep=False).items())
-            content = _fingerprint(type(value).__name__, *(v for item in parameters for v in item))
+            content = fingerprint_of(type(value).__name__, *chain.from_iterable(parameters))
         elif value is None or isinstance(value, str):
             content = repr(value).encode()
         elif isinstance(value, numbers.Real):  # 4 is 4.0, but a large seed keeps every digit

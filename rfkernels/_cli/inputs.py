@@ -1,21 +1,16 @@
 """Read the command line's ``.npy`` and ``.npz`` files, trusting nothing in them.
 
-``np.load`` allocates whatever a header declares. Here a header is first held against the size of
-its file and the free memory, and nothing is ever unpickled.
+Every header is held against the free memory before any data is read.
 """
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import stat
-import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -23,14 +18,13 @@ from numpy.typing import NDArray
 
 from rfkernels._checks import real_array
 from rfkernels._memory import require_memory
+from rfkernels._npy import ARCHIVE_ERRORS, Header, read_data, read_header
 from rfkernels._sequences import Sequences, as_sequences, from_packed
 
 # The array as stored, its float64 copy, and the kernel's queries, keys and their temporaries.
 _BYTES_A_NUMBER = 40
 _BYTES_A_TOKEN = 80
-_LONGEST_HEADER = 10_000  # NumPy's own limit
 _DEFLATE_RATIO = 1032  # the most that the algorithm can achieve
-_PIECE_BYTES = 2**22
 
 _LAYOUTS = (["tokens"], ["mask", "tokens"], ["lengths", "tokens"])
 
@@ -72,18 +66,10 @@ def _opened(path: str) -> Iterator[tuple[IO[bytes], int]]:
             raise MemoryError(f"{path}: {error}") from None
 
 
-@dataclass(frozen=True)
-class _Header:
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype[Any]
-    data_start: int
-
-
 def _read_whole_file(file: IO[bytes], size: int) -> NDArray[Any]:
     header = _read_header(file, size)
     _require_room([header])
-    return _read_data(file, header)
+    return read_data(file, header)
 
 
 def _read_archive(file: IO[bytes], size: int) -> dict[str, NDArray[Any]]:
@@ -100,17 +86,9 @@ def _read_archive(file: IO[bytes], size: int) -> dict[str, NDArray[Any]]:
             arrays = {}
             for name, member in members.items():
                 with archive.open(member) as stream:
-                    arrays[name] = _read_data(stream, headers[name])
+                    arrays[name] = read_data(stream, headers[name])
             return arrays
-    # RuntimeError stands for encryption and unknown features, OSError for an impossible offset.
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        RuntimeError,
-        OSError,
-        OverflowError,
-    ) as error:
+    except ARCHIVE_ERRORS as error:
         raise ValueError(f"damaged .npz file ({str(error)[:100] or 'it ends too soon'})") from None
 
 
@@ -132,60 +110,20 @@ def _list_members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipI
     return members
 
 
-def _read_header(stream: IO[bytes], size: int) -> _Header:
-    stream.seek(0)
-    start = io.BytesIO(stream.read(_LONGEST_HEADER))
-    if not start.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
-        raise ValueError("not a NumPy array file")
-    version = np.lib.format.read_magic(start)
-    if version not in ((1, 0), (2, 0), (3, 0)):
-        raise ValueError(f".npy format {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if version == (1, 0):
-                fields = np.lib.format.read_array_header_1_0(start)
-            else:  # 3.0 differs only in the encoding of field names, which numbers lack
-                fields = np.lib.format.read_array_header_2_0(start)
-    except Exception:  # the header is Python source, so any of the parser's errors can come
-        raise ValueError("damaged .npy header") from None
-
-    header = _Header(*fields, data_start=start.tell())
-    if header.dtype.kind not in "biuf":
-        raise ValueError(f"expected real numbers, found values of type {header.dtype.name}")
+def _read_header(stream: IO[bytes], size: int) -> Header:
+    header = read_header(stream, size, kinds="biuf")
     if len(header.shape) > 3:
         raise ValueError(f"expected at most the axes (n, tokens, d), found {len(header.shape)}")
-    if not all(type(n) is int and 0 <= n < 2**63 for n in header.shape):
-        raise ValueError("damaged .npy header: the shape is impossible")
-    declared, stored = math.prod(header.shape) * header.dtype.itemsize, size - header.data_start
-    if declared != stored:
-        raise ValueError(
-            f"truncated or damaged: shape {header.shape} takes {declared:,} bytes "
-            f"and there are {stored:,}"
-        )
     return header
 
 
-def _require_room(headers: list[_Header]) -> None:
+def _require_room(headers: list[Header]) -> None:
     needed = 0
     for header in headers:
         # An empty axis counts as one: shape (10**12, 0, 1) holds nothing, yet has 10**12 lengths.
         *axes, d = [max(n, 1) for n in header.shape] or [1]
         needed += math.prod(axes) * (d * _BYTES_A_NUMBER + _BYTES_A_TOKEN)
     require_memory(needed, "Working on this input", "Split it into parts.")
-
-
-def _read_data(stream: IO[bytes], header: _Header) -> NDArray[Any]:
-    """Read from the very start to the very end, which makes zipfile verify its checksum."""
-    stream.seek(0)
-    stream.read(header.data_start)
-    flat = np.empty(math.prod(header.shape), header.dtype)
-    raw = flat.view(np.uint8)
-    for start in range(0, len(raw), _PIECE_BYTES):
-        piece = raw[start : start + _PIECE_BYTES]
-        if len(data := stream.read(len(piece))) < len(piece):
-            raise ValueError("truncated: the data ends too soon")
-        piece[:] = np.frombuffer(data, np.uint8)
-    return flat.reshape(header.shape, order="F" if header.fortran_order else "C")
 
 
 def _cut_to_lengths(tokens: NDArray[Any], lengths: NDArray[Any]) -> Sequences:

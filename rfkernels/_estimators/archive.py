@@ -1,13 +1,11 @@
 """Write an ``.npz`` file, and read one that may be damaged or foreign.
 
-``np.load`` allocates whatever a header declares. Here members must be uncompressed, so the size
-of the file bounds the memory taken, and an array is only ever made of bytes that were read.
+Members must be uncompressed, so that the size of the file bounds the memory taken.
 """
 
 import io
 import os
 import stat
-import warnings
 import zipfile
 from typing import Any
 
@@ -16,6 +14,7 @@ from numpy.typing import NDArray
 
 from rfkernels._files import PathLike, atomic_write
 from rfkernels._memory import require_memory
+from rfkernels._npy import ARCHIVE_ERRORS, read_data, read_header
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -47,8 +46,7 @@ def read_arrays(path: PathLike) -> Arrays:
                     member.filename.removesuffix(".npy"): _array(archive.read(member))
                     for member in members
                 }
-        # RuntimeError stands for encryption and unknown features, OSError for an impossible offset.
-        except (zipfile.BadZipFile, EOFError, RuntimeError, OSError, OverflowError) as error:
+        except ARCHIVE_ERRORS as error:
             cause = str(error) or "it ends too soon"
             raise ValueError(f"it is damaged, or is no .npz file ({cause})") from None
 
@@ -64,19 +62,8 @@ def _check_members(members: list[zipfile.ZipInfo], file_size: int) -> None:
 
 def _array(content: bytes) -> NDArray[Any]:
     stream = io.BytesIO(content)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            np.lib.format.read_magic(stream)
-            shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-    except Exception:  # The header is Python source, so any of the parser's errors can come.
-        raise ValueError("one of its members is not a NumPy array") from None
-    if dtype.kind not in PLAIN_KINDS:
-        raise ValueError(f"it holds an array of type {dtype.name}, and nothing is ever unpickled")
-    try:
-        flat = np.frombuffer(content, dtype, offset=stream.tell())
-        array = flat.reshape(shape, order="F" if fortran_order else "C")
-    except (TypeError, ValueError):
-        raise ValueError("an array's shape does not match its size") from None
-    if dtype.kind == "U" and flat.view(f"{dtype.byteorder}u4").max(initial=0) > 0x10FFFF:
+    array = read_data(stream, read_header(stream, len(content), PLAIN_KINDS))
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype.kind == "U" and array.ravel().view(np.uint32).max(initial=0) > 0x10FFFF:
         raise ValueError("it holds text that is not Unicode")
-    return array.astype(dtype.newbyteorder("="))
+    return array

@@ -12,7 +12,7 @@ from rfkernels import __version__
 from rfkernels._checks import FloatArray, IntArray
 from rfkernels._estimators.reference import Reference
 from rfkernels._files import PathLike
-from rfkernels._gram_file import _fingerprint, write_gram
+from rfkernels._gram_file import fingerprint_of, write_gram
 from rfkernels._memory import require_memory
 from rfkernels._progress import progress_bar
 from rfkernels._solvers.matrix import MatrixOperator
@@ -69,7 +69,7 @@ class KernelOperator:
         """The file is named by its data and kernel, so that any later fit on them finds it."""
         sequences = self.data.sequences
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"gram-{_fingerprint(__version__, self.kernel, sequences).hex()[:32]}.npy"
+        path = folder / f"gram-{fingerprint_of(__version__, self.kernel, sequences).hex()[:32]}.npy"
         while (matrix := self._finished(path)) is None:
             try:
                 return write_gram(

@@ -191,7 +191,7 @@ def test_sizes_past_the_limits_are_refused_before_memory_is_taken(path, saved, m
         np.lib.format.write_array_header_1_0(member, declared)
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("tokens.npy", member.getvalue())
-        refusal(path, "shape does not match")
+        refusal(path, "takes 8,000,000,000 bytes and there are 0")
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("tokens.npy", member.getvalue())
             archive.filelist[0].file_size = archive.filelist[0].compress_size = 10**9

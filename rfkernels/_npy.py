@@ -1,0 +1,78 @@
+"""Read ``.npy`` data that may be damaged or foreign.
+
+``np.load`` allocates whatever a header declares. Here a header is first held against the size of
+its file, and nothing is ever unpickled.
+"""
+
+import io
+import math
+import warnings
+import zipfile
+import zlib
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# What zipfile raises on a damaged .npz file. RuntimeError stands for encryption and unknown
+# features, OSError for an impossible offset.
+ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, OverflowError)
+
+_LONGEST_HEADER = 10_000  # NumPy's own limit
+_PIECE_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+    data_start: int
+
+
+def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
+    """Read the header of an array of one of these dtype `kinds`, in a stream of `size` bytes."""
+    stream.seek(0)
+    start = io.BytesIO(stream.read(_LONGEST_HEADER))
+    if not start.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
+        raise ValueError("not a NumPy array file")
+    version = np.lib.format.read_magic(start)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f".npy format {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if version == (1, 0):
+                fields = np.lib.format.read_array_header_1_0(start)
+            else:  # 3.0 differs only in the encoding of field names, which numbers lack
+                fields = np.lib.format.read_array_header_2_0(start)
+    except Exception:  # the header is Python source, so any of the parser's errors can come
+        raise ValueError("damaged .npy header") from None
+
+    header = Header(*fields, data_start=start.tell())
+    if header.dtype.kind not in kinds:
+        note = ", and nothing is ever unpickled" if header.dtype.hasobject else ""
+        raise ValueError(f"expected real numbers, found values of type {header.dtype.name}{note}")
+    if not all(type(n) is int and 0 <= n < 2**63 for n in header.shape):
+        raise ValueError("damaged .npy header: the shape is impossible")
+    declared, stored = math.prod(header.shape) * header.dtype.itemsize, size - header.data_start
+    if declared != stored:
+        raise ValueError(
+            f"truncated or damaged: shape {header.shape} takes {declared:,} bytes "
+            f"and there are {stored:,}"
+        )
+    return header
+
+
+def read_data(stream: IO[bytes], header: Header) -> NDArray[Any]:
+    """Read from the very start to the very end, which makes zipfile verify its checksum."""
+    stream.seek(0)
+    stream.read(header.data_start)
+    flat = np.empty(math.prod(header.shape), header.dtype)
+    raw = flat.view(np.uint8)
+    for start in range(0, len(raw), _PIECE_BYTES):
+        piece = raw[start : start + _PIECE_BYTES]
+        if len(data := stream.read(len(piece))) < len(piece):
+            raise ValueError("truncated: the data ends too soon")
+        piece[:] = np.frombuffer(data, np.uint8)
+    return flat.reshape(header.shape, order="F" if header.fortran_order else "C")

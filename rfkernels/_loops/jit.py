@@ -1,7 +1,8 @@
 """The one place that sets Numba's options."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -23,7 +24,15 @@ def jit(function: Function) -> Function:
         compiled = numba.njit(function, nogil=True, error_model="numpy", cache=True)
     except RuntimeError:  # No folder is writable.
         compiled = numba.njit(function, nogil=True, error_model="numpy")
+    # A full disk or quota costs the cache, not the call.
+    compiled._cache.save_overload = _ignoring_disk_errors()(compiled._cache.save_overload)
     return cast(Function, compiled)
+
+
+@contextmanager
+def _ignoring_disk_errors() -> Iterator[None]:
+    with suppress(OSError):
+        yield
 
 
 def inlined(function: Function) -> Function:

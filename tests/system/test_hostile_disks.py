@@ -133,3 +133,14 @@ def test_a_full_disk_is_an_error_and_the_earlier_files_survive(small_disk, tmp_p
         "message": "rfkernels: error: disk/gram.npy: A 40 x 40 matrix needs 12.8 kB of disk "
         "space and 0 bytes is free; use another disk or dtype float32\n",
     }
+
+
+def test_a_full_disk_under_the_compiler_cache_is_no_error(small_disk, tmp_path):
+    source = """
+    kernel = rk.MLPKernel()
+    fill_disk()
+    report(gram=kernel(X).tolist())
+    """
+    command = [*small_disk, *python(FILL + source)]
+    outcome = reported(command, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "disk")
+    np.testing.assert_array_equal(outcome["gram"], rk.MLPKernel()(X))

@@ -200,7 +200,7 @@ def clip_runs(bounds: IntArray, start: int, stop: int) -> tuple[slice, IntArray]
     return slice(first, end), clipped
 
 
-def _panels(shape: tuple[int, int], most: int) -> list[tuple[int, int]]:
+def _panels(shape: tuple[int, int], most: int) -> Iterator[tuple[int, int]]:
     count, width = shape
     size = max(min(most, _PANEL_NUMBERS // width), 32)
-    return [(start, min(start + size, count)) for start in range(0, count, size)]
+    return ((start, min(start + size, count)) for start in range(0, count, size))

@@ -1,0 +1,89 @@
+"""Programs depend on these names and signatures. Lines may be added to the list, never changed."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rfkernels as rk
+from rfkernels._extras import require
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def signature(function):
+    bare = inspect.signature(function).replace(return_annotation=inspect.Signature.empty)
+    parameters = [p.replace(annotation=inspect.Parameter.empty) for p in bare.parameters.values()]
+    return str(bare.replace(parameters=[p for p in parameters if p.name != "self"]))
+
+
+def members(name, cls):
+    """The methods and properties that rfkernels itself defines."""
+    for attribute, value in inspect.getmembers(cls):
+        home = getattr(getattr(value, "fget", value), "__module__", None) or ""
+        if home.startswith("rfkernels") and (attribute == "__call__" or attribute[0] != "_"):
+            yield f"{name}.{attribute}", value
+
+
+def public_objects(module=rk):
+    for short in module.__all__:
+        name, value = f"{module.__name__}.{short}", getattr(module, short)
+        if inspect.ismodule(value):
+            yield from public_objects(value)
+        else:
+            yield name, value
+            yield from members(name, value) if inspect.isclass(value) else ()
+    if module is rk:
+        yield from members("finite", type(rk.MLPKernel().finite(1)))
+
+
+def described():
+    lines = [
+        # Targets are built by the functions beside the class; its constructor is private.
+        name + (signature(value) if callable(value) and value is not rk.targets.Target else "")
+        for name, value in public_objects()
+    ]
+    X = rk.datasets.sphere_sequences(20, n_keys=2, d=2)
+    for model in (
+        rk.KernelRidge(),
+        rk.KernelRidgeClassifier(),
+        rk.ConstrainedRegressor(rk.AttentionKernel().finite(2), k1=1, k2=1, tol=1e-2),
+        rk.preprocessing.UnitTokens(),
+        rk.preprocessing.GramTransformer(),
+        rk.preprocessing.NystromFeatures(),
+    ):
+        attributes = sorted(vars(model.fit(X, np.arange(20) % 2)))
+        lines += [f"{type(model).__name__}().{name}" for name in attributes if name.endswith("_")]
+    return lines
+
+
+def test_names_and_signatures():
+    assert described() == PINNED.read_text("utf-8").splitlines()
+
+
+def test_everything_public_is_documented():
+    manual = "".join(page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md"))
+    objects = dict(public_objects())
+    assert [name for name, value in objects.items() if not inspect.getdoc(value)] == []
+    short_names = {name.rpartition(".")[2] for name in objects} - {"__call__", "fit_transform"}
+    assert [name for name in short_names if name not in manual] == []
+
+
+def test_importing_is_lazy():
+    program = """
+import sys, rfkernels as rk
+assert "numba" not in sys.modules
+rk.MLPKernel()([[1.0]]), rk.AttentionKernel().finite(2), rk.targets.key_power([1.0, 0.0], 2)
+assert "sklearn" not in sys.modules
+from rfkernels import *
+assert not {"matplotlib", "dask"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_missing_extra_says_what_to_install():
+    with pytest.raises(ImportError, match=r'needs absent, .* pip install "\.\[plot\]"'):
+        require("absent.module", "plot")

@@ -210,13 +210,13 @@ class Kernel(ABC):
         block: Callable[[Any, Any], FloatArray] | None = None,
     ) -> NDArray[Any]:
         """The tiled, threaded Gram matrix of prepared batches, from `block` or from `_block`."""
-        out = _result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
+        out = result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
         tiles = plan_tiles(x, y)
         fill_tiles(block or self._block, x, y, out, tiles, n_jobs=n_jobs, progress=progress)
         return out
 
 
-def _result_array(out: object, shape: tuple[int, int], dtype: np.dtype[Any]) -> NDArray[Any]:
+def result_array(out: object, shape: tuple[int, int], dtype: np.dtype[Any]) -> NDArray[Any]:
     if out is None:
         require_memory(
             shape[0] * shape[1] * dtype.itemsize,

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._checks import FloatArray, check_integer
 from rfkernels._kernels.attention import AttentionBase
-from rfkernels._kernels.base import Kernel, _result_array
+from rfkernels._kernels.base import Kernel, result_array
 from rfkernels._kernels.finite_layers import AttentionLayer, Layer, MLPLayer
 from rfkernels._kernels.finite_panels import (
     add_up_panels,
@@ -151,7 +151,7 @@ class FiniteKernel(Kernel):
             return super()._gram(
                 x, y, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out, block=block
             )
-        out = _result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
+        out = result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
         with progress_bar(x.width * out.size, progress) as advance:
             add_up_panels(x, y, out, thread_count(n_jobs), advance)
         return out

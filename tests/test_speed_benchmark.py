@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 def test_tiny_speed_benchmark(tmp_path):
     command = [sys.executable, "-m", "benchmarks.speed", "--tiny", "--output", tmp_path]
     output = subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
-    assert "| Biased, clustered | ns a key pair: ours" in output
+    assert "| Biased, clustered | ns per key pair: ours" in output
     assert (tmp_path / "speed.png").stat().st_size > 0
 
 

@@ -52,7 +52,7 @@ class Bench:
         times = contest({"ours": ours, **calls}, self.repeats)
         best = min(rivals, key=times.get)
         costs = ", ".join(f"{name} {time / count * 1e9:.3g}" for name, time in times.items())
-        return Row(case, f"ns a {unit}: {costs}", times[best] / times["ours"], must, against=best)
+        return Row(case, f"ns per {unit}: {costs}", times[best] / times["ours"], must, against=best)
 
     def attention_race(self, case, kernel, term, data, names, must):
         X, Y = data
@@ -106,7 +106,15 @@ class Bench:
         heads = standard_normals(0, range(1000), 17 * 17).reshape(-1, 17, 17) * peers.SQRT_VARIANCE
         rivals = {"NumPy": [partial(peers.numpy_features, X, heads, rows=n) for n in (2, 8, 32)]}
         ours, count = partial(finite.features, X), len(X) * 1000
-        yield self.race("Finite features", ours, rivals, 1.5, count=count, unit="head")
+        yield self.race("Finite attention features", ours, rivals, 1.5, count=count, unit="head")
+
+        X = self.tokens(8192)
+        units = standard_normals(0, range(1000), 17 * 16 + 1) / np.sqrt(18)
+        rivals = {
+            "NumPy": [partial(peers.numpy_mlp_features, X, units, rows=n) for n in (128, 512)]
+        }
+        ours, count = partial(rk.MLPKernel().finite(1000).features, X), len(X) * 1000
+        yield self.race("Finite MLP features", ours, rivals, 1.5, count=count, unit="unit")
 
     def approximation(self):
         X = self.tokens(4096)
@@ -133,7 +141,7 @@ class Bench:
             "d = 384, dot products alone": (RELU, wide, 385, 0.7),
             "ReLU loop": (RELU, uniform, 17 + 18, None),
             "Exp loop": (EXP, uniform, 17 + 14, None),
-            "Biased loop, uniform": (BIASED, [X[:512] for X in uniform], 17 + 3 + 2 * 23, None),
+            "Biased loop, uniform": (BIASED, [X[:512] for X in uniform], 17 + 3 + 2 * 28, None),
             "Biased loop, clustered": (BIASED, clustered, 17 + 57 + 7 * 13, None),
         }
         calls = {case: partial(kernel, *data) for case, (kernel, data, *_) in loops.items()}

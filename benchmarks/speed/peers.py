@@ -156,8 +156,12 @@ def keops_gram(term, X, Y):
     return (sums.reshape(len(Y), n, n_keys) * x.weights).sum(axis=2).T
 
 
+def flatten(X):
+    return np.column_stack([X.reshape(len(X), -1), np.ones(len(X))])
+
+
 def numpy_mlp(X, Y, *, rows):
-    z, w = (np.column_stack([A.reshape(len(A), -1), np.ones(len(A))]) for A in (X, Y))
+    z, w = flatten(X), flatten(Y)
     z_norms, w_norms = (np.linalg.norm(A, axis=1) for A in (z, w))
     z, w = z / z_norms[:, None], w / w_norms[:, None]
     out = np.empty((len(X), len(Y)))
@@ -186,3 +190,14 @@ def numpy_features(X, heads, *, rows):
 
     on_all_cores(fill, range(0, len(X), rows))
     return out.reshape(len(X), -1)
+
+
+def numpy_mlp_features(X, units, *, rows):
+    scaled, out = units.T / np.sqrt(len(units)), np.empty((len(X), len(units)))
+
+    def fill(start):
+        block = np.matmul(flatten(X[start : start + rows]), scaled, out=out[start : start + rows])
+        np.maximum(block, 0, out=block)
+
+    on_all_cores(fill, range(0, len(X), rows))
+    return out

@@ -27,24 +27,44 @@ def even_kappa(w):
     return (mp.sqrt(w) * mp.asin(mp.sqrt(w)) + mp.sqrt(1 - w)) / (2 * mp.pi)
 
 
-def print_table(name, comment, values):
-    print(f"\n# {comment}\n{name} = (")
+def print_numbers(values, indent):
     for start in range(0, len(values), 3):
-        print("   ", *(f"{float(value)!r}," for value in values[start : start + 3]))
-    print(")")
+        print(" " * indent + " ".join(f"{float(value)!r}," for value in values[start : start + 3]))
 
 
-def print_polynomials(name, function, interval, degrees, weight=lambda x: 1):
+def print_table(name, comment, values, bits=64):
+    print(f"\n# {comment}\n{name} = np.array([")
+    print_numbers(values, indent=4)
+    print(f"], np.float{bits})")
+
+
+def fit(function, interval, count, weight=lambda x: 1):
     """Least squares at Chebyshev nodes, which is nearly minimax for the weighted error."""
     low, high = interval
-    nodes = [low + (high - low) * mp.sin(mp.pi * (i + 0.5) / 400) ** 2 for i in range(200)]
+    nodes = [low + (high - low) * mp.sin(mp.pi * (i + 0.5) / 200) ** 2 for i in range(100)]
     targets = mp.matrix([weight(x) * function(x) for x in nodes])
-    for bits, degree in zip((64, 32), degrees, strict=True):
-        powers = mp.matrix([[weight(x) * x**k for k in range(degree + 1)] for x in nodes])
-        coefficients = mp.lu_solve(powers, targets)
-        error = mp.norm(powers * coefficients - targets, mp.inf)
-        comment = f"{function.__name__} on {interval}, to {float(error):.0e}."
-        print_table(f"{name}_{bits}", comment, list(coefficients))
+    powers = mp.matrix([[weight(x) * x**k for k in reversed(range(count))] for x in nodes])
+    coefficients = mp.lu_solve(powers, targets)
+    return list(coefficients), float(mp.norm(powers * coefficients - targets, mp.inf))
+
+
+def print_polynomials(name, function, interval, counts, **options):
+    for bits, count in zip((64, 32), counts, strict=True):
+        coefficients, error = fit(function, interval, count, **options)
+        comment = f"{function.__name__} on {interval}, to {error:.0e}."
+        print_table(f"{name}_{bits}", comment, coefficients, bits)
+
+
+def print_central(reaches):
+    """Ever longer fits of 4 kappa(rho) - rho in rho^2, each good up to its own |rho|."""
+    print("\n# 4 even_kappa, as (reach, coefficients): each is for |rho| up to its reach.")
+    print("CENTRAL_KAPPA = (")
+    for count, reach in reaches.items():
+        coefficients, error = fit(lambda w: 4 * even_kappa(w), [0, reach**2], count)
+        print(f"    ({reach}, np.array([  # To {error:.0e}.")
+        print_numbers(coefficients, indent=8)
+        print("    ])),")
+    print(")")
 
 
 def print_powers():
@@ -69,9 +89,10 @@ def power_of_two(x):
 
 
 if __name__ == "__main__":
-    print('"""Coefficients, lowest degree first. Written by benchmarks/fit_coefficients.py."""')
-    print("\n# fmt: off")
-    print_polynomials("KAPPA", kappa_excess, [0, 1], degrees=(11, 3), weight=lambda e: e**1.5)
-    print_polynomials("EXP2", power_of_two, [-0.5, 0.5], degrees=(9, 5))
-    print_polynomials("MOMENT", first_moment, [-0.4, 1], degrees=(16, 8))
+    print('"""Written by benchmarks/fit_coefficients.py. Polynomials start at the top degree."""')
+    print("\nimport numpy as np\n\n# fmt: off")
+    print_polynomials("KAPPA", kappa_excess, [0, 1], counts=(12, 4), weight=lambda e: e**1.5)
+    print_polynomials("EXP2", power_of_two, [-0.5, 0.5], counts=(10, 6))
+    print_polynomials("MOMENT", first_moment, [-0.4, 1], counts=(16, 10))
+    print_central({6: 0.26, 8: 0.44, 10: 0.58, 12: 0.69, 14: 0.77})
     print_powers()

@@ -56,9 +56,9 @@ def plan_tiles(x: Prepared, y: Prepared | None = None) -> list[Tile]:
         return [Tile(rows, columns) for i, rows in enumerate(cuts) for columns in cuts[i:]]
 
     def cut_against(loads: FloatArray, other_load: float, other_count: int) -> list[slice]:
-        # A thin matrix gets long tiles, of the same area.
+        # A thin matrix gets longer tiles, yet enough of them that one column can use threads.
         longest = min(max(_LONGEST_SIDE**2 // other_count, _LONGEST_SIDE), _LONGEST_THIN_SIDE)
-        return cut(loads, side * max(side / other_load, 1.0), longest)
+        return cut(loads, side * max(side / other_load / 8, 1.0), longest)
 
     column_cuts = cut_against(column_loads, height, len(x))
     return [

@@ -24,8 +24,6 @@ def test_the_script_reproduces_the_coefficients():
     fitted = {}
     exec(subprocess.check_output([sys.executable, ROOT / "benchmarks/fit_coefficients.py"]), fitted)
     # The powers of EVEN_KAPPA are nearly dependent, so its digits follow the LAPACK in use.
-    assert np.sum(fitted.pop("EVEN_KAPPA")) == pytest.approx(
-        sum(coefficients.EVEN_KAPPA), abs=1e-12
-    )
-    for name in (name for name in vars(coefficients) if name.endswith(("_64", "_32"))):
-        assert fitted[name] == getattr(coefficients, name)
+    assert fitted["EVEN_KAPPA"].sum() == pytest.approx(coefficients.EVEN_KAPPA.sum(), abs=1e-12)
+    for name in (name for name in vars(coefficients) if name.isupper() and name != "EVEN_KAPPA"):
+        np.testing.assert_equal(fitted[name], getattr(coefficients, name))

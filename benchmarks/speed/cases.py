@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 class Bench:
     def __init__(self, *, tiny, libraries):
-        self.shrink, self.repeats = (64, 1) if tiny else (1, 7)
+        self.shrink, self.repeats = (64, 1) if tiny else (1, 5)
         self.libraries = libraries
         self.rng = np.random.default_rng(0)
 
@@ -102,7 +102,7 @@ class Bench:
         yield self.race("MLP", ours, rivals, 1.5, count=len(X) * len(Y), unit="entry")
 
     def features(self):
-        X, finite = self.tokens(1024), RELU.finite(1000)
+        X, finite = self.tokens(4096), RELU.finite(1000)
         heads = standard_normals(0, range(1000), 17 * 17).reshape(-1, 17, 17) * peers.SQRT_VARIANCE
         rivals = {"NumPy": [partial(peers.numpy_features, X, heads, rows=n) for n in (2, 8, 32)]}
         ours, count = partial(finite.features, X), len(X) * 1000
@@ -135,14 +135,15 @@ class Bench:
         """Multiply-adds a second, as a share of DGEMM's."""
         square = self.rng.normal(size=(3000 // self.shrink,) * 2)
         wide, uniform, clustered = self.two(512, d=384), self.two(1024), self.two(512, centre=2)
-        # Multiplications and multiply-adds a key pair, read off the loops. The biased loop's
-        # follow the mean number of terms it takes on these tokens.
+        # Multiplications and multiply-adds a key pair, read off the loops. Where the number
+        # of terms depends on the data, it is the mean for these tokens.
         loops = {
             "d = 384, dot products alone": (RELU, wide, 385, 0.7),
-            "ReLU loop": (RELU, uniform, 17 + 18, None),
-            "Exp loop": (EXP, uniform, 17 + 14, None),
+            "ReLU loop, uniform": (RELU, uniform, 17 + 14, None),
+            "ReLU loop, clustered": (RELU, clustered, 17 + 17, None),
+            "Exp loop": (EXP, uniform, 17 + 15, None),
             "Biased loop, uniform": (BIASED, [X[:512] for X in uniform], 17 + 3 + 2 * 28, None),
-            "Biased loop, clustered": (BIASED, clustered, 17 + 57 + 7 * 13, None),
+            "Biased loop, clustered": (BIASED, clustered, 17 + 57 + 6 * 13, None),
         }
         calls = {case: partial(kernel, *data) for case, (kernel, data, *_) in loops.items()}
         times = self.time(dgemm=partial(np.matmul, square, square), **calls)

@@ -6,10 +6,13 @@ import time
 import numpy as np
 
 
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def seconds(call, at_least=0.0):
+    """The time of one call, averaged over as many as fill `at_least` seconds."""
+    start, count = time.perf_counter(), 0
+    while count == 0 or time.perf_counter() - start < at_least:
+        call()
+        count += 1
+    return (time.perf_counter() - start) / count
 
 
 def contest(calls, repeats):
@@ -17,8 +20,9 @@ def contest(calls, repeats):
     times = {name: [] for name in calls}
     for _ in range(repeats):
         for name, call in calls.items():
-            time.sleep(0.02 * repeats)  # BLAS and OpenMP threads spin for a while after a call.
-            times[name].append(seconds(call))
+            if repeats > 1:
+                time.sleep(0.15)  # BLAS and OpenMP threads spin for a while after a call.
+            times[name].append(seconds(call, at_least=0.5 if repeats > 1 else 0.0))
     return {name: statistics.median(values) for name, values in times.items()}
 
 

@@ -9,9 +9,10 @@ from numpy.typing import DTypeLike
 
 from rfkernels._checks import FloatArray
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.scales import directions, require_in_range
+from rfkernels._kernels.scales import require_in_range
+from rfkernels._loops.directions import directions
 from rfkernels._loops.products import Array
-from rfkernels._loops.relu import apply_kappa
+from rfkernels._loops.relu import weigh_kappas
 from rfkernels._loops.vectors import VECTOR_BYTES
 from rfkernels._sequences import Selection, Sequences, as_sequences
 
@@ -81,20 +82,18 @@ class MLPKernel(Kernel):
         n, length, d = sequences.shape
         flat = np.ones((n, length * d + 1))
         flat[:, :-1] = sequences.tokens.reshape(n, length * d)
-        with np.errstate(over="ignore"):
-            units, norms = directions(flat)
+        units, norms = directions(flat)
         sizes = norms / np.sqrt(length + 1)
         require_in_range(sizes, np.dtype(dtype), name, "scale the tokens down")
         return FlatSequences(units.astype(dtype, copy=False), sizes)
 
     def _block(self, x: FlatSequences, y: FlatSequences) -> FloatArray:
         count = len(x) * len(y)
-        padded = np.zeros(count + -count % VECTOR_BYTES, x.units.dtype)
+        padded = np.empty(count + VECTOR_BYTES, x.units.dtype)
+        padded[count:] = 0
         cosines = np.matmul(x.units, y.units.T, out=padded[:count].reshape(len(x), len(y)))
-        apply_kappa(padded)
-        block: FloatArray = cosines.astype(np.float64, copy=False)
-        block *= x.sizes[:, np.newaxis]
-        block *= y.sizes
+        block = cosines if cosines.dtype == np.float64 else np.empty(cosines.shape)
+        weigh_kappas(padded, x.sizes, y.sizes, block)
         return block
 
     def _diagonal(self, x: FlatSequences) -> FloatArray:

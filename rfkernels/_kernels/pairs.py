@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rfkernels._checks import FloatArray, IntArray
-from rfkernels._kernels.scales import directions, relative_weights
+from rfkernels._kernels.scales import relative_weights
 from rfkernels._kernels.tokens import Settings, SplitTokens
+from rfkernels._loops.directions import directions
 from rfkernels._loops.pairs import PairLoop, Pairs
 from rfkernels._loops.products import Array
 from rfkernels._sequences import Selection, offsets_of, select_rows
@@ -87,7 +88,8 @@ class OneQuery:
 
     @property
     def loads(self) -> FloatArray:
-        return (self.pairs.bounds[1:] - self.pairs.bounds[:-1]) / _PANEL_PAIRS
+        # Short sequences count as longer ones, so that a tile's entries stay in cache.
+        return np.maximum(self.pairs.bounds[1:] - self.pairs.bounds[:-1], 8) / _PANEL_PAIRS
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -7,16 +7,6 @@ import numpy as np
 from rfkernels._checks import FloatArray, IntArray
 
 
-def directions(vectors: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return unit vectors and norms. A zero vector stays zero."""
-    # Dividing by the largest coordinate first keeps the squares in range.
-    peaks = np.maximum(vectors.max(axis=1), -vectors.min(axis=1))
-    units = vectors / np.where(peaks > 0, peaks, 1.0)[:, np.newaxis]
-    lengths = np.sqrt(np.einsum("ij,ij->i", units, units))
-    units /= np.maximum(lengths, 1.0)[:, np.newaxis]
-    return units, peaks * lengths
-
-
 def relative_weights(log_weights: FloatArray, bounds: IntArray) -> tuple[FloatArray, FloatArray]:
     """Split weights into their share of the largest in their group, and the log of that one."""
     log_peaks = np.maximum.reduceat(log_weights, bounds[:-1])

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rfkernels._checks import FloatArray, IntArray
-from rfkernels._kernels.scales import directions, relative_weights
+from rfkernels._kernels.scales import relative_weights
+from rfkernels._loops.directions import directions
 from rfkernels._loops.powers import N_MOMENTS, add_moments, combine_moments
 from rfkernels._sequences import Selection, select_rows
 from rfkernels._threads import checkpoint

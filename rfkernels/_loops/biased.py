@@ -13,10 +13,11 @@ import numpy as np
 
 from rfkernels._checks import IntArray
 from rfkernels._loops.coefficients import MOMENT_32, MOMENT_64
-from rfkernels._loops.functions import exp2
+from rfkernels._loops.functions import exp2, polynomial
 from rfkernels._loops.hermite import DENSITY, DISTRIBUTION, SHIFT, hermite_series
 from rfkernels._loops.jit import inlined
-from rfkernels._loops.pairs import Strip, pair_loop
+from rfkernels._loops.pairs import SPARE_VECTORS, Strip, pair_loop
+from rfkernels._loops.products import Array
 from rfkernels._loops.vectors import (
     Vector,
     absolute,
@@ -28,9 +29,9 @@ from rfkernels._loops.vectors import (
     load,
     maximum,
     minimum,
-    polynomial,
     smallest,
     sqrt,
+    store,
     where,
 )
 
@@ -68,6 +69,7 @@ _SERIES_TERMS = _terms_needed(
 _ENDPOINT_TERMS = _terms_needed(
     _endpoint_error, [max(index / _BINS, _ENDPOINT_REACH) for index in range(_BINS + 1)]
 )
+assert _ENDPOINT_TERMS.max() <= SPARE_VECTORS
 _RECIPROCALS = np.array([[1 / (k + 1), 1 / (k + 1.5)] for k in range(_ENDPOINT_TERMS.max())])
 TABLE_TERMS = {
     np.dtype(np.float64): _SERIES_TERMS[0, -1],
@@ -123,11 +125,13 @@ def _from_endpoint(strip: Strip, row: int, rho: Vector, size: Vector, terms: int
     positive = rho > 0.0
     tangent = where(positive, at_one, where(b > -a, at_minus_one, 0.0))
     near, far = where(positive, b - a, b + a), where(positive, b + a, b - a)
-    return tangent + _endpoint_remainder(near, far, size, terms)
+    return tangent + _endpoint_remainder(near, far, size, terms, strip.spare)
 
 
 @inlined
-def _endpoint_remainder(near: Vector, far: Vector, size: Vector, terms: int) -> Vector:
+def _endpoint_remainder(
+    near: Vector, far: Vector, size: Vector, terms: int, moments: Array
+) -> Vector:
     """The integral from r = `size` to 1 of (t - r) J''(t), where J'' is the bivariate density.
 
     Put u = (1 - r) / (1 + r), x = near^2 / 8u, q = far^2 / 8 and (1 - t) / (1 + t) = u v:
@@ -149,19 +153,21 @@ def _endpoint_remainder(near: Vector, far: Vector, size: Vector, terms: int) -> 
     q = minimum(far * far * (1 / 8), 49.0)
     x = z * z
 
+    # Two short loops, because the state of one would not fit in registers.
+    minus_x = 0.0 - x
+    moment = polynomial((3.0 - z) / (3.0 + z), by_precision(size, MOMENT_64, MOMENT_32))
+    for k in range(terms):
+        following = fma(minus_x * _RECIPROCALS[k, 1], moment, _RECIPROCALS[k, 1])
+        store(moments, k, 0, moment - following)  # That of (1 - v) v^k s(v).
+        moment = following
+
+    # Going down, each division by (1 + u v) is one running sum, and e^(-q u v) is Horner's rule.
     minus_u = 0.0 - u
     rate = q * minus_u
-    moment = polynomial((3.0 - z) / (3.0 + z), by_precision(size, MOMENT_64, MOMENT_32))
-    minus_x = 0.0 - x
-    # The coefficients of e^(-q u v), of that over (1 + u v), and of g.
-    exponential = once = twice = filled(size, 1.0)
-    integral = filled(size, 0.0)
-    for k in range(terms):
-        following = fma(minus_x, moment, 1.0) * _RECIPROCALS[k, 1]
-        integral = fma(twice, moment - following, integral)
-        moment = following
-        exponential = exponential * (rate * _RECIPROCALS[k, 0])
-        once = fma(minus_u, once, exponential)
+    once = twice = integral = filled(size, 0.0)
+    for k in range(terms - 1, -1, -1):
+        once = fma(minus_u, once, load(moments, k, 0))
         twice = fma(minus_u, twice, once)
+        integral = fma(rate * _RECIPROCALS[np.uint64(k), 0], integral, twice)
     damping = exp2((fma(u, x, x) + q) * -math.log2(math.e))
     return integral * damping * (gap * root_u * (1 / (2 * math.pi)))

@@ -16,5 +16,6 @@ def add_exp_terms(strip: Strip, query_cosines: Vector) -> Vector:
         exponents = fma(
             cosines * slopes, strip.row_table[row, 0], heights + strip.row_table[row, 1]
         )
-        sums = fma(cosines * strip.weights[row], exp2(minimum(exponents, 0.0)), sums)
+        # Rounding could lift the exponent of a huge u past overflow.
+        sums = fma(cosines * strip.weights[row], exp2(minimum(exponents, 1.0)), sums)
     return sums

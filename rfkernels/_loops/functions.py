@@ -1,17 +1,34 @@
 """Branch-free special functions on vectors. The library versions would be called lane by lane."""
 
+import numpy as np
+
 from rfkernels._loops.coefficients import EXP2_32, EXP2_64, KAPPA_32, KAPPA_64
 from rfkernels._loops.jit import inlined
+from rfkernels._loops.products import Array
 from rfkernels._loops.vectors import (
     Vector,
     absolute,
     by_precision,
+    filled,
     fma,
     maximum,
-    polynomial,
+    opaque,
     shift_into_exponent,
     sqrt,
 )
+
+
+@inlined
+def polynomial(x: Vector, coefficients: Array) -> Vector:
+    """Evaluate an even number of coefficients, top degree first, as two overlapping chains."""
+    # Unrolled, a long polynomial has its constants hoisted and spilled, and runs slower.
+    count = len(coefficients) if len(coefficients) <= 6 else opaque(len(coefficients))
+    square = x * x
+    odd, even = filled(x, coefficients[0]), filled(x, coefficients[1])
+    for pair in range(1, count // 2):
+        odd = fma(odd, square, coefficients[np.uint64(2 * pair)])
+        even = fma(even, square, coefficients[np.uint64(2 * pair + 1)])
+    return fma(odd, x, even)
 
 
 @inlined

@@ -17,6 +17,7 @@ from rfkernels._loops.vectors import Vector, lanes, load, store
 
 # A longer sum in float32 would lose accuracy; sums of these sums are float64.
 _LONGEST_STRIP = 64
+SPARE_VECTORS = 32
 
 
 class Pairs(NamedTuple):
@@ -39,6 +40,7 @@ class Strip(NamedTuple):
     row_table: Array  # (rows, any)
     column_table: Array  # (any, columns)
     column: int
+    spare: Array  # (SPARE_VECTORS, lanes), for the kernel's own use.
 
 
 class _Sheet(NamedTuple):
@@ -69,6 +71,7 @@ def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
         # of vectors keeps its rows from competing for the same cache sets.
         height, vectors = (256, 33) if x.keys.shape[1] > BLAS_DEPTH else (64, 15)
         step = lanes(y.keys)
+        spare = padded_zeros(y.keys, SPARE_VECTORS, step)
         for left in range(0, len(y.keys), vectors * step):
             sheet = _lay_out(y, left, min(left + vectors * step, len(y.keys)))
             width = len(sheet.weights)
@@ -87,7 +90,7 @@ def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
                     cosines = key_cosines[start - top : stop - top]
                     weights, table = x.weights[start:stop], x.table[start:stop]
                     for column in range(0, width, step):
-                        strip = Strip(cosines, weights, table, sheet.table, column)
+                        strip = Strip(cosines, weights, table, sheet.table, column, spare)
                         sums = strip_sum(strip, load(scratch, column))
                         store(scratch, column, sums * load(sheet.weights, column))
                     _collect(scratch, sheet, x.roots[run], out, x.owners[run])

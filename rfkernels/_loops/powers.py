@@ -31,7 +31,6 @@ _STEPS = np.array(
 # The slots of a moment array: p = 0, p = 1, the steps, the term rho/4, and the parallel pairs.
 _LINEAR, _PARALLEL = len(EVEN_KAPPA), len(EVEN_KAPPA) + 1
 N_MOMENTS = _PARALLEL + 1
-_COEFFICIENTS = np.array(EVEN_KAPPA)
 
 _NEGLIGIBLE = 1e-13
 _BATCH = 384  # Token pairs at a time, so that the workspace stays in the first-level cache.
@@ -127,9 +126,9 @@ def combine_moments(moments: FloatArray) -> FloatArray:
     for i in range(moments.shape[0]):
         for j in range(moments.shape[1]):
             own = moments[i, j]
-            entry = own[_LINEAR, 0] * own[_LINEAR, 1] / 4 + _COEFFICIENTS[0] * own[0, 0] * own[0, 1]
-            for slot in range(1, len(_COEFFICIENTS)):
+            entry = own[_LINEAR, 0] * own[_LINEAR, 1] / 4 + EVEN_KAPPA[0] * own[0, 0] * own[0, 1]
+            for slot in range(1, len(EVEN_KAPPA)):
                 queries, keys = own[slot, 0] + own[_PARALLEL, 0], own[slot, 1] + own[_PARALLEL, 1]
-                entry += _COEFFICIENTS[slot] * queries * keys
+                entry += EVEN_KAPPA[slot] * queries * keys
             entries[i, j] = entry
     return entries

@@ -8,7 +8,6 @@ precision. The functions here exist only in compiled code.
 
 import operator
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -210,22 +209,10 @@ by_precision = _define(
 )
 
 
-def _emit_polynomial(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    vector, (x, packed) = signature.return_type, values
-    coefficients = [
-        _broadcast(context, builder, coefficient, types.float64, vector)
-        for coefficient in cgutils.unpack_tuple(builder, packed)
-    ]
-
-    def horner(terms: list[Any], x: Any) -> Any:
-        return reduce(lambda value, term: _llvm("fmuladd")(builder, value, x, term), terms[::-1])
-
-    if len(coefficients) <= 6:
-        return horner(coefficients, x)
-    # One long chain would wait on its own latency; the even and odd halves overlap.
-    square = builder.fmul(x, x)
-    return horner([horner(coefficients[0::2], square), horner(coefficients[1::2], square)], x)
+def _emit_opaque(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    identity = ir.FunctionType(values[0].type, [values[0].type])
+    return builder.asm(identity, "", "=r,0", values, side_effect=False)
 
 
-# polynomial(x, coefficients) is unrolled over a tuple, lowest degree first.
-polynomial = _define(lambda x, coefficients: x, _emit_polynomial)
+# opaque(n) is the integer n, which the optimiser can no longer tell.
+opaque = _define(lambda n: types.unliteral(n), _emit_opaque)

@@ -126,3 +126,12 @@ def test_long_self_attention(rng):
     expected = direct(X, Y)
     naive.assert_accurate(factorised(X, Y), expected, direct, X, Y)
     naive.assert_accurate(factorised(Y, X), expected.T, direct, Y, X)
+
+
+@both_precisions
+def test_relu_with_the_shortest_polynomial_at_every_correlation(dtype):
+    kernel = rk.AttentionKernel(offset=0)
+    x = [[[1.0, 0.0], [1.0, 0.0]]]
+    for s in np.linspace(-1, 1, 201) * (1 - 1e-9):
+        Y = [[[s, np.sqrt(1 - s * s)], [t, np.sqrt(1 - t * t)]] for t in (-1, 0.5, 0.9, 1)]
+        naive.assert_accurate(kernel(x, Y, dtype=dtype), naive.gram(kernel, x, Y), kernel, x, Y)

@@ -1,0 +1,29 @@
+"""Split vectors into directions and norms."""
+
+import math
+
+import numpy as np
+
+from rfkernels._checks import FloatArray
+from rfkernels._loops.jit import jit
+
+
+@jit
+def directions(vectors: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Return unit vectors and norms. A zero vector stays zero."""
+    units, norms = np.empty(vectors.shape), np.empty(len(vectors))
+    for row in range(len(vectors)):
+        peak = 0.0
+        for k in range(vectors.shape[1]):
+            peak = max(peak, abs(vectors[row, k]))
+        # Scaling by an exact power of two keeps the squares in range.
+        scale = 2.0**600 if peak < 1e-100 else 2.0**-600 if peak > 1e100 else 1.0
+        squares = 0.0
+        for k in range(vectors.shape[1]):
+            squares += (vectors[row, k] * scale) ** 2
+        length = math.sqrt(squares)
+        inverse = 1 / length if length else 0.0
+        for k in range(vectors.shape[1]):
+            units[row, k] = vectors[row, k] * scale * inverse
+        norms[row] = length / scale
+    return units, norms

@@ -10,13 +10,13 @@ from numpy.typing import DTypeLike
 from rfkernels._checks import FloatArray
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.scales import require_in_range
-from rfkernels._loops.directions import directions
+from rfkernels._loops.norms import normalise
 from rfkernels._loops.products import Array
 from rfkernels._loops.relu import weigh_kappas
 from rfkernels._loops.vectors import VECTOR_BYTES
 from rfkernels._sequences import Selection, Sequences, as_sequences
 
-_TILE_SEQUENCES = 384
+_TILE_SEQUENCES = 512
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,11 @@ class MLPKernel(Kernel):
         self, sequences: Sequences, dtype: DTypeLike = np.float64, name: str = "X"
     ) -> FlatSequences:
         n, length, d = sequences.shape
-        flat = np.ones((n, length * d + 1))
-        flat[:, :-1] = sequences.tokens.reshape(n, length * d)
-        units, norms = directions(flat)
-        sizes = norms / np.sqrt(length + 1)
+        flat = np.empty((n, length * d + 1))
+        flat[:, :-1], flat[:, -1] = sequences.tokens.reshape(n, length * d), 1.0
+        sizes = normalise(flat) / np.sqrt(length + 1)
         require_in_range(sizes, np.dtype(dtype), name, "scale the tokens down")
-        return FlatSequences(units.astype(dtype, copy=False), sizes)
+        return FlatSequences(flat.astype(dtype, copy=False), sizes)
 
     def _block(self, x: FlatSequences, y: FlatSequences) -> FloatArray:
         count = len(x) * len(y)

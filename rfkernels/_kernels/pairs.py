@@ -11,7 +11,7 @@ import numpy as np
 from rfkernels._checks import FloatArray, IntArray
 from rfkernels._kernels.scales import relative_weights
 from rfkernels._kernels.tokens import Settings, SplitTokens
-from rfkernels._loops.directions import directions
+from rfkernels._loops.norms import normalise
 from rfkernels._loops.pairs import PairLoop, Pairs
 from rfkernels._loops.products import Array
 from rfkernels._sequences import Selection, offsets_of, select_rows
@@ -51,16 +51,15 @@ def make_pairs(
 ) -> tuple[Pairs, FloatArray]:
     """Prepare runs of keys with one query each, and bound each run's share of its sequence's size.
 
-    Run g belongs to sequence ``owners[g]``, which has ``counts[g]`` pairs in all.
+    Run g belongs to sequence ``owners[g]``, which has ``counts[g]`` pairs in all. The tokens of
+    `runs` are overwritten.
     """
-    bounds = runs.key_offsets
+    queries, keys, bounds = runs.queries, runs.keys, runs.key_offsets
     lengths = bounds[1:] - bounds[:-1]
     # A zero token has a log norm of -inf, which is right; the caller reports overflow.
     with np.errstate(all="ignore"):
-        queries, query_norms = directions(runs.queries)
-        keys, key_norms = directions(runs.keys)
-        log_key_norms = np.log(key_norms)
-        log_queries = np.log(query_norms) + np.log(settings.weight_variance) / 2
+        log_key_norms = np.log(normalise(keys))
+        log_queries = np.log(normalise(queries)) + np.log(settings.weight_variance) / 2
         if settings.mean is None:
             shifts = np.zeros(len(keys))
         else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rfkernels._checks import FloatArray, IntArray
 from rfkernels._kernels.scales import relative_weights
-from rfkernels._loops.directions import directions
+from rfkernels._loops.norms import normalise
 from rfkernels._loops.powers import N_MOMENTS, add_moments, combine_moments
 from rfkernels._sequences import Selection, select_rows
 from rfkernels._threads import checkpoint
@@ -34,12 +34,12 @@ class WeightedTokens:
 
     @classmethod
     def of(cls, tokens: FloatArray, offsets: IntArray, weight_variance: float) -> WeightedTokens:
+        """Take over `tokens`, which are overwritten."""
         with np.errstate(all="ignore"):  # The caller reports overflow.
-            units, norms = directions(tokens)
-            weights, log_peaks = relative_weights(np.log(norms), offsets)
+            weights, log_peaks = relative_weights(np.log(normalise(tokens)), offsets)
             roots = np.exp(1.5 * log_peaks + np.log(weight_variance) / 4) / np.diff(offsets)
         weights[weights < 1e-40] = 0  # Their products would be denormal.
-        return cls(units, weights, offsets, roots)
+        return cls(tokens, weights, offsets, roots)
 
     @property
     def loads(self) -> FloatArray:

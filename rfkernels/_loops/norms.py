@@ -9,9 +9,9 @@ from rfkernels._loops.jit import jit
 
 
 @jit
-def directions(vectors: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Return unit vectors and norms. A zero vector stays zero."""
-    units, norms = np.empty(vectors.shape), np.empty(len(vectors))
+def normalise(vectors: FloatArray) -> FloatArray:
+    """Scale each row to unit length in place, and return the norms. A zero row stays zero."""
+    norms = np.empty(len(vectors))
     for row in range(len(vectors)):
         peak = 0.0
         for k in range(vectors.shape[1]):
@@ -24,6 +24,6 @@ def directions(vectors: FloatArray) -> tuple[FloatArray, FloatArray]:
         length = math.sqrt(squares)
         inverse = 1 / length if length else 0.0
         for k in range(vectors.shape[1]):
-            units[row, k] = vectors[row, k] * scale * inverse
+            vectors[row, k] = vectors[row, k] * scale * inverse
         norms[row] = length / scale
-    return units, norms
+    return norms

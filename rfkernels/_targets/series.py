@@ -73,13 +73,18 @@ class Series:
                 "coefficients to cut the series yourself."
             )
         # Measured against the first term, so that small arguments lose nothing to large ones.
-        first = abs(next(iter(series.coefficients.values())))
+        lowest = min(series.coefficients)
+        first = abs(series.coefficients[lowest])
         kept = {k: a for k, a in series.coefficients.items() if abs(a) > first.scaleb(-20)}
-        values = _horner(kept, z / reach)
-        if float(size) * _EPSILON > 1e-8 * max(np.abs(values).max(), float(first)):
+        values, ratios = _horner(kept, z / reach), np.abs(z / reach)
+        term_sums = _horner({k: abs(a) for k, a in kept.items()}, ratios)
+        # Near a zero of the function, digits are counted from the first term instead.
+        scales = np.maximum(np.abs(values), float(first) * ratios**lowest)
+        if (cancelled := term_sums * _EPSILON > 1e-8 * scales).any():
             raise ValueError(
                 f"The target's power series cancels on these tokens: its terms add up to "
-                f"{size:.1e} in size, which leaves fewer than 8 digits. Use shorter tokens."
+                f"{term_sums[cancelled].max():.1e} in size, which leaves fewer than 8 digits. "
+                "Use shorter tokens."
             )
         return values
 

@@ -11,14 +11,16 @@ from numpy.typing import DTypeLike, NDArray
 from rfkernels._checks import FloatArray, check_integer
 from rfkernels._kernels.attention import AttentionBase
 from rfkernels._kernels.base import Kernel, result_array
-from rfkernels._kernels.finite_layers import AttentionLayer, Layer, MLPLayer
+from rfkernels._kernels.finite_layers import ACTIVATIONS, AttentionLayer, Layer, MLPLayer
 from rfkernels._kernels.finite_panels import (
     add_up_panels,
     fits_in_panels,
+    refuse_overflow,
     squared_norms,
     write_features,
 )
 from rfkernels._kernels.heads import check_seed
+from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._kernels.tokens import split_tokens
 from rfkernels._memory import require_memory
 from rfkernels._progress import Progress, progress_bar
@@ -99,18 +101,23 @@ class FiniteKernel(Kernel):
         kernel = self._exact()
         width, seed = check_integer(self.width, "width", minimum=1), check_seed(self.seed)
         n, length, d = sequences.shape
-        if isinstance(kernel, AttentionBase):
+        dtype = np.dtype(dtype)
+        if isinstance(kernel, AttentionBase) and kernel._activation in ACTIVATIONS:
             head_dim = self.head_dim
             if head_dim is not None:
                 head_dim = check_integer(head_dim, "head_dim", minimum=1)
             settings = kernel._settings(d)
             tokens = split_tokens(sequences, settings, name)
-            return AttentionLayer(width, seed, tokens, settings, kernel._activation, head_dim)
+            return AttentionLayer(
+                width, seed, tokens, settings, kernel._activation, head_dim, dtype=dtype
+            )
 
+        if not isinstance(kernel, MLPKernel):
+            raise ValueError(f"{type(kernel).__name__} has no finite-width features.")
         if self.head_dim is not None:
             raise ValueError(f"head_dim is for attention kernels; {kernel!r} has no heads.")
         inputs = np.column_stack([sequences.tokens.reshape(n, length * d), np.ones(n)])
-        return MLPLayer(width, seed, inputs, 1 / (length + 1))
+        return MLPLayer(width, seed, inputs, 1 / (length + 1), dtype=dtype)
 
     def _feature_count(self, x: Layer) -> int:
         return x.width * x.features_per_head
@@ -129,6 +136,8 @@ class FiniteKernel(Kernel):
     def _block(self, x: Layer, y: Layer) -> FloatArray:
         block = np.empty((len(x), len(y)))
         add_up_panels(x, None if y is x else y, block, n_threads=1)
+        with np.errstate(over="ignore"):
+            refuse_overflow(block.astype(x.dtype, copy=False))
         return block
 
     def _diagonal(self, x: Layer) -> FloatArray:
@@ -155,3 +164,8 @@ class FiniteKernel(Kernel):
         with progress_bar(x.width * out.size, progress) as advance:
             add_up_panels(x, y, out, thread_count(n_jobs), advance)
         return out
+
+
+def exact_kernel(kernel: object) -> object:
+    """The kernel that a finite one samples. Anything else is returned as it is."""
+    return kernel.kernel if isinstance(kernel, FiniteKernel) else kernel

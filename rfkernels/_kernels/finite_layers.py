@@ -6,7 +6,7 @@ Nothing here knows the formula of an exact kernel, so each can be checked agains
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,8 @@ from rfkernels._loops.products import padded_zeros
 from rfkernels._sequences import Selection, select_rows
 from rfkernels._threads import checkpoint
 
+ACTIVATIONS = ("relu", "exp")  # Those that `attend` computes.
+
 # From this many sequences on a side, a matrix product runs at full speed.
 _TILE_SIDE = 512
 _MULTIPLY_ADDS_BETWEEN_CHECKPOINTS = 2**31
@@ -30,6 +32,7 @@ class Layer(ABC):
 
     width: int
     seed: int
+    dtype: np.dtype[Any] = field(kw_only=True)  # The Gram matrix's. Features are float64.
 
     @property
     def loads(self) -> FloatArray:

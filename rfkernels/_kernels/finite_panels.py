@@ -107,7 +107,7 @@ def add_up_panels(
 
     def finish(tile: Tile) -> None:
         values = out[tile]
-        _refuse_overflow(values)
+        refuse_overflow(values)
         if y is None and tile.rows == tile.columns:
             values[:] = np.where(np.tri(len(values), dtype=bool), values.T, values)
         elif y is None:
@@ -129,11 +129,11 @@ def squared_norms(x: Layer) -> FloatArray:
     for panel in panels([x], n_threads=1):
         with np.errstate(over="ignore"):
             norms += np.einsum("ij,ij->i", panel, panel)
-    _refuse_overflow(norms)
+    refuse_overflow(norms)
     return norms
 
 
-def _refuse_overflow(values: NDArray[Any]) -> None:
+def refuse_overflow(values: NDArray[Any]) -> None:
     if not np.isfinite(values).all():
         raise _overflow(values.dtype)
 

@@ -59,6 +59,8 @@ def family_of(
         return "mlp"
     if not isinstance(kernel, AttentionBase):
         raise refusal("infinite width")
+    if kernel._activation not in ("relu", "exp"):
+        raise refusal("a ReLU or exp activation")
     settings = kernel._settings(d)
     for name, required in (("weight_variance", 0.25), ("offset", 1.0), ("query", "first")):
         if getattr(settings, name) != required:

@@ -20,7 +20,7 @@ from rfkernels._loops.hermite import (
 )
 from rfkernels._loops.products import Array
 
-_MOST_TERMS = 1_000_000
+_MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
 
 
 class Series(NamedTuple):
@@ -87,7 +87,7 @@ class BiasedAttentionKernel(AttentionBase):
         X, Y : sequences
             As for calling the kernel.
         terms : int
-            Keep the powers 0 to ``terms - 1`` of the correlation. At most a million.
+            Keep the powers 0 to ``terms - 1`` of the correlation. At most 50,000.
 
         Returns
         -------

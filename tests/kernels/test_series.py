@@ -54,7 +54,7 @@ def test_the_bound_is_attained_on_the_diagonal_where_convergence_is_slow():
         assert (kernel(X) - gram).item() == pytest.approx(bound.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("terms", [0, -1, 2.5, None, 10**7])
+@pytest.mark.parametrize("terms", [0, -1, 2.5, None, 50_001])
 def test_bad_terms(terms):
     with pytest.raises(ValueError, match="terms"):
         rk.BiasedAttentionKernel().series(np.ones((1, 2, 1)), terms=terms)

@@ -233,7 +233,7 @@ def _map(
 
 def _diagonal(chunk: _Batch) -> FloatArray:
     with single_threaded_blas():
-        return chunk.kernel._diagonal(chunk.prepared)
+        return chunk.kernel._tiled_diagonal(chunk.prepared, n_jobs=1)
 
 
 def _store(rows: _Batch, columns: _Batch | None) -> FloatArray:

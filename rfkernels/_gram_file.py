@@ -43,7 +43,6 @@ if TYPE_CHECKING:
 
 Matrix = np.memmap[Any, np.dtype[Any]]
 
-_FINGERPRINT_BYTES = hashlib.sha256().digest_size
 _CHECKSUM = np.dtype("<u8")
 
 

@@ -22,6 +22,17 @@ from rfkernels._sequences import Sequences
 from rfkernels._solvers.problem import Problem
 
 
+@contextmanager
+def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
+    """Undo a fit that fails or is interrupted, so that an earlier one stays usable."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
+
+
 class KernelEstimator(BaseEstimator):
     """An estimator whose `kernel` argument decides what input it takes."""
 
@@ -42,16 +53,6 @@ class KernelEstimator(BaseEstimator):
         tags.input_tags.two_d_array = inputs.takes_tables(self.kernel)
         tags.input_tags.three_d_array = not tags.input_tags.pairwise
         return tags
-
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """Undo a fit that fails or is interrupted, so that an earlier one stays usable."""
-        before = dict(vars(self))
-        try:
-            yield
-        except BaseException:
-            self.__dict__ = before
-            raise
 
     def _require_fitted(self) -> None:
         if "kernel_" not in vars(self):
@@ -112,7 +113,7 @@ class RidgeBase(KernelEstimator, ABC):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        with self._all_or_nothing():
+        with all_or_nothing(self):
             data, n = self._read_training(X)
             weights = inputs.read_weights(sample_weight, n)
             targets = self._encode(y, weights)

@@ -12,6 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._checks import FloatArray, check_choice, check_integer, check_real
+from rfkernels._estimators.base import all_or_nothing
+from rfkernels._estimators.diagnostics import sample_of, warn_if_degenerate
 from rfkernels._estimators.inputs import read_sequences, read_targets, takes_tables
 from rfkernels._estimators.reference import Reference, feature_blocks
 from rfkernels._kernels.finite import FiniteKernel
@@ -109,28 +111,32 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         tol = check_real(self.tol, "tol", minimum=0, exclusive=True)
         max_iter = check_integer(self.max_iter, "max_iter", minimum=1)
 
-        finite = copy.deepcopy(self.finite)
-        sequences = read_sequences(self, finite, X, reset=True)
-        if y is None:
-            raise ValueError(
-                "ConstrainedRegressor requires y to be passed, but the target y is None."
+        with all_or_nothing(self):
+            finite = copy.deepcopy(self.finite)
+            sequences = read_sequences(self, finite, X, reset=True)
+            if y is None:
+                raise ValueError(
+                    "ConstrainedRegressor requires y to be passed, but the target y is None."
+                )
+            n = len(sequences)
+            labels = column_or_1d(read_targets(y, n), warn=True)
+            prepared = finite._prepare(sequences)
+            count = finite._feature_count(prepared)
+            require_memory(
+                8 * (3 * n * count + 5 * min(n, count) ** 2),  # With the decomposition's workspace.
+                f"Fitting {count:,} features to {n:,} sequences",
+                "Use a smaller width, or KernelRidge, which streams the features.",
             )
-        n = len(sequences)
-        labels = column_or_1d(read_targets(y, n), warn=True)
-        prepared = finite._prepare(sequences)
-        count = finite._feature_count(prepared)
-        require_memory(
-            8 * (3 * n * count + 5 * min(n, count) ** 2),  # With the decomposition's workspace.
-            f"Fitting {count:,} features to {n:,} sequences",
-            "Use a smaller width, or KernelRidge, which streams the features.",
-        )
-        heads = finite._features(prepared, thread_count(None)).reshape(n, finite.width, -1)
-        heads *= math.sqrt(finite.width)
-        balls = Balls(total=k1, radius=math.sqrt(k2 / finite.width))
-        solution = solve_constrained(heads, labels, balls, loss, tol=tol, max_iter=max_iter)
+            heads = finite._features(prepared, thread_count(None)).reshape(n, finite.width, -1)
+            sample = heads.reshape(n, -1)[sample_of(np.arange(n))]
+            sample /= np.abs(sample).max() or 1.0  # Its squares could overflow.
+            warn_if_degenerate(sample @ sample.T, finite)
+            heads *= math.sqrt(finite.width)
+            balls = Balls(total=k1, radius=math.sqrt(k2 / finite.width))
+            solution = solve_constrained(heads, labels, balls, loss, tol=tol, max_iter=max_iter)
 
-        self.finite_, self._reference = finite, Reference(finite, sequences[[0]])
-        self.values_, self.loss_, self.duality_gap_, self.n_iter_, converged = solution
+            self.finite_, self._reference = finite, Reference(finite, sequences[[0]])
+            self.values_, self.loss_, self.duality_gap_, self.n_iter_, converged = solution
         if not converged:
             warnings.warn(
                 f"ConstrainedRegressor did not converge in {max_iter:,} iterations: its training "

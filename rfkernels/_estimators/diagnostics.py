@@ -7,7 +7,7 @@ import numpy as np
 from rfkernels._checks import FloatArray, IntArray
 from rfkernels._kernels.attention import AttentionBase
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.finite import FiniteKernel
+from rfkernels._kernels.finite import exact_kernel
 
 _SAMPLE_SIZE = 256
 _FEWEST_SAMPLES = 5
@@ -50,7 +50,7 @@ def warn_if_degenerate(matrix: FloatArray, kernel: Kernel | None) -> None:
 def _advice(kernel: Kernel | None, *, diagonal: bool) -> str:
     if kernel is None:
         return f"Use a {'wider' if diagonal else 'narrower'} kernel, or rescale its input."
-    exact = kernel.kernel if isinstance(kernel, FiniteKernel) else kernel
+    exact = exact_kernel(kernel)
     rescale = "centre and scale the tokens with rk.preprocessing.UnitTokens"
     if not isinstance(exact, AttentionBase):
         return f"To mend it, {rescale}."

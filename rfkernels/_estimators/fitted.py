@@ -11,10 +11,11 @@ from rfkernels._estimators.fitting import blas_threads, feature_stream, require_
 from rfkernels._estimators.reference import Reference, feature_blocks
 from rfkernels._kernels.finite import FiniteKernel
 from rfkernels._sequences import Sequences
+from rfkernels._solvers.arrays import row_parts
 from rfkernels._solvers.direct import Decomposition
 from rfkernels._solvers.normal import NormalEquations
 from rfkernels._solvers.primal import normal_equations
-from rfkernels._solvers.problem import Problem, Solution, row_parts
+from rfkernels._solvers.problem import Problem, Solution
 
 
 @dataclass(eq=False)
@@ -38,6 +39,10 @@ class Fitted:
 
     def values(self, new: Sequences | NDArray[Any], n_jobs: int | None) -> FloatArray:
         """The predictions, (m, t), for sequences or for rows of a precomputed matrix."""
+        with blas_threads(n_jobs):
+            return self._values(new, n_jobs)
+
+    def _values(self, new: Sequences | NDArray[Any], n_jobs: int | None) -> FloatArray:
         solution = self.solution
         values = np.empty((len(new), len(solution.intercept)))
         if not isinstance(new, Sequences):
@@ -59,17 +64,18 @@ class Fitted:
         assert solution.amplitude is not None
         prepared = reference.prepare(new)
         values, variance = np.empty((2, len(new), len(solution.intercept)))
-        if isinstance(reference.kernel, FiniteKernel) and self.solver == "primal":
-            equations = self._normal_equations(reference, n_jobs)
-            for part, features in feature_blocks(reference.kernel, prepared, n_jobs):
-                values[part] = features @ np.asarray(solution.feature_coef)
-                variance[part] = equations.variance(features, solution.alpha)
-        else:
-            inverse = self._decomposition(reference, n_jobs)
-            for part, cross in reference.blocks(prepared, n_jobs):
-                values[part] = cross.T @ solution.coef
-                diagonal = reference.kernel._diagonal(prepared[part])
-                variance[part] = inverse.variance(cross, diagonal, solution.alpha)
+        with blas_threads(n_jobs):
+            if isinstance(reference.kernel, FiniteKernel) and self.solver == "primal":
+                equations = self._normal_equations(reference, n_jobs)
+                for part, features in feature_blocks(reference.kernel, prepared, n_jobs):
+                    values[part] = features @ np.asarray(solution.feature_coef)
+                    variance[part] = equations.variance(features, solution.alpha)
+            else:
+                inverse = self._decomposition(reference, n_jobs)
+                for part, cross in reference.blocks(prepared, n_jobs):
+                    values[part] = cross.T @ solution.coef
+                    diagonal = reference.kernel._tiled_diagonal(prepared[part], n_jobs)
+                    variance[part] = inverse.variance(cross, diagonal, solution.alpha)
         std = np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
         return values + solution.intercept, std
 
@@ -78,8 +84,7 @@ class Fitted:
             require_direct(self.solver, len(reference.sequences))
             matrix = reference.kernel._gram(reference.prepared, n_jobs=n_jobs, progress="auto")
             weights = self.weights[self.solution.support]
-            with blas_threads(n_jobs):
-                self._dual = Decomposition(matrix, weights, self.fit_intercept, self.solution.alpha)
+            self._dual = Decomposition(matrix, weights, self.fit_intercept, self.solution.alpha)
         return self._dual
 
     def _normal_equations(self, reference: Reference, n_jobs: int | None) -> NormalEquations:
@@ -88,6 +93,5 @@ class Fitted:
             require_direct(self.solver, p)
             weights = self.weights[self.solution.support]
             problem = Problem(np.empty((len(weights), 0)), weights, self.fit_intercept)
-            with blas_threads(n_jobs):
-                self._primal = normal_equations(stream, p, problem)
+            self._primal = normal_equations(stream, p, problem)
         return self._primal

@@ -13,11 +13,11 @@ from sklearn.utils.validation import column_or_1d, validate_data
 
 from rfkernels._checks import FloatArray, first_non_finite, numeric_array, real_array, spell
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.finite import FiniteKernel
+from rfkernels._kernels.finite import exact_kernel
 from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._kernels.relu import AttentionKernel
 from rfkernels._sequences import Sequences
-from rfkernels._solvers.problem import row_parts
+from rfkernels._solvers.arrays import row_parts
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
 _ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
@@ -39,7 +39,7 @@ def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") ->
 
 def takes_tables(kernel: object) -> bool:
     """Whether a 2-D array is valid input, as it is for scikit-learn's own estimators."""
-    exact = kernel.kernel if isinstance(kernel, FiniteKernel) else kernel
+    exact = exact_kernel(kernel)
     return isinstance(exact, MLPKernel) or is_precomputed(kernel)
 
 

@@ -15,9 +15,9 @@ from rfkernels._files import PathLike
 from rfkernels._gram_file import fingerprint_of, write_gram
 from rfkernels._memory import require_memory
 from rfkernels._progress import progress_bar
+from rfkernels._solvers.arrays import row_parts
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.operator import Summary
-from rfkernels._solvers.problem import row_parts
 
 _BLOCK_ENTRIES = 2**24
 _SECONDS_BETWEEN_TRIES = 0.2
@@ -36,7 +36,7 @@ class KernelOperator:
         return len(self.prepared)
 
     def diagonal(self) -> FloatArray:
-        return self.kernel._diagonal(self.prepared)
+        return self.kernel._tiled_diagonal(self.prepared, self.n_jobs)
 
     def block(self, rows: IntArray, columns: IntArray) -> FloatArray:
         x = self.prepared if len(rows) == len(self) else self.prepared[rows]

@@ -11,7 +11,7 @@ from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.finite import FiniteKernel
 from rfkernels._progress import progress_bar
 from rfkernels._sequences import Sequences
-from rfkernels._solvers.problem import row_parts
+from rfkernels._solvers.arrays import row_parts
 from rfkernels._threads import thread_count
 
 _BLOCK_ENTRIES = 2**22

@@ -31,7 +31,9 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         The intercept is not penalised.
     solver : "auto", "direct", "cg" or "nystrom"
         "direct" and "cg" (conjugate gradients) are exact. "auto" is "direct" up to 20,000 samples
-        if memory allows and neither `cache_dir` nor `client` is set, and "cg" otherwise.
+        if memory allows and neither `cache_dir` nor `client` is set, and "cg" otherwise. A finite
+        kernel with fewer features than samples counts its features, and `cache_dir` does not
+        turn it to "cg".
     rank : int, optional
         The landmarks of "nystrom" (default 1,000), or the rank of the preconditioner of "cg"
         (default n / 8, kept between 100 and 2,000).

@@ -20,7 +20,7 @@ from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.ridge import KernelRidge, KernelRidgeClassifier
 from rfkernels._files import PathLike
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.finite import FiniteKernel
+from rfkernels._kernels.finite import FiniteKernel, exact_kernel
 from rfkernels._memory import require_memory
 from rfkernels._sequences import from_packed
 from rfkernels._solvers.problem import Solution
@@ -189,7 +189,7 @@ def _reference(kernel: object, arrays: Arrays, count: int) -> Reference | None:
     lengths = _take(arrays, "lengths", "i", (count,))
     if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
         raise ValueError("its lengths do not add up to its tokens")
-    if hasattr(kernel.kernel if isinstance(kernel, FiniteKernel) else kernel, "bias"):
+    if hasattr(exact_kernel(kernel), "bias"):
         require_memory(3 * 8 * (tokens.shape[1] + 1) ** 2, "The model's bias", "Free some memory.")
     sequences = kernel._read(from_packed(tokens, lengths, "its tokens"), "its tokens")
     return Reference(kernel, sequences, kernel._prepare(sequences, name="its tokens"))

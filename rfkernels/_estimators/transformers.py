@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from rfkernels._checks import FloatArray, check_integer
-from rfkernels._estimators.base import KernelEstimator
+from rfkernels._estimators.base import KernelEstimator, all_or_nothing
 from rfkernels._estimators.diagnostics import sample_of, warn_if_degenerate
 from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import own_kernel, read_random_state, read_sequences
@@ -69,13 +69,34 @@ class GramTransformer(_ReferenceTransformer):
         self.n_jobs = n_jobs
 
     def fit(self, X: object, y: object = None) -> Self:
-        """Keep the n training sequences `X`. `y` is ignored."""
-        with self._all_or_nothing():
-            self._reference = self._read_training(X)
+        """Keep the training sequences.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
+        with all_or_nothing(self):
+            self._reference = data = self._read_training(X)
+            sample = data.prepared[sample_of(np.arange(len(data.sequences)))]
+            warn_if_degenerate(data.kernel._gram(sample, n_jobs=self.n_jobs), data.kernel)
         return self
 
     def transform(self, X: object) -> FloatArray:
-        """Return the kernel between the m sequences `X` and the training set, of shape (m, n)."""
+        """Compute the kernel between new sequences and the n of the training set.
+
+        Parameters
+        ----------
+        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+        Returns
+        -------
+        ndarray of shape (m, n)
+        """
         sequences = self._read_new(X)
         new = self._reference.prepare(sequences)
         return self.kernel_._gram(
@@ -83,11 +104,22 @@ class GramTransformer(_ReferenceTransformer):
         )
 
     def fit_transform(self, X: object, y: object = None) -> FloatArray:
-        """Fit, and return the training Gram matrix, of shape (n, n), from one triangle."""
-        prepared = self.fit(X)._reference.prepared
-        matrix = self.kernel_._gram(prepared, n_jobs=self.n_jobs, progress="auto")
-        sample = sample_of(np.arange(len(matrix)))
-        warn_if_degenerate(matrix[np.ix_(sample, sample)], self.kernel_)
+        """Fit, and compute the training Gram matrix from one triangle.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+
+        Returns
+        -------
+        ndarray of shape (n, n)
+        """
+        with all_or_nothing(self):
+            self._reference = data = self._read_training(X)
+            matrix = data.kernel._gram(data.prepared, n_jobs=self.n_jobs, progress="auto")
+            sample = sample_of(np.arange(len(matrix)))
+            warn_if_degenerate(matrix[np.ix_(sample, sample)], data.kernel)
         return matrix
 
 
@@ -141,32 +173,63 @@ class NystromFeatures(_ReferenceTransformer):
         self.n_jobs = n_jobs
 
     def fit(self, X: object, y: object = None) -> Self:
-        """Pick landmarks among the sequences `X`. `y` is ignored."""
+        """Pick landmarks among the training sequences.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
         self._fit(X)
         return self
 
     def transform(self, X: object) -> FloatArray:
-        """Return the features of the m sequences `X`, of shape (m, features)."""
+        """Compute the features of new sequences.
+
+        Parameters
+        ----------
+        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+        Returns
+        -------
+        ndarray of shape (m, features)
+        """
         sequences = self._read_new(X)
         new, features = self._reference.prepare(sequences), self._empty(len(sequences))
-        for part, block in self._reference.blocks(new, self.n_jobs):
-            features[part] = whiten(block.T, self._triangle)
+        with blas_threads(self.n_jobs):
+            for part, block in self._reference.blocks(new, self.n_jobs):
+                features[part] = whiten(block.T, self._triangle)
         return features
 
     def fit_transform(self, X: object, y: object = None) -> FloatArray:
-        """Fit and transform, without evaluating the landmarks' columns twice."""
+        """Fit and transform, without evaluating the landmarks' columns twice.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+
+        Returns
+        -------
+        ndarray of shape (n, features)
+        """
         data, low_rank = self._fit(X)
         features = self._empty(len(data.sequences))
         features[low_rank.rows] = low_rank.factor
         rest = np.setdiff1d(np.arange(len(features)), low_rank.rows, assume_unique=True)
-        for part, block in self._reference.blocks(data.prepared[rest], self.n_jobs):
-            features[rest[part]] = whiten(block.T, self._triangle)
+        with blas_threads(self.n_jobs):
+            for part, block in self._reference.blocks(data.prepared[rest], self.n_jobs):
+                features[rest[part]] = whiten(block.T, self._triangle)
         return features
 
     def _fit(self, X: object) -> tuple[Reference, LowRank]:
         rank = DEFAULT_RANK if self.rank is None else check_integer(self.rank, "rank", minimum=1)
         rng = read_random_state(self.random_state)
-        with self._all_or_nothing(), blas_threads(self.n_jobs):
+        with all_or_nothing(self), blas_threads(self.n_jobs):
             data = self._read_training(X)
             operator, n = KernelOperator(data, self.n_jobs), len(data.sequences)
             sample = sample_of(np.arange(n))

@@ -94,14 +94,7 @@ class Kernel(ABC):
         >>> rk.AttentionKernel().diag(X).round(10).tolist()
         [1.0, 1.0]
         """
-        x = self._prepare(self._read(X))
-        diagonal = np.empty(len(x))
-
-        def fill(part: slice) -> None:
-            diagonal[part] = self._diagonal(x[part])
-
-        run_tasks(fill, cut(x.loads, capacity=1.0, longest=len(x)), thread_count(None))
-        return diagonal
+        return self._tiled_diagonal(self._prepare(self._read(X)), n_jobs=None)
 
     def finite(self, width: int, *, seed: int = 0) -> FiniteKernel:
         """Sample the random features whose limit this kernel is.
@@ -198,6 +191,16 @@ class Kernel(ABC):
             diagonal[part] = self._block(few, few).diagonal()
         return diagonal
 
+    def _tiled_diagonal(self, x: Any, n_jobs: int | None) -> FloatArray:
+        """The diagonal of a batch of any size. `_diagonal` takes one side of a tile at most."""
+        diagonal = np.empty(len(x))
+
+        def fill(part: slice) -> None:
+            diagonal[part] = self._diagonal(x[part])
+
+        run_tasks(fill, cut(x.loads, capacity=1.0, longest=len(x)), thread_count(n_jobs))
+        return diagonal
+
     def _gram(
         self,
         x: Any,
@@ -221,7 +224,8 @@ def result_array(out: object, shape: tuple[int, int], dtype: np.dtype[Any]) -> N
         require_memory(
             shape[0] * shape[1] * dtype.itemsize,
             f"A {shape[0]:,} x {shape[1]:,} Gram matrix",
-            'Write it to disk with out="gram.npy".',
+            'Pass fewer sequences, or call the kernel itself: kernel(X, out="gram.npy") writes to '
+            "disk.",
         )
         return np.empty(shape, dtype)
     if not isinstance(out, np.ndarray):

@@ -8,16 +8,11 @@ from numpy.random import RandomState
 from sklearn.exceptions import ConvergenceWarning
 
 from rfkernels._checks import FloatArray
+from rfkernels._solvers.arrays import column_dots
 from rfkernels._solvers.normal import NormalEquations, moments
 from rfkernels._solvers.operator import StoredOperator
 from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky
-from rfkernels._solvers.problem import (
-    Problem,
-    Solution,
-    column_dots,
-    rounding_level,
-    warn_singular,
-)
+from rfkernels._solvers.problem import Problem, Solution, rounding_level, warn_singular
 
 _DEFAULT_MAX_ITER = 1000
 _LARGEST_DEFAULT_RANK = 2000

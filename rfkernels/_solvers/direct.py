@@ -4,13 +4,11 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from rfkernels._checks import FloatArray
+from rfkernels._solvers.arrays import column_dots, eigh, pseudo_inverse
 from rfkernels._solvers.problem import (
     Problem,
     Solution,
-    column_dots,
-    eigh,
     gaussian_log_likelihood,
-    pseudo_inverse,
     rounding_level,
     warn_singular,
 )

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._checks import FloatArray, IntArray
+from rfkernels._solvers.arrays import row_parts
 from rfkernels._solvers.operator import Summary
-from rfkernels._solvers.problem import row_parts
 
 
 class MatrixOperator:

@@ -3,13 +3,8 @@
 import numpy as np
 
 from rfkernels._checks import FloatArray
-from rfkernels._solvers.problem import (
-    column_dots,
-    eigh,
-    pseudo_inverse,
-    rounding_level,
-    row_parts,
-)
+from rfkernels._solvers.arrays import column_dots, eigh, pseudo_inverse, row_parts
+from rfkernels._solvers.problem import rounding_level
 
 _ENTRIES = 2**24  # Of a block: enough rows that adding up its p × p result costs little.
 

@@ -8,16 +8,11 @@ from scipy import linalg
 
 from rfkernels._checks import FloatArray
 from rfkernels._memory import require_memory
+from rfkernels._solvers.arrays import column_dots, row_parts
 from rfkernels._solvers.normal import NormalEquations, mean_squared_error, moments
 from rfkernels._solvers.operator import Entries, Operator
 from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky, whiten
-from rfkernels._solvers.problem import (
-    Problem,
-    Solution,
-    column_dots,
-    row_parts,
-    warn_singular,
-)
+from rfkernels._solvers.problem import Problem, Solution, warn_singular
 
 DEFAULT_RANK = 1000
 

@@ -5,14 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rfkernels._checks import FloatArray
+from rfkernels._solvers.arrays import column_dots
 from rfkernels._solvers.normal import NormalEquations, moments
-from rfkernels._solvers.problem import (
-    Problem,
-    Solution,
-    column_dots,
-    gaussian_log_likelihood,
-    warn_singular,
-)
+from rfkernels._solvers.problem import Problem, Solution, gaussian_log_likelihood, warn_singular
 
 # Each call is one pass over the samples: consecutive rows, and their features.
 FeatureStream = Callable[[], Iterator[tuple[slice, FloatArray]]]

@@ -17,7 +17,6 @@ from rfkernels._checks import FloatArray, IntArray
 _GRID = np.logspace(-9, 3, 25)
 _ROUNDING = 64 * float(np.finfo(np.float64).eps)
 _MOST_HELD_OUT = 10_000
-_BLOCK_ENTRIES = 2**22
 
 
 @dataclass(frozen=True)
@@ -72,20 +71,6 @@ def rounding_level(trace: float) -> float:
     return _ROUNDING * (trace or 1.0)
 
 
-def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
-    """Increasing eigenvalues and their vectors, from the lower triangle. Overwrites `matrix`."""
-    if len(matrix) < 2:  # Older SciPy fails on these.
-        return matrix.diagonal().copy(), np.eye(len(matrix))
-    values, vectors = linalg.eigh(matrix, overwrite_a=True, check_finite=False, driver="evd")
-    return values, vectors
-
-
-def pseudo_inverse(eigenvalues: FloatArray, cutoff: float) -> FloatArray:
-    inverse = np.zeros_like(eigenvalues)
-    np.divide(1.0, eigenvalues, out=inverse, where=np.abs(eigenvalues) > cutoff)
-    return inverse
-
-
 def warn_singular(answer: str = "the least-squares solution") -> None:
     warnings.warn(
         f"The Gram matrix is singular to rounding at this alpha, so the fit is {answer}. "
@@ -99,14 +84,3 @@ def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) 
     """The log density of y, summed over targets, at the amplitude that maximises it."""
     with np.errstate(divide="ignore"):  # A constant target has amplitude 0 and density inf.
         return float(-0.5 * np.sum(n * (1 + np.log(2 * np.pi * amplitude)) + log_det))
-
-
-def row_parts(n_rows: int, n_columns: int, entries: int | None = None) -> list[slice]:
-    """Cut the rows of a matrix into parts of bounded size."""
-    step = max((entries or _BLOCK_ENTRIES) // max(n_columns, 1), 1)
-    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
-
-
-def column_dots(a: FloatArray, b: FloatArray) -> FloatArray:
-    dots: FloatArray = np.einsum("ij,ij->j", a, b)
-    return dots

@@ -4,7 +4,7 @@ import numpy as np
 
 import rfkernels as rk
 from rfkernels._estimators import operators, reference
-from rfkernels._solvers import normal, nystrom, problem
+from rfkernels._solvers import arrays, normal, nystrom
 
 
 def sample(n, n_targets=None, *, seed=0, noise=0.1):
@@ -27,7 +27,7 @@ def use_small_blocks(monkeypatch):
     monkeypatch.setattr(normal, "_ENTRIES", 500)
     monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 700)
     monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
-    for module in (problem, operators, reference):
+    for module in (arrays, operators, reference):
         monkeypatch.setattr(module, "_BLOCK_ENTRIES", 1000)
 
 

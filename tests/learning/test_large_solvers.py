@@ -13,7 +13,7 @@ from sklearn.linear_model import Ridge
 import rfkernels as rk
 from rfkernels import _memory
 from rfkernels._estimators import operators
-from rfkernels._solvers import cg, problem
+from rfkernels._solvers import arrays, cg, problem
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.pivoted import pivoted_cholesky
 from rfkernels.preprocessing import NystromFeatures
@@ -242,7 +242,7 @@ def test_a_precomputed_memory_map_is_solved_where_it_is(tmp_path, small_blocks):
     K = KERNEL(X, dtype=np.float32, out=tmp_path / "gram.npy")
     model = rk.KernelRidge("precomputed", alpha=1.0, solver="cg", rank=30, tol=1e-6)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(problem, "_BLOCK_ENTRIES", 2**16)
+        patch.setattr(arrays, "_BLOCK_ENTRIES", 2**16)
         tracemalloc.start()
         predictions = model.fit(K, y).predict(K)
         peak = tracemalloc.get_traced_memory()[1]

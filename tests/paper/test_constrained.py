@@ -148,7 +148,8 @@ def test_repeated_sequences_get_their_median(data):
 
 def test_zero_labels_or_features_give_zero_values(data):
     X, y = data
-    silent = make(finite=rk.AttentionKernel(offset=0).finite(WIDTH)).fit(0 * X, y)
+    with pytest.warns(UserWarning, match="nearly constant"):
+        silent = make(finite=rk.AttentionKernel(offset=0).finite(WIDTH)).fit(0 * X, y)
     assert silent.loss_ == pytest.approx(np.abs(y).mean())
     for model in (silent, make().fit(X, 0 * y)):
         assert not model.values_.any()
@@ -212,6 +213,7 @@ def test_bad_parameters_are_named_on_use(data, name, value):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.filterwarnings("ignore:The Gram matrix is nearly constant")
 def test_passes_scikit_learns_checks():
     check_estimator(make(finite=rk.MLPKernel().finite(60), k1=1e2, k2=1e4, tol=1e-2))
 

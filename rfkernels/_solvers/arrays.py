@@ -1,0 +1,33 @@
+"""Small operations on arrays, which the solvers and estimators share."""
+
+import numpy as np
+from scipy import linalg
+
+from rfkernels._checks import FloatArray
+
+_BLOCK_ENTRIES = 2**22
+
+
+def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Increasing eigenvalues and their vectors, from the lower triangle. Overwrites `matrix`."""
+    if len(matrix) < 2:  # Older SciPy fails on these.
+        return matrix.diagonal().copy(), np.eye(len(matrix))
+    values, vectors = linalg.eigh(matrix, overwrite_a=True, check_finite=False, driver="evd")
+    return values, vectors
+
+
+def pseudo_inverse(eigenvalues: FloatArray, cutoff: float) -> FloatArray:
+    inverse = np.zeros_like(eigenvalues)
+    np.divide(1.0, eigenvalues, out=inverse, where=np.abs(eigenvalues) > cutoff)
+    return inverse
+
+
+def row_parts(n_rows: int, n_columns: int, entries: int | None = None) -> list[slice]:
+    """Cut the rows of a matrix into parts of bounded size."""
+    step = max((entries or _BLOCK_ENTRIES) // max(n_columns, 1), 1)
+    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+
+
+def column_dots(a: FloatArray, b: FloatArray) -> FloatArray:
+    dots: FloatArray = np.einsum("ij,ij->j", a, b)
+    return dots

@@ -88,7 +88,7 @@ class OneQuery:
     @property
     def loads(self) -> FloatArray:
         # Short sequences count as longer ones, so that a tile's entries stay in cache.
-        return np.maximum(self.pairs.bounds[1:] - self.pairs.bounds[:-1], 8) / _PANEL_PAIRS
+        return np.maximum(np.diff(self.pairs.bounds), 8) / _PANEL_PAIRS
 
     @property
     def shape(self) -> tuple[int, int]:

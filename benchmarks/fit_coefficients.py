@@ -49,18 +49,17 @@ def fit(function, interval, count, weight=lambda x: 1):
 
 
 def print_polynomials(name, function, interval, counts, **options):
-    for bits, count in zip((64, 32), counts, strict=True):
+    for bits, count in counts.items():
         coefficients, error = fit(function, interval, count, **options)
         comment = f"{function.__name__} on {interval}, to {error:.0e}."
         print_table(f"{name}_{bits}", comment, coefficients, bits)
 
 
-def print_central(reaches):
-    """Ever longer fits of 4 kappa(rho) - rho in rho^2, each good up to its own |rho|."""
-    print("\n# 4 even_kappa, as (reach, coefficients): each is for |rho| up to its reach.")
-    print("CENTRAL_KAPPA = (")
+def print_ladder(name, function, reaches, variable=lambda reach: reach, **options):
+    """Ever longer float64 fits, each good from 0 up to its own reach."""
+    print(f"\n# {function.__name__}, as (reach, coefficients).\n{name} = (")
     for count, reach in reaches.items():
-        coefficients, error = fit(lambda w: 4 * even_kappa(w), [0, reach**2], count)
+        coefficients, error = fit(function, [0, variable(reach)], count, **options)
         print(f"    ({reach}, np.array([  # To {error:.0e}.")
         print_numbers(coefficients, indent=8)
         print("    ])),")
@@ -84,6 +83,14 @@ def print_powers():
     print_table("EVEN_KAPPA", comment, coefficients)
 
 
+def four_even_kappa(w):
+    return 4 * even_kappa(w)
+
+
+def three_halves(e):
+    return e**1.5
+
+
 def power_of_two(x):
     return mp.mpf(2) ** x
 
@@ -91,8 +98,12 @@ def power_of_two(x):
 if __name__ == "__main__":
     print('"""Written by benchmarks/fit_coefficients.py. Polynomials start at the top degree."""')
     print("\nimport numpy as np\n\n# fmt: off")
-    print_polynomials("KAPPA", kappa_excess, [0, 1], counts=(12, 4), weight=lambda e: e**1.5)
-    print_polynomials("EXP2", power_of_two, [-0.5, 0.5], counts=(10, 6))
-    print_polynomials("MOMENT", first_moment, [-0.4, 1], counts=(16, 10))
-    print_central({6: 0.26, 8: 0.44, 10: 0.58, 12: 0.69, 14: 0.77})
+    print_polynomials("KAPPA", kappa_excess, [0, 1], counts={32: 4}, weight=three_halves)
+    print_polynomials("EXP2", power_of_two, [-0.5, 0.5], counts={64: 10, 32: 6})
+    print_polynomials("MOMENT", first_moment, [-0.4, 1], counts={64: 16, 32: 10})
+    print_ladder(
+        "OUTER_KAPPA", kappa_excess, {6: 0.23, 8: 0.5, 10: 0.77, 12: 1.0}, weight=three_halves
+    )
+    reaches = {6: 0.26, 8: 0.44, 10: 0.58, 12: 0.69, 14: 0.77}
+    print_ladder("CENTRAL_KAPPA", four_even_kappa, reaches, variable=lambda rho: rho**2)
     print_powers()

@@ -140,8 +140,8 @@ class Bench:
         loops = {
             "d = 384, dot products alone": (RELU, wide, 385, 0.7),
             "ReLU loop, uniform": (RELU, uniform, 17 + 14, None),
-            "ReLU loop, clustered": (RELU, clustered, 17 + 17, None),
-            "Exp loop": (EXP, uniform, 17 + 15, None),
+            "ReLU loop, clustered": (RELU, clustered, 17 + 13, None),
+            "Exp loop": (EXP, uniform, 17 + 14, None),
             "Biased loop, uniform": (BIASED, [X[:512] for X in uniform], 17 + 3 + 2 * 28, None),
             "Biased loop, clustered": (BIASED, clustered, 17 + 57 + 6 * 13, None),
         }

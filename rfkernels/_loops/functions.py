@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from rfkernels._loops.coefficients import EXP2_32, EXP2_64, KAPPA_32, KAPPA_64
+from rfkernels._loops.coefficients import EXP2_32, EXP2_64
 from rfkernels._loops.jit import inlined
 from rfkernels._loops.products import Array
 from rfkernels._loops.vectors import (
     Vector,
     absolute,
+    add_to_exponent,
     by_precision,
     filled,
     fma,
     maximum,
     opaque,
-    shift_into_exponent,
     sqrt,
 )
 
@@ -32,11 +32,14 @@ def polynomial(x: Vector, coefficients: Array) -> Vector:
 
 
 @inlined
-def four_kappa(rho: Vector) -> Vector:
-    """4 E[relu(Z) relu(Z')] for standard normals of correlation `rho`, which may round past 1."""
+def four_kappa(rho: Vector, coefficients: Array) -> Vector:
+    """4 E[relu(Z) relu(Z')] for standard normals of correlation `rho`, which may round past 1.
+
+    The coefficients must reach as far as 1 - |rho|.
+    """
     size = absolute(rho)
     gap = absolute(1.0 - size)
-    excess = polynomial(gap, by_precision(rho, KAPPA_64, KAPPA_32))
+    excess = polynomial(gap, coefficients)
     return fma(gap * sqrt(gap), excess, rho + size)
 
 
@@ -44,8 +47,8 @@ def four_kappa(rho: Vector) -> Vector:
 def exp2(x: Vector) -> Vector:
     """2**x for x below overflow. Results stop at 2**-500 (float32: 2**-60), clear of denormals."""
     x = maximum(x, by_precision(x, -500.0, -60.0))
-    # Adding this rounds x to an integer and leaves it, with the exponent's bias, in the low bits.
-    rounder = by_precision(x, 2.0**52 + 1023, 2.0**23 + 127)
+    # Adding this rounds x to an integer, and leaves that in the lowest bits.
+    rounder = by_precision(x, 1.5 * 2.0**52, 1.5 * 2.0**23)
     rounded = x + rounder
     fraction = x - (rounded - rounder)
-    return polynomial(fraction, by_precision(x, EXP2_64, EXP2_32)) * shift_into_exponent(rounded)
+    return add_to_exponent(polynomial(fraction, by_precision(x, EXP2_64, EXP2_32)), rounded)

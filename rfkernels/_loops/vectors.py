@@ -113,12 +113,11 @@ def _choose(relation: str) -> Callable[..., Any]:
     return lambda builder, a, b: builder.select(builder.fcmp_ordered(relation, a, b), a, b)
 
 
-def _shift_into_exponent(builder: Any, vector: Any) -> Any:
+def _add_to_exponent(builder: Any, vector: Any, source: Any) -> Any:
     integers = ir.VectorType(ir.IntType(_bits(vector)), vector.type.count)
     mantissa_bits = integers([52 if _bits(vector) == 64 else 23] * integers.count)
-    return builder.bitcast(
-        builder.shl(builder.bitcast(vector, integers), mantissa_bits), vector.type
-    )
+    shifted = builder.shl(builder.bitcast(source, integers), mantissa_bits)
+    return builder.bitcast(builder.add(builder.bitcast(vector, integers), shifted), vector.type)
 
 
 for _operator, _build in [
@@ -137,7 +136,7 @@ absolute = _lanewise(_llvm("fabs"))
 minimum = _lanewise(_choose("<"))
 maximum = _lanewise(_choose(">"))
 where = _lanewise(ir.IRBuilder.select)
-shift_into_exponent = _lanewise(_shift_into_exponent)  # The lowest bits become the exponent.
+add_to_exponent = _lanewise(_add_to_exponent)  # The first times 2 to the second's lowest bits.
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:

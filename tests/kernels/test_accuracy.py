@@ -89,3 +89,17 @@ def test_a_scale_that_underflows_alone_still_counts_in_a_product(query):
     x = np.array([[1.0, 2.0], [2.0, -1.0]])
     computed = kernel([x * 1e-110], [x * 1e40]).item()
     assert computed == pytest.approx(naive.entry(kernel, x, x) * 1e-210, rel=1e-12, abs=0)
+
+
+def test_tiny_tokens_keep_their_direction():
+    # The squares of these coordinates underflow.
+    kernel = rk.AttentionKernel(offset=0)
+    x = np.array([[1.0, 2.0], [2.0, -1.0]])
+    computed = kernel([x * [[1e-200], [1e50]]], [x]).item()
+    assert computed == pytest.approx(naive.entry(kernel, x, x) * 1e-100, rel=1e-12, abs=0)
+
+
+def test_exp_stays_finite_when_a_negative_bias_hides_huge_scores(rng):
+    X = np.repeat(rng.normal(size=(20, 1, 3)) * 1e3, 2, axis=1)
+    kernel = rk.ExpAttentionKernel(-1e8, offset=0)
+    assert not kernel(X, dtype=np.float32).any()

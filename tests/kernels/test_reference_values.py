@@ -135,3 +135,12 @@ def test_relu_with_the_shortest_polynomial_at_every_correlation(dtype):
     for s in np.linspace(-1, 1, 201) * (1 - 1e-9):
         Y = [[[s, np.sqrt(1 - s * s)], [t, np.sqrt(1 - t * t)]] for t in (-1, 0.5, 0.9, 1)]
         naive.assert_accurate(kernel(x, Y, dtype=dtype), naive.gram(kernel, x, Y), kernel, x, Y)
+
+
+def test_relu_with_the_shortest_polynomial_about_one_in_float64():
+    kernel = rk.AttentionKernel(offset=0)
+    x = [[[1.0, 0.0], [1.0, 0.0]]]
+    for t in np.linspace(0, 1, 101) + 1e-9 * np.linspace(1, -1, 101):
+        for sign in (1, -1):
+            Y = [[[sign, 0.0], *[[t, np.sqrt(1 - t * t)]] * 16]]  # A whole vector of one cosine.
+            naive.assert_accurate(kernel(x, Y), naive.gram(kernel, x, Y), kernel, x, Y)

@@ -1,7 +1,7 @@
 """Held-out accuracy of attention kernels and of simpler ones, on digits and on labelled text.
 
     python benchmarks/real_data.py
-    python benchmarks/real_data.py --trec TREC.train.all TREC.test.all --cache /tmp/embeddings
+    python benchmarks/real_data.py --trec TREC.train.all TREC.test.all --cache build/embeddings
 
 Every contender gets the same tokens and the same search, scored by leave-one-out on one tuning
 subsample: up to twelve kernel settings, then four other weights of the position code. The choice,

@@ -82,13 +82,13 @@ class _System:
             solution = self._project(solution)  # The residual is blind to any drift along √w.
             residual = wanted - self._apply(solution, alpha) if solution.any() else wanted
             relative = np.linalg.norm(residual, axis=0) / sizes
-            todo = (relative > tol) & (relative < previous / 2)
-            if n_iter == max_iter or not todo.any():
+            unsolved = (relative > tol) & (relative < previous / 2)
+            if n_iter == max_iter or not unsolved.any():
                 return _Result(self.scale * solution, relative, n_iter)
             step, used = self._descend(
-                residual[:, todo], alpha[todo], tol * sizes[todo], max_iter - n_iter
+                residual[:, unsolved], alpha[unsolved], tol * sizes[unsolved], max_iter - n_iter
             )
-            solution[:, todo] += step
+            solution[:, unsolved] += step
             previous, n_iter = relative, n_iter + used
 
     def _descend(

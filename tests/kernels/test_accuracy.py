@@ -100,6 +100,7 @@ def test_tiny_tokens_keep_their_direction():
 
 
 def test_exp_stays_finite_when_a_negative_bias_hides_huge_scores(rng):
-    X = np.repeat(rng.normal(size=(20, 1, 3)) * 1e3, 2, axis=1)
+    # The scores' variances are so large that rounding alone gives exponents of either sign.
+    X = rng.normal(2000, 1e-2, size=(300, 2, 1))
     kernel = rk.ExpAttentionKernel(-1e8, offset=0)
     assert not kernel(X, dtype=np.float32).any()

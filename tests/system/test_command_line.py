@@ -57,8 +57,9 @@ def gram(line):
     ],
 )
 def test_options_mean_what_they_mean_in_python(options, kernel, capsys):
-    np.testing.assert_array_equal(gram(f"x.npy {options}"), kernel(X))
-    np.testing.assert_array_equal(gram(f"x.npy y.npy {options}"), kernel(X, Y))
+    # To a file as well: in memory, a finite kernel's last bit depends on the number of threads.
+    np.testing.assert_array_equal(gram(f"x.npy {options}"), kernel(X, out="square.npy"))
+    np.testing.assert_array_equal(gram(f"x.npy y.npy {options}"), kernel(X, Y, out="cross.npy"))
     assert capsys.readouterr() == ("", "")
 
 

@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/demo-installed
 	$(BIN)/rfkernels demo
 
 test: $(VENV)/dev-installed
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 -m 'not slow'
+
+test-slow: $(VENV)/dev-installed
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 -m slow
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

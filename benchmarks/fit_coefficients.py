@@ -1,6 +1,6 @@
 """Fit the approximations that the compiled loops use, and print them as a Python module.
 
-python benchmarks/fit_coefficients.py > rfkernels/_loops/coefficients.py
+python benchmarks/fit_coefficients.py > rfkernels/_simd/coefficients.py
 """
 
 import mpmath as mp

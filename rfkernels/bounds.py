@@ -12,8 +12,8 @@ import itertools
 import math
 from decimal import Decimal
 
-from rfkernels._checks import check_integer, check_real
-from rfkernels._kernels.base import Kernel
+from rfkernels._base.checks import check_integer, check_real
+from rfkernels._kernels.base import Kernel, check_kernel
 from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target
 from rfkernels._targets.wide import INFINITY, to_float, total, wide_arithmetic
@@ -189,7 +189,7 @@ def rademacher_bound(radius: float, kernel: Kernel, X: object) -> float:
     0.2
     """
     radius = check_real(radius, "radius", minimum=0)
-    diagonal = assumptions.check_kernel(kernel).diag(X)
+    diagonal = check_kernel(kernel).diag(X)
     if not len(diagonal):
         raise ValueError("X must hold at least one sequence.")
     return radius * math.sqrt(diagonal.sum()) / len(diagonal)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, IntArray, check_integer
-from rfkernels._memory import require_memory
+from rfkernels._base.checks import FloatArray, IntArray, check_integer
+from rfkernels._runtime.memory import require_memory
 
 __all__ = ["digit_sequences", "sphere_sequences"]
 

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, check_integer
-from rfkernels._extras import require
-from rfkernels._kernels.base import Kernel
-from rfkernels._sequences import Sequences
+from rfkernels._base.checks import check_integer
+from rfkernels._base.extras import require
+from rfkernels._base.sequences import Sequences
+from rfkernels._gram.matrix import gram_matrix
+from rfkernels._kernels.base import Kernel, bind, check_kernel, check_match, read
 
 if TYPE_CHECKING:
     import dask.array
@@ -56,19 +57,17 @@ def gram(kernel: Kernel, X: object, Y: object = None, *, chunks: int = 2048) -> 
     (10,)
     """
     da = require("dask.array", "dask")
-    if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be a kernel of this package, got {kernel!r}.")
-    kernel = copy.deepcopy(kernel)
+    kernel = copy.deepcopy(check_kernel(kernel))
     chunks = check_integer(chunks, "chunks", minimum=1)
     rows = _split(kernel, X, "X", chunks)
     columns = rows if Y is None else _split(kernel, Y, "Y", chunks)
-    kernel._check_match(rows.sample, columns.sample)
+    check_match(kernel, rows.sample, columns.sample)
     if not (rows.sizes and columns.sizes):
         return da.empty((sum(rows.sizes), sum(columns.sizes)), chunks=chunks)
 
     name = _unique("gram")
     tasks = rows.tasks | columns.tasks
-    evaluate = partial(_evaluate, kernel)
+    evaluate = partial(gram_matrix, n_jobs=1)
     for i, row_key in enumerate(rows.tasks):
         for j, column_key in enumerate(columns.tasks):
             if Y is not None or i < j:
@@ -87,17 +86,17 @@ class _Side(NamedTuple):
     """The rows or the columns of a matrix, cut into chunks."""
 
     sizes: tuple[int, ...]
-    tasks: dict[tuple[Any, ...], tuple[Any, ...]]  # one a chunk, giving its prepared sequences
-    sample: Sequences  # of the right shape, for `_check_match`
+    tasks: dict[tuple[Any, ...], tuple[Any, ...]]  # one a chunk, giving its batch
+    sample: Sequences  # of the right shape, for `check_match`
     sources: list[Any]  # the Dask collections that the tasks read
 
 
 def _split(kernel: Kernel, X: Any, name: str, size: int) -> _Side:
-    key = _unique("prepare")
+    key = _unique("bind")
     if not isinstance(X, require("dask.array", "dask").Array):
-        sequences = kernel._read(X, name)
-        prepared = kernel._prepare(sequences, name=name)
-        parts = [prepared[start : start + size] for start in range(0, len(prepared), size)]
+        sequences = read(kernel, X, name)
+        batch = bind(kernel, sequences, name)
+        parts = [batch[start : start + size] for start in range(0, len(batch), size)]
         # Inside a partial, Dask leaves a value alone instead of searching it for keys.
         held = {(key, i): (partial(copy.copy, part),) for i, part in enumerate(parts)}
         return _Side(tuple(map(len, parts)), held, sequences, [])
@@ -105,25 +104,17 @@ def _split(kernel: Kernel, X: Any, name: str, size: int) -> _Side:
     if np.isnan(X.shape).any():
         raise ValueError(f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().")
     # A stand-in of the same shape and type brings out all but bad values now, not on a worker.
-    sample = kernel._read(np.zeros((1, *X.shape[1:]), X.dtype), name)
-    kernel._prepare(sample, name=name)
+    sample = read(kernel, np.zeros((1, *X.shape[1:]), X.dtype), name)
+    bind(kernel, sample, name)
     if len(X) == 0:
         return _Side((), {}, sample, [])
     X = X.rechunk((size, *X.shape[1:]))
     tasks = {}
     for i, length in enumerate(X.chunks[0]):
         label = f"{name}[{i * size}:{i * size + length}]"
-        tasks[key, i] = (partial(_prepare, kernel, label), (X.name, i, *[0] * (X.ndim - 1)))
+        tasks[key, i] = (partial(bind, kernel, name=label), (X.name, i, *[0] * (X.ndim - 1)))
     return _Side(X.chunks[0], tasks, sample, [X])
 
 
 def _unique(stem: str) -> str:
     return f"rfkernels-{stem}-{uuid.uuid4().hex}"
-
-
-def _prepare(kernel: Kernel, name: str, tokens: object) -> object:
-    return kernel._prepare(kernel._read(tokens, name), name=name)
-
-
-def _evaluate(kernel: Kernel, x: object, y: object = None) -> FloatArray:
-    return kernel._gram(x, y, n_jobs=1)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._checks import FloatArray, real_array
-from rfkernels._extras import require
+from rfkernels._base.checks import FloatArray, real_array
+from rfkernels._base.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from rfkernels._convergence import Convergence
+    from rfkernels._kernels.sampling.convergence import Convergence
 
 __all__ = ["convergence", "gram", "learning_curves", "spectrum"]
 

@@ -16,7 +16,7 @@ from fractions import Fraction
 
 from numpy.typing import ArrayLike
 
-from rfkernels._checks import check_integer, check_real
+from rfkernels._base.checks import check_integer, check_real
 from rfkernels._targets import reading
 from rfkernels._targets.series import Coefficients, read_series
 from rfkernels._targets.target import Target

@@ -1,6 +1,7 @@
 """Programs depend on these names and signatures. Lines may be added to the list, never changed."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import rfkernels as rk
-from rfkernels._extras import require
+from rfkernels._base.extras import require
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -64,12 +65,27 @@ def test_names_and_signatures():
     assert described() == PINNED.read_text("utf-8").splitlines()
 
 
+def undocumented(names, pages):
+    """The names that no page shows as code, whole, and together with their module or class."""
+    code = [" ".join(re.findall(r"```.*?```|`[^`]+`", page, re.DOTALL)) for page in pages]
+    words = [{"rfkernels", *re.findall(r"\w+", each)} for each in code]
+    return [name for name in names if not any({*name.split(".")[-2:]} <= each for each in words)]
+
+
 def test_everything_public_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md"))
     objects = dict(public_objects())
     assert [name for name, value in objects.items() if not inspect.getdoc(value)] == []
-    short_names = {name.rpartition(".")[2] for name in objects} - {"__call__", "fit_transform"}
-    assert [name for name in short_names if name not in manual] == []
+    pages = [page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md")]
+    # Calls are no words, and scikit-learn's own manual covers the methods of its protocols.
+    conventions = ("__call__", "fit_transform", "transform", "fit", "get_params", "set_params")
+    names = [name for name in objects if name.rpartition(".")[2] not in conventions]
+    assert undocumented(names, pages) == []
+
+
+def test_a_passing_mention_does_not_count_as_documentation():
+    names = ["rfkernels.load", "rfkernels.targets.exp", "rfkernels.plot.gram"]
+    pages = ["We load it, or `download` it. `rk.plot.gram(K)` draws `exp`.", "See `targets`."]
+    assert undocumented(names, pages) == names[:2]
 
 
 def test_importing_is_lazy():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import rfkernels as rk
-from rfkernels._kernels.heads import standard_normals  # The peer must use the same heads.
+from rfkernels._kernels.sampling.seeds import standard_normals  # The peer must use the same heads.
 
 from . import peers
 from .timing import contest, fastest

@@ -1,7 +1,5 @@
 """The ``rfkernels`` command: its subcommands, and how it reports failure."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import warnings
@@ -85,7 +83,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _run_demo(arguments: argparse.Namespace) -> None:
-    from rfkernels._demo import run  # loads scikit-learn, which --help should not wait for
+    from rfkernels._cli.demo import run  # loads scikit-learn, which --help should not wait for
 
     run(arguments.plot)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import inspect
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import rfkernels
-from rfkernels._files import output_path
+from rfkernels._io.files import output_path
+from rfkernels._kernels import catalogue
 
 if TYPE_CHECKING:
     from rfkernels._kernels.base import Kernel
@@ -27,13 +28,6 @@ examples:
   rfkernels gram train.npz -o gram.npy --query mean --offset 0 --dtype float32
   rfkernels gram train.npy -o gram.npy --width 1000 --seed 3"""
 
-KERNELS = {
-    "attention": "AttentionKernel",
-    "biased": "BiasedAttentionKernel",
-    "exp": "ExpAttentionKernel",
-    "mlp": "MLPKernel",
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options. Those left out stay None, so the library's own defaults apply."""
@@ -42,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the file to write")
 
     option = parser.add_argument_group("kernel").add_argument
-    option("--kernel", choices=KERNELS, default="attention", help="default: %(default)s")
+    option("--kernel", choices=catalogue.EXACT, default="attention", help="default: %(default)s")
     option(
         "--bias",
         metavar="NUMBER|FILE",
@@ -65,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Check what is cheap to check, then read the input and write the matrix."""
-    from rfkernels._cli.inputs import read_sequences  # loads NumPy, which --help does not need
+    # These load NumPy, which --help does not need.
+    from rfkernels._cli.inputs import read_tokens
+    from rfkernels._kernels.base import takes_tables
 
     target = output_path(arguments.output)
     for source in (arguments.X, arguments.Y, arguments.bias):
@@ -73,9 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{arguments.output} is an input too; choose another output")
 
     kernel = _build_kernel(arguments)
-    rows_are_sequences = arguments.kernel == "mlp"
-    X = read_sequences(arguments.X, rows_are_sequences)
-    Y = None if arguments.Y is None else read_sequences(arguments.Y, rows_are_sequences)
+    X = read_tokens(arguments.X, takes_tables(kernel))
+    Y = None if arguments.Y is None else read_tokens(arguments.Y, takes_tables(kernel))
     kernel(
         X,
         Y,
@@ -87,23 +82,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _build_kernel(arguments: argparse.Namespace) -> Kernel:
-    kernel_class = getattr(rfkernels, KERNELS[arguments.kernel])
-    parameters = _given(arguments, "bias", "weight_variance", "offset", "query")
-    for name in parameters:
-        if name not in inspect.signature(kernel_class).parameters:
-            raise ValueError(f"{_flag(name)} does not apply to --kernel {arguments.kernel}")
-    if arguments.bias is not None:
-        parameters["bias"] = _read_bias(arguments.bias)
-    kernel: Kernel = kernel_class(**parameters)
+    def call(function: Callable[..., Kernel], options: dict[str, Any]) -> Kernel:
+        for name in options:
+            if name not in inspect.signature(function).parameters:
+                raise ValueError(f"{_flag(name)} does not apply to --kernel {arguments.kernel}")
+        if "bias" in options:
+            options["bias"] = _read_bias(options["bias"])
+        return function(**options)
 
-    sampling = _given(arguments, "seed", "head_dim")
-    if arguments.width is not None:
-        if "head_dim" in sampling and arguments.kernel == "mlp":
-            raise ValueError("--head-dim does not apply to --kernel mlp")
-        return kernel.finite(arguments.width, **sampling)
-    if sampling:
+    parameters = _given(arguments, "bias", "weight_variance", "offset", "query")
+    kernel = call(catalogue.resolve(catalogue.EXACT[arguments.kernel]), parameters)
+    if not (sampling := _given(arguments, "width", "seed", "head_dim")):
+        return kernel
+    if arguments.width is None:
         raise ValueError(f"{_flag(next(iter(sampling)))} needs --width")
-    return kernel
+    return call(getattr(kernel, "finite", lambda: kernel), sampling)
 
 
 def _read_bias(text: str) -> object:

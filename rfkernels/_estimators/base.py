@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from rfkernels._checks import FloatArray
-from rfkernels._estimators import inputs
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.sequences import Sequences
+from rfkernels._estimators import inputs, model_file
 from rfkernels._estimators.fitted import Fitted
-from rfkernels._estimators.fitting import Data, Options, solve
+from rfkernels._estimators.fitting import Data, Options, blas_threads, solve
 from rfkernels._estimators.reference import Reference
-from rfkernels._files import PathLike
-from rfkernels._kernels.base import Kernel
-from rfkernels._sequences import Sequences
+from rfkernels._io.files import PathLike
+from rfkernels._kernels.base import Kernel, takes_tables
 from rfkernels._solvers.problem import Problem
 
 
@@ -50,7 +50,7 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = inputs.is_precomputed(self.kernel)
-        tags.input_tags.two_d_array = inputs.takes_tables(self.kernel)
+        tags.input_tags.two_d_array = takes_tables(self.kernel) or tags.input_tags.pairwise
         tags.input_tags.three_d_array = not tags.input_tags.pairwise
         return tags
 
@@ -109,10 +109,7 @@ class RidgeBase(KernelEstimator, ABC):
         options = Options.of(self)
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise ValueError(f"fit_intercept must be True or False, got {self.fit_intercept!r}.")
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
+        inputs.require_y(self, y)
         with all_or_nothing(self):
             data, n = self._read_training(X)
             weights = inputs.read_weights(sample_weight, n)
@@ -143,10 +140,13 @@ class RidgeBase(KernelEstimator, ABC):
         path : str or path
             Used as it is. An existing file is replaced only once the new one is complete.
         """
-        from rfkernels._estimators.saving import save
-
         self._require_fitted()
-        save(self, path)
+        name = type(self).__name__
+        if RidgeBase not in type(self).__bases__:
+            raise ValueError(f"Subclasses such as {name} cannot be saved. Use pickle.")
+        Options.of(self)  # Never write what `load` would refuse.
+        classes, columns = vars(self).get("classes_"), vars(self).get("feature_names_in_")
+        model_file.write(path, name, self.get_params(deep=False), self._fitted, classes, columns)
 
     def __sklearn_clone__(self) -> Self:
         # A connection to a cluster can be shared, but not copied.
@@ -167,18 +167,19 @@ class RidgeBase(KernelEstimator, ABC):
             matrix = inputs.read_table(self, X, reset=True)
             return matrix, len(matrix)
         kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
-        sequences = inputs.read_sequences(self, kernel, X, reset=True)
-        return Reference(kernel, sequences, kernel._prepare(sequences)), len(sequences)
+        sequences = inputs.read_samples(self, kernel, X, reset=True)
+        return Reference(kernel, sequences), len(sequences)
 
     def _read_new(self, X: object) -> Sequences | NDArray[Any]:
         self._require_fitted()
         if (reference := self._fitted.reference) is None:
             return inputs.read_table(self, X, reset=False)
-        return inputs.read_sequences(self, reference.kernel, X, reset=False)
+        return inputs.read_samples(self, reference.kernel, X, reset=False)
 
     def _values(self, X: object) -> FloatArray:
         new = self._read_new(X)
-        return self._shaped(self._fitted.values(new, self.n_jobs))
+        with blas_threads(self.n_jobs):
+            return self._shaped(self._fitted.values(new, self.n_jobs))
 
     def _shaped(self, values: FloatArray) -> FloatArray:
         return values[:, 0] if self._fitted.flat else values

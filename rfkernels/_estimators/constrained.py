@@ -11,15 +11,16 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from rfkernels._checks import FloatArray, check_choice, check_integer, check_real
+from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
 from rfkernels._estimators.base import all_or_nothing
-from rfkernels._estimators.diagnostics import sample_of, warn_if_degenerate
-from rfkernels._estimators.inputs import read_sequences, read_targets, takes_tables
+from rfkernels._estimators.diagnostics import SAMPLE_SIZE, warn_if_degenerate
+from rfkernels._estimators.inputs import read_samples, read_targets, require_y
 from rfkernels._estimators.reference import Reference, feature_blocks
-from rfkernels._kernels.finite import FiniteKernel
-from rfkernels._memory import require_memory
+from rfkernels._kernels.base import Kernel, bind, takes_tables
+from rfkernels._runtime.memory import require_memory
+from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.constrained import Balls, Loss, solve_constrained
-from rfkernels._threads import thread_count
+from rfkernels._solvers.matrix import MatrixOperator
 
 _LOSSES = {"absolute": Loss(smoothing=0.0), "huber": Loss(smoothing=1.0)}
 
@@ -73,7 +74,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
 
     def __init__(
         self,
-        finite: FiniteKernel,
+        finite: Kernel,
         *,
         k1: float,
         k2: float,
@@ -100,7 +101,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         -------
         self
         """
-        if not isinstance(self.finite, FiniteKernel):
+        if not isinstance(self.finite, Kernel) or bind(self.finite, []).features is None:
             raise ValueError(
                 "finite must have a finite width, as AttentionKernel().finite(100) does; "
                 f"got {self.finite!r}."
@@ -110,29 +111,28 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         loss = _LOSSES[check_choice(self.loss, "loss", list(_LOSSES))]
         tol = check_real(self.tol, "tol", minimum=0, exclusive=True)
         max_iter = check_integer(self.max_iter, "max_iter", minimum=1)
+        require_y(self, y)
 
         with all_or_nothing(self):
             finite = copy.deepcopy(self.finite)
-            sequences = read_sequences(self, finite, X, reset=True)
-            if y is None:
-                raise ValueError(
-                    "ConstrainedRegressor requires y to be passed, but the target y is None."
-                )
+            sequences = read_samples(self, finite, X, reset=True)
             n = len(sequences)
             labels = column_or_1d(read_targets(y, n), warn=True)
-            prepared = finite._prepare(sequences)
-            count = finite._feature_count(prepared)
+            batch = bind(finite, sequences)
+            assert batch.features is not None
+            width, count = batch.features.width, batch.features.shape[1]
             require_memory(
                 8 * (3 * n * count + 5 * min(n, count) ** 2),  # With the decomposition's workspace.
                 f"Fitting {count:,} features to {n:,} sequences",
                 "Use a smaller width, or KernelRidge, which streams the features.",
             )
-            heads = finite._features(prepared, thread_count(None)).reshape(n, finite.width, -1)
-            sample = heads.reshape(n, -1)[sample_of(np.arange(n))]
-            sample /= np.abs(sample).max() or 1.0  # Its squares could overflow.
-            warn_if_degenerate(sample @ sample.T, finite)
-            heads *= math.sqrt(finite.width)
-            balls = Balls(total=k1, radius=math.sqrt(k2 / finite.width))
+            heads = batch.features.rows(slice(None), thread_count(None)).reshape(n, width, -1)
+            sample = heads.reshape(n, -1)[:: -(-n // SAMPLE_SIZE)]
+            sample = sample / (np.abs(sample).max() or 1.0)  # Its squares could overflow.
+            gram = MatrixOperator(sample @ sample.T)
+            warn_if_degenerate(gram, np.arange(len(gram)), batch.advice)
+            heads *= math.sqrt(width)
+            balls = Balls(total=k1, radius=math.sqrt(k2 / width))
             solution = solve_constrained(heads, labels, balls, loss, tol=tol, max_iter=max_iter)
 
             self.finite_, self._reference = finite, Reference(finite, sequences[[0]])
@@ -159,10 +159,11 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         ndarray of shape (n,)
         """
         check_is_fitted(self)
-        new = self._reference.prepare(read_sequences(self, self.finite_, X, reset=False))
-        weights = self.values_.ravel() * math.sqrt(self.finite_.width)
-        predictions = np.empty(len(new))
-        for part, features in feature_blocks(self.finite_, new, n_jobs=None):
+        new = self._reference.bind(read_samples(self, self.finite_, X, reset=False)).features
+        assert new is not None
+        weights = self.values_.ravel() * math.sqrt(new.width)
+        predictions = np.empty(new.shape[0])
+        for part, features in feature_blocks(new, n_jobs=None):
             predictions[part] = features @ weights
         return predictions
 

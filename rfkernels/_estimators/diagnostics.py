@@ -4,24 +4,25 @@ import warnings
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, IntArray
-from rfkernels._kernels.attention import AttentionBase
-from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.finite import exact_kernel
+from rfkernels._base.checks import IntArray
+from rfkernels._gram.batch import Advice
+from rfkernels._solvers.operator import Entries
 
-_SAMPLE_SIZE = 256
+SAMPLE_SIZE = 256
 _FEWEST_SAMPLES = 5
 _NEARLY_DIAGONAL = 0.01  # The typical sample's cosine with its nearest neighbour.
 _NEARLY_CONSTANT = 0.001  # The share of the diagonal that centring leaves.
 
+FOR_PRECOMPUTED = Advice(
+    nearly_diagonal="Use a wider kernel, or rescale its input.",
+    nearly_constant="Use a narrower kernel, or rescale its input.",
+)
 
-def sample_of(rows: IntArray) -> IntArray:
-    """Enough evenly spread rows to judge a matrix by."""
-    return rows[:: -(-len(rows) // _SAMPLE_SIZE)]
 
-
-def warn_if_degenerate(matrix: FloatArray, kernel: Kernel | None) -> None:
-    """Judge the Gram matrix of a sample. `kernel` is None if it was precomputed."""
+def warn_if_degenerate(entries: Entries, rows: IntArray, advice: Advice) -> None:
+    """Judge a Gram matrix by some of `rows`, evenly spread."""
+    sample = rows[:: -(-len(rows) // SAMPLE_SIZE)]
+    matrix = entries.block(sample, sample)
     if len(matrix) < _FEWEST_SAMPLES:
         return
     matrix = matrix / (np.abs(matrix).max() or 1.0)
@@ -35,27 +36,13 @@ def warn_if_degenerate(matrix: FloatArray, kernel: Kernel | None) -> None:
     if abs(varying) < _NEARLY_CONSTANT:
         message = (
             f"The Gram matrix is nearly constant: only {abs(varying):.1g} of its trace varies "
-            f"between samples, so they all look alike. {_advice(kernel, diagonal=False)}"
+            f"between samples, so they all look alike. {advice.nearly_constant}"
         )
     elif nearest < _NEARLY_DIAGONAL:
         message = (
             f"The Gram matrix is nearly diagonal: a typical sample has cosine {nearest:.1g} with "
-            "its nearest neighbour, so a model can only memorise. " + _advice(kernel, diagonal=True)
+            f"its nearest neighbour, so a model can only memorise. {advice.nearly_diagonal}"
         )
     else:
         return
     warnings.warn(message, UserWarning, stacklevel=2)
-
-
-def _advice(kernel: Kernel | None, *, diagonal: bool) -> str:
-    if kernel is None:
-        return f"Use a {'wider' if diagonal else 'narrower'} kernel, or rescale its input."
-    exact = exact_kernel(kernel)
-    rescale = "centre and scale the tokens with rk.preprocessing.UnitTokens"
-    if not isinstance(exact, AttentionBase):
-        return f"To mend it, {rescale}."
-    if not diagonal:
-        return f"Bring offset nearer to 0, or {rescale}."
-    if exact._activation == "exp":
-        return f"Lower weight_variance, or {rescale}."
-    return f"Raise offset, or {rescale}."

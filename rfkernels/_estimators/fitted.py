@@ -4,14 +4,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rfkernels._checks import FloatArray
-from rfkernels._estimators.fitting import blas_threads, feature_stream, require_direct
+from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.parts import row_parts
+from rfkernels._base.sequences import Sequences
+from rfkernels._estimators.fitting import feature_stream, require_direct
 from rfkernels._estimators.reference import Reference, feature_blocks
-from rfkernels._kernels.finite import FiniteKernel
-from rfkernels._sequences import Sequences
-from rfkernels._solvers.arrays import row_parts
+from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._solvers.direct import Decomposition
 from rfkernels._solvers.normal import NormalEquations
 from rfkernels._solvers.primal import normal_equations
@@ -37,12 +36,8 @@ class Fitted:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fitted, tuple(getattr(self, field.name) for field in fields(self))
 
-    def values(self, new: Sequences | NDArray[Any], n_jobs: int | None) -> FloatArray:
+    def values(self, new: Sequences | RealArray, n_jobs: int | None) -> FloatArray:
         """The predictions, (m, t), for sequences or for rows of a precomputed matrix."""
-        with blas_threads(n_jobs):
-            return self._values(new, n_jobs)
-
-    def _values(self, new: Sequences | NDArray[Any], n_jobs: int | None) -> FloatArray:
         solution = self.solution
         values = np.empty((len(new), len(solution.intercept)))
         if not isinstance(new, Sequences):
@@ -50,39 +45,38 @@ class Fitted:
                 values[part] = new[part].take(solution.support, axis=1) @ solution.coef
             return values + solution.intercept
         assert self.reference is not None
-        kernel, prepared = self.reference.kernel, self.reference.prepare(new)
-        if isinstance(kernel, FiniteKernel) and solution.feature_coef is not None:
-            for part, features in feature_blocks(kernel, prepared, n_jobs):
+        batch = self.reference.bind(new)
+        if batch.features is not None and solution.feature_coef is not None:
+            for part, features in feature_blocks(batch.features, n_jobs):
                 values[part] = features @ solution.feature_coef
         else:
-            values = self.reference.combine(prepared, solution.coef, n_jobs)
+            values = self.reference.combine(batch, solution.coef, n_jobs)
         return values + solution.intercept
 
     def values_and_std(self, new: Sequences, n_jobs: int | None) -> tuple[FloatArray, FloatArray]:
         reference, solution = self.reference, self.solution
         assert reference is not None
         assert solution.amplitude is not None
-        prepared = reference.prepare(new)
+        batch = reference.bind(new)
         values, variance = np.empty((2, len(new), len(solution.intercept)))
-        with blas_threads(n_jobs):
-            if isinstance(reference.kernel, FiniteKernel) and self.solver == "primal":
-                equations = self._normal_equations(reference, n_jobs)
-                for part, features in feature_blocks(reference.kernel, prepared, n_jobs):
-                    values[part] = features @ np.asarray(solution.feature_coef)
-                    variance[part] = equations.variance(features, solution.alpha)
-            else:
-                inverse = self._decomposition(reference, n_jobs)
-                for part, cross in reference.blocks(prepared, n_jobs):
-                    values[part] = cross.T @ solution.coef
-                    diagonal = reference.kernel._tiled_diagonal(prepared[part], n_jobs)
-                    variance[part] = inverse.variance(cross, diagonal, solution.alpha)
+        if batch.features is not None and self.solver == "primal":
+            equations = self._normal_equations(reference, n_jobs)
+            for part, features in feature_blocks(batch.features, n_jobs):
+                values[part] = features @ np.asarray(solution.feature_coef)
+                variance[part] = equations.variance(features, solution.alpha)
+        else:
+            inverse = self._decomposition(reference, n_jobs)
+            for part, cross in reference.blocks(batch, n_jobs):
+                values[part] = cross.T @ solution.coef
+                diagonal = gram_diagonal(batch[part], n_jobs)
+                variance[part] = inverse.variance(cross, diagonal, solution.alpha)
         std = np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
         return values + solution.intercept, std
 
     def _decomposition(self, reference: Reference, n_jobs: int | None) -> Decomposition:
         if self._dual is None:
             require_direct(self.solver, len(reference.sequences))
-            matrix = reference.kernel._gram(reference.prepared, n_jobs=n_jobs, progress="auto")
+            matrix = gram_matrix(reference.batch, n_jobs=n_jobs, progress="auto")
             weights = self.weights[self.solution.support]
             self._dual = Decomposition(matrix, weights, self.fit_intercept, self.solution.alpha)
         return self._dual

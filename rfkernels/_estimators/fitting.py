@@ -8,26 +8,33 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.random import RandomState
-from numpy.typing import NDArray
 
-from rfkernels import _memory
-from rfkernels._checks import FloatArray, IntArray, check_choice, check_integer, check_real
-from rfkernels._estimators.diagnostics import sample_of, warn_if_degenerate
+from rfkernels._base.checks import (
+    FloatArray,
+    RealArray,
+    check_choice,
+    check_count,
+    check_real,
+)
+from rfkernels._base.parts import Selection
+from rfkernels._estimators.diagnostics import FOR_PRECOMPUTED, warn_if_degenerate
 from rfkernels._estimators.inputs import is_precomputed, read_random_state
-from rfkernels._estimators.operators import KernelOperator
 from rfkernels._estimators.reference import Reference, feature_blocks
-from rfkernels._files import PathLike
-from rfkernels._kernels.finite import FiniteKernel
+from rfkernels._gram.batch import Features
+from rfkernels._gram.cluster import ClusterOperator
+from rfkernels._gram.local import LocalOperator
+from rfkernels._io.files import PathLike
+from rfkernels._runtime import memory
+from rfkernels._runtime.threads import single_threaded_blas, thread_count
 from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.nystrom import solve_nystrom
-from rfkernels._solvers.operator import Entries, Operator
+from rfkernels._solvers.operator import Operator
 from rfkernels._solvers.primal import FeatureStream, solve_primal
 from rfkernels._solvers.problem import Problem, Solution
-from rfkernels._threads import single_threaded_blas, thread_count
 
-Data = Reference | NDArray[Any]  # Sequences with their kernel, or a precomputed matrix.
+Data = Reference | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
 _LARGEST_AUTO_DIRECT = 20_000
 _LARGEST_DIRECT = 32_766  # Beyond it the eigensolver's workspace size overflows 32 bits.
@@ -51,12 +58,8 @@ class Options:
     @classmethod
     def of(cls, model: Any) -> Self:
         solver = check_choice(model.solver, "solver", ("auto", "direct", "cg", "nystrom"))
-        rank, max_iter = (
-            None
-            if (value := getattr(model, name)) is None
-            else check_integer(value, name, minimum=1)
-            for name in ("rank", "max_iter")
-        )
+        rank = check_count(model.rank, "rank")
+        max_iter = check_count(model.max_iter, "max_iter")
         tol = check_real(model.tol, "tol", minimum=0, exclusive=True)
         thread_count(model.n_jobs)
         _check_storage(model, solver)
@@ -87,10 +90,10 @@ def require_direct(solver: str, size: int) -> None:
     needed = _direct_bytes(solver, size)
     if size > _LARGEST_DIRECT:
         raise MemoryError(
-            f"{what} needs {_memory.format_bytes(needed)} and is past LAPACK's limit of "
+            f"{what} needs {memory.format_bytes(needed)} and is past LAPACK's limit of "
             f"{_LARGEST_DIRECT:,}. {remedy}"
         )
-    _memory.require_memory(needed, what, remedy)
+    memory.require_memory(needed, what, remedy)
 
 
 def _direct_bytes(solver: str, size: int) -> int:
@@ -114,16 +117,14 @@ def _choose(data: Data, n: int, options: Options) -> str:
     if options.solver in ("cg", "nystrom"):
         return options.solver
     solver, size = "direct", n
-    if isinstance(data, Reference) and isinstance(data.kernel, FiniteKernel):
-        # The intercept counts as a feature: with n of them the fit would interpolate.
-        p = data.kernel._feature_count(data.prepared)
-        if p + 1 < n:
-            solver, size = "primal", p
+    # The intercept counts as a feature: with n of them the fit would interpolate.
+    if (features := features_of(data)) is not None and features.shape[1] + 1 < n:
+        solver, size = "primal", features.shape[1]
     if options.solver == "auto" and (
         options.client is not None
         or (options.cache_dir is not None and solver == "direct")
         or size > _LARGEST_AUTO_DIRECT
-        or _direct_bytes(solver, size) > _memory.available_bytes()
+        or _direct_bytes(solver, size) > memory.available_bytes()
     ):
         return "cg"
     require_direct(solver, size)
@@ -134,56 +135,53 @@ def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
     if not isinstance(data, Reference):
         return nullcontext(MatrixOperator(data))
     if options.client is None:
-        return nullcontext(KernelOperator(data, options.n_jobs, options.cache_dir))
-    from rfkernels._cluster import ClusterOperator
-
-    return ClusterOperator(options.client, data.kernel, data.prepared)
+        source = data.kernel, data.sequences
+        return nullcontext(LocalOperator(data.batch, options.n_jobs, options.cache_dir, source))
+    return ClusterOperator(options.client, data.batch)
 
 
 def _run(
     solver: str, data: Data, operator: Operator, problem: Problem, options: Options
 ) -> Solution:
     rows = np.flatnonzero(problem.weights)
-
-    def inspect(matrix: Entries, rows: IntArray) -> None:
-        sample = sample_of(rows)
-        kernel = data.kernel if isinstance(data, Reference) else None
-        warn_if_degenerate(matrix.block(sample, sample), kernel)
-
+    advice = data.batch.advice if isinstance(data, Reference) else FOR_PRECOMPUTED
     if solver == "direct":
         matrix = operator.block(rows, rows)
-        inspect(MatrixOperator(matrix), np.arange(len(rows)))
+        warn_if_degenerate(MatrixOperator(matrix), np.arange(len(rows)), advice)
         return solve_direct(matrix, problem)
     if solver == "cg":
         rank = preconditioner_rank(len(operator), options.rank)
-        _memory.require_memory(
+        memory.require_memory(
             8 * rank * (len(operator) + 5 * rank), f"A rank-{rank:,} preconditioner", "Lower rank."
         )
         stored = operator.store()
-        inspect(stored, rows)
+        warn_if_degenerate(stored, rows, advice)
         return solve_cg(stored, problem, rank, options.tol, options.max_iter, options.rng)
-    inspect(operator, rows)
+    warn_if_degenerate(operator, rows, advice)
     if solver == "nystrom":
         return solve_nystrom(operator, problem, options.rank, options.rng)
-    assert isinstance(data, Reference)
     return solve_primal(*feature_stream(data, options.n_jobs), problem)
 
 
-def feature_stream(data: Reference, n_jobs: int | None) -> tuple[FeatureStream, int]:
+def features_of(data: Data, rows: Selection = slice(None)) -> Features | None:
+    if isinstance(data, Reference) and data.batch.features is not None:
+        return data.batch[rows].features
+    return None
+
+
+def feature_stream(data: Data, n_jobs: int | None) -> tuple[FeatureStream, int]:
     """A finite kernel's features as the primal solver takes them, and their number."""
-    assert isinstance(data.kernel, FiniteKernel)
-    stream = partial(feature_blocks, data.kernel, data.prepared, n_jobs)
-    return stream, data.kernel._feature_count(data.prepared)
+    features = features_of(data)
+    assert features is not None
+    return partial(feature_blocks, features, n_jobs), features.shape[1]
 
 
 def _feature_coef(data: Data, solution: Solution, n_jobs: int | None) -> FloatArray | None:
     """A finite model's weights, with which a prediction needs no training features."""
-    if not (isinstance(data, Reference) and isinstance(data.kernel, FiniteKernel)):
+    features = features_of(data, solution.support)
+    if features is None or features.shape[1] * solution.coef.shape[1] > _MOST_FEATURE_COEFS:
         return None
-    shape = data.kernel._feature_count(data.prepared), solution.coef.shape[1]
-    if shape[0] * shape[1] > _MOST_FEATURE_COEFS:
-        return None
-    feature_coef = np.zeros(shape)
-    for part, features in feature_blocks(data.kernel, data.prepared[solution.support], n_jobs):
-        feature_coef += features.T @ solution.coef[part]
+    feature_coef = np.zeros((features.shape[1], solution.coef.shape[1]))
+    for part, rows in feature_blocks(features, n_jobs):
+        feature_coef += rows.T @ solution.coef[part]
     return feature_coef

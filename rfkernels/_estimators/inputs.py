@@ -1,7 +1,6 @@
 """Check what the estimators are given, in the words that scikit-learn's users expect."""
 
 import copy
-import numbers
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,19 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from rfkernels._checks import FloatArray, first_non_finite, numeric_array, real_array, spell
-from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.finite import exact_kernel
-from rfkernels._kernels.mlp import MLPKernel
-from rfkernels._kernels.relu import AttentionKernel
-from rfkernels._sequences import Sequences
-from rfkernels._solvers.arrays import row_parts
+from rfkernels._base.checks import (
+    FloatArray,
+    first_non_finite,
+    numeric_array,
+    plain_tensor,
+    real_array,
+    spell,
+)
+from rfkernels._base.containers import is_table
+from rfkernels._base.parts import row_parts
+from rfkernels._base.sequences import Sequences
+from rfkernels._kernels.activations.relu import AttentionKernel
+from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
 _ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
@@ -30,26 +35,16 @@ def is_precomputed(kernel: object) -> bool:
 
 def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -> Kernel:
     """A copy of `kernel` that later changes to the original cannot reach."""
-    if kernel is None:
-        return AttentionKernel()
-    if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be {accepted}, got {kernel!r}.")
-    return copy.deepcopy(kernel)
+    return AttentionKernel() if kernel is None else copy.deepcopy(check_kernel(kernel, accepted))
 
 
-def takes_tables(kernel: object) -> bool:
-    """Whether a 2-D array is valid input, as it is for scikit-learn's own estimators."""
-    exact = exact_kernel(kernel)
-    return isinstance(exact, MLPKernel) or is_precomputed(kernel)
-
-
-def read_sequences(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Sequences:
+def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Sequences:
     """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
-    if takes_tables(kernel) and _is_table(X):
+    if takes_tables(kernel) and is_table(X):
         X = read_table(estimator, X, reset=reset)
     elif reset:
         vars(estimator).pop("feature_names_in_", None)
-    sequences = kernel._read(X)
+    sequences = read(kernel, X)
     if reset:
         if len(sequences) == 0:
             raise ValueError("X holds no sequences, so there is nothing to fit.")
@@ -61,6 +56,7 @@ def read_table(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
     """Read a 2-D array. One of floats is not copied, so it may be a large memory map."""
     if np.ma.is_masked(X):
         raise ValueError("X has masked entries, which would be read as data.")
+    X = plain_tensor(X)
     table = check_array(X, ensure_all_finite=False, ensure_min_samples=int(reset), input_name="X")
     table = numeric_array(table, "X")
     for part in row_parts(*table.shape):
@@ -85,6 +81,12 @@ def check_gram(matrix: NDArray[Any]) -> None:
                     f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
                     f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
                 )
+
+
+def require_y(estimator: object, y: object) -> None:
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None.")
 
 
 def read_targets(y: object, n: int) -> FloatArray:
@@ -174,20 +176,3 @@ def _moderate(values: FloatArray, name: str) -> FloatArray:
             f"{name} has values beyond {_LARGEST_VALUE:g}, which overflow. Rescale it."
         )
     return values
-
-
-def _is_table(X: Any) -> bool:
-    """Whether X has fewer than the three axes of a batch of sequences."""
-    if isinstance(X, Sequences):
-        return False
-    if not isinstance(X, list | tuple):
-        if hasattr(X, "toarray") or hasattr(X, "columns"):
-            return True
-        if not isinstance(X, np.ndarray):  # A tensor, say, which the kernel knows how to read.
-            return not hasattr(X, "ndim")
-        if X.ndim != 1 or X.dtype != object:
-            return X.ndim < 3
-    first = next(iter(X), None)
-    if isinstance(first, list | tuple):
-        return all(isinstance(item, numbers.Number) for item in first[:1])
-    return first is not None and getattr(first, "ndim", 0) < 2

@@ -5,26 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._checks import real_array
-from rfkernels._estimators.archive import Arrays
+from rfkernels._base.checks import real_array
+from rfkernels._io.arrays import Arrays
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.biased import BiasedAttentionKernel
-from rfkernels._kernels.exp import ExpAttentionKernel
-from rfkernels._kernels.finite import FiniteKernel
-from rfkernels._kernels.mlp import MLPKernel
-from rfkernels._kernels.relu import AttentionKernel
-
-# A file can name nothing else, so loading one runs no code of its choosing.
-_KERNELS: dict[str, type[Kernel]] = {
-    kind.__name__: kind
-    for kind in (
-        AttentionKernel,
-        BiasedAttentionKernel,
-        ExpAttentionKernel,
-        FiniteKernel,
-        MLPKernel,
-    )
-}
+from rfkernels._kernels.catalogue import class_named
 
 
 def encode(value: object, name: str, arrays: Arrays) -> object:
@@ -36,7 +20,7 @@ def encode(value: object, name: str, arrays: Arrays) -> object:
     if not isinstance(value, Kernel):
         arrays[name] = real_array(value, name)
         return {"array": name}
-    if type(value) not in _KERNELS.values():
+    if type(value) is not class_named(type(value).__name__):
         raise ValueError(
             f"Only the built-in kernels can be saved, not {type(value).__name__}. Use pickle."
         )
@@ -54,8 +38,8 @@ def decode(value: object, arrays: Arrays) -> Any:
             return value
         case {"array": str(name)} if name in arrays:
             return real_array(arrays[name], name)
-        case {"kernel": str(name), "params": params} if name in _KERNELS:
-            return construct(_KERNELS[name], params, arrays)
+        case {"kernel": str(name), "params": params} if kind := class_named(name):
+            return construct(kind, params, arrays)
     raise ValueError(f"it holds a parameter that this version cannot read: {value!r:.80}")
 
 

@@ -1,18 +1,17 @@
 """The fitted side of a kernel method: the sequences that new ones are compared with."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from rfkernels._checks import FloatArray
-from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.finite import FiniteKernel
-from rfkernels._progress import progress_bar
-from rfkernels._sequences import Sequences
-from rfkernels._solvers.arrays import row_parts
-from rfkernels._threads import thread_count
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.parts import row_parts
+from rfkernels._base.sequences import Sequences
+from rfkernels._gram.batch import Batch, Features
+from rfkernels._gram.matrix import gram_matrix
+from rfkernels._kernels.base import Kernel, bind, check_match
+from rfkernels._runtime.progress import progress_bar
+from rfkernels._runtime.threads import thread_count
 
 _BLOCK_ENTRIES = 2**22
 _LONGEST_SIDE = 2**14
@@ -20,52 +19,43 @@ _FEATURE_ENTRIES = 2**24
 
 
 class Reference:
-    """Keeps its sequences prepared, so that a single new one costs little beyond its entries."""
+    """Keeps its sequences bound, so that a single new one costs little beyond its entries."""
 
-    def __init__(self, kernel: Kernel, sequences: Sequences, prepared: Any = None) -> None:
-        self.kernel, self.sequences = kernel, sequences
-        self._first = sequences[:1]
-        if prepared is not None:
-            self.prepared = prepared
+    def __init__(self, kernel: Kernel, sequences: Sequences, name: str = "X") -> None:
+        self.kernel, self.sequences, self.batch = kernel, sequences, bind(kernel, sequences, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Reference, (self.kernel, self.sequences)
 
-    @cached_property
-    def prepared(self) -> Any:
-        return self.kernel._prepare(self.sequences)
-
-    def prepare(self, new: Sequences) -> Any:
-        """Prepare new sequences, if they can be compared with these."""
+    def bind(self, new: Sequences) -> Batch:
+        """Bind new sequences to the same kernel, if they can be compared with these."""
         if len(new) == 0:  # An empty list has no d.
-            return self.prepared[:0]
-        self.kernel._check_match(new, self._first, ("X", "the training data"))
-        return self.kernel._prepare(new)
+            return self.batch[:0]
+        check_match(self.kernel, new, self.sequences, "the training data")
+        return bind(self.kernel, new)
 
-    def blocks(self, new: Any, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
+    def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
         """Yield K(these, new) for a few of the new sequences at a time."""
         for part in row_parts(len(new), len(self.sequences), _BLOCK_ENTRIES):
-            yield part, self.kernel._gram(self.prepared, new[part], n_jobs=n_jobs)
+            yield part, gram_matrix(self.batch, new[part], n_jobs=n_jobs)
 
-    def combine(self, new: Any, coef: FloatArray, n_jobs: int | None) -> FloatArray:
+    def combine(self, new: Batch, coef: FloatArray, n_jobs: int | None) -> FloatArray:
         """K(new, these) @ coef, holding one block of bounded size at a time."""
         n = len(self.sequences)
         if n * len(new) <= _BLOCK_ENTRIES:
-            return np.asarray(self.kernel._gram(self.prepared, new, n_jobs=n_jobs).T @ coef)
+            return np.asarray(gram_matrix(self.batch, new, n_jobs=n_jobs).T @ coef)
         values = np.zeros((len(new), coef.shape[1]))
         with progress_bar(n * len(new), "auto") as advance:
             for rows in row_parts(n, 1, _LONGEST_SIDE):
-                these = self.prepared[rows]
+                these = self.batch[rows]
                 for part in row_parts(len(new), len(these), _BLOCK_ENTRIES):
-                    block = self.kernel._gram(these, new[part], n_jobs=n_jobs)
+                    block = gram_matrix(these, new[part], n_jobs=n_jobs)
                     values[part] += block.T @ coef[rows]
                     advance(block.size)
         return values
 
 
-def feature_blocks(
-    kernel: FiniteKernel, prepared: Any, n_jobs: int | None
-) -> Iterator[tuple[slice, FloatArray]]:
+def feature_blocks(features: Features, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
     """Yield the features of a few sequences at a time."""
-    for part in row_parts(len(prepared), kernel._feature_count(prepared), _FEATURE_ENTRIES):
-        yield part, kernel._features(prepared[part], thread_count(n_jobs))
+    for part in row_parts(*features.shape, _FEATURE_ENTRIES):
+        yield part, features.rows(part, thread_count(n_jobs))

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import read_labels, read_targets
-from rfkernels._sequences import Sequences
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
@@ -117,7 +118,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
                 "return_std needs each new sample's kernel value with itself, which a "
                 "precomputed matrix lacks. Fit with the kernel instead."
             )
-        values, std = self._fitted.values_and_std(new, self.n_jobs)
+        with blas_threads(self.n_jobs):
+            values, std = self._fitted.values_and_std(new, self.n_jobs)
         return self._shaped(values), self._shaped(std)
 
     def log_marginal_likelihood(self) -> float:

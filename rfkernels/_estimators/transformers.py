@@ -1,20 +1,23 @@
 """Transformers that hand a kernel to any scikit-learn estimator."""
 
+from abc import abstractmethod
 from typing import Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from rfkernels._checks import FloatArray, check_integer
+from rfkernels._base.checks import FloatArray, IntArray, check_count
 from rfkernels._estimators.base import KernelEstimator, all_or_nothing
-from rfkernels._estimators.diagnostics import sample_of, warn_if_degenerate
+from rfkernels._estimators.diagnostics import warn_if_degenerate
 from rfkernels._estimators.fitting import blas_threads
-from rfkernels._estimators.inputs import own_kernel, read_random_state, read_sequences
-from rfkernels._estimators.operators import KernelOperator
+from rfkernels._estimators.inputs import own_kernel, read_random_state, read_samples
 from rfkernels._estimators.reference import Reference
+from rfkernels._gram.batch import Batch
+from rfkernels._gram.local import LocalOperator
+from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel
-from rfkernels._memory import require_memory
-from rfkernels._sequences import Sequences
+from rfkernels._runtime.memory import allocate
+from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.nystrom import DEFAULT_RANK, choose_landmarks
 from rfkernels._solvers.pivoted import LowRank, whiten
 
@@ -22,7 +25,55 @@ from rfkernels._solvers.pivoted import LowRank, whiten
 class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
     """Gives one column for each of the sequences that it keeps."""
 
+    n_jobs: int | None
     _reference: Reference
+
+    def fit(self, X: object, y: object = None) -> Self:
+        """Keep the training sequences, or for `NystromFeatures` the landmarks among them.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
+        with all_or_nothing(self), blas_threads(self.n_jobs):
+            self._fit(self._read_training(X))
+        return self
+
+    def transform(self, X: object) -> FloatArray:
+        """Compute a column for each sequence that `fit` kept.
+
+        Parameters
+        ----------
+        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+        Returns
+        -------
+        ndarray of shape (m, kept)
+        """
+        self._require_fitted()
+        new = self._reference.bind(read_samples(self, self.kernel_, X, reset=False))
+        with blas_threads(self.n_jobs):
+            return self._transform(new)
+
+    def fit_transform(self, X: object, y: object = None) -> FloatArray:
+        """Fit and transform, without evaluating any entry twice.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        y : ignored
+
+        Returns
+        -------
+        ndarray of shape (n, kept)
+        """
+        with all_or_nothing(self), blas_threads(self.n_jobs):
+            return self._fit_transform(self._read_training(X))
 
     @property
     def _n_features_out(self) -> int:
@@ -30,12 +81,19 @@ class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, K
 
     def _read_training(self, X: object) -> Reference:
         self.kernel_ = kernel = own_kernel(self.kernel)
-        sequences = read_sequences(self, kernel, X, reset=True)
-        return Reference(kernel, sequences, kernel._prepare(sequences))
+        self._reference = Reference(kernel, read_samples(self, kernel, X, reset=True))
+        return self._reference
 
-    def _read_new(self, X: object) -> Sequences:
-        self._require_fitted()
-        return read_sequences(self, self.kernel_, X, reset=False)
+    @abstractmethod
+    def _transform(self, new: Batch) -> FloatArray: ...
+
+    @abstractmethod
+    def _fit_transform(self, data: Reference) -> FloatArray: ...
+
+    def _fit(self, data: Reference) -> LowRank | None:
+        operator = LocalOperator(data.batch, self.n_jobs)
+        warn_if_degenerate(operator, np.arange(len(operator)), data.batch.advice)
+        return None
 
 
 class GramTransformer(_ReferenceTransformer):
@@ -68,58 +126,12 @@ class GramTransformer(_ReferenceTransformer):
         self.kernel = kernel
         self.n_jobs = n_jobs
 
-    def fit(self, X: object, y: object = None) -> Self:
-        """Keep the training sequences.
+    def _transform(self, new: Batch) -> FloatArray:
+        return gram_matrix(new, self._reference.batch, n_jobs=self.n_jobs, progress="auto")
 
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-        y : ignored
-
-        Returns
-        -------
-        self
-        """
-        with all_or_nothing(self):
-            self._reference = data = self._read_training(X)
-            sample = data.prepared[sample_of(np.arange(len(data.sequences)))]
-            warn_if_degenerate(data.kernel._gram(sample, n_jobs=self.n_jobs), data.kernel)
-        return self
-
-    def transform(self, X: object) -> FloatArray:
-        """Compute the kernel between new sequences and the n of the training set.
-
-        Parameters
-        ----------
-        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
-
-        Returns
-        -------
-        ndarray of shape (m, n)
-        """
-        sequences = self._read_new(X)
-        new = self._reference.prepare(sequences)
-        return self.kernel_._gram(
-            new, self._reference.prepared, n_jobs=self.n_jobs, progress="auto"
-        )
-
-    def fit_transform(self, X: object, y: object = None) -> FloatArray:
-        """Fit, and compute the training Gram matrix from one triangle.
-
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-        y : ignored
-
-        Returns
-        -------
-        ndarray of shape (n, n)
-        """
-        with all_or_nothing(self):
-            self._reference = data = self._read_training(X)
-            matrix = data.kernel._gram(data.prepared, n_jobs=self.n_jobs, progress="auto")
-            sample = sample_of(np.arange(len(matrix)))
-            warn_if_degenerate(matrix[np.ix_(sample, sample)], data.kernel)
+    def _fit_transform(self, data: Reference) -> FloatArray:
+        matrix = gram_matrix(data.batch, n_jobs=self.n_jobs, progress="auto")
+        warn_if_degenerate(MatrixOperator(matrix), np.arange(len(matrix)), data.batch.advice)
         return matrix
 
 
@@ -172,83 +184,35 @@ class NystromFeatures(_ReferenceTransformer):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
-    def fit(self, X: object, y: object = None) -> Self:
-        """Pick landmarks among the training sequences.
+    def _fit(self, data: Reference) -> LowRank:
+        rank = check_count(self.rank, "rank") or DEFAULT_RANK
+        rng = read_random_state(self.random_state)
+        super()._fit(data)
+        operator, n = LocalOperator(data.batch, self.n_jobs), len(data.sequences)
+        diagonal = operator.diagonal()
+        low_rank = choose_landmarks(operator, diagonal, np.ones(n), rank, rng)
+        self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
+        self._reference = Reference(data.kernel, data.sequences[self.landmarks_])
+        # Landmarks leave nothing out. Every other sample is like the others in the subsample.
+        found = len(self.landmarks_)
+        growth = (n - found) / max(len(low_rank.rows) - found, 1)
+        self.trace_left_out_ = float(growth * low_rank.unexplained.sum() / diagonal.sum())
+        return low_rank
 
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-        y : ignored
+    def _transform(self, new: Batch) -> FloatArray:
+        return self._fill(self._empty(len(new)), np.arange(len(new)), new)
 
-        Returns
-        -------
-        self
-        """
-        self._fit(X)
-        return self
-
-    def transform(self, X: object) -> FloatArray:
-        """Compute the features of new sequences.
-
-        Parameters
-        ----------
-        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
-
-        Returns
-        -------
-        ndarray of shape (m, features)
-        """
-        sequences = self._read_new(X)
-        new, features = self._reference.prepare(sequences), self._empty(len(sequences))
-        with blas_threads(self.n_jobs):
-            for part, block in self._reference.blocks(new, self.n_jobs):
-                features[part] = whiten(block.T, self._triangle)
-        return features
-
-    def fit_transform(self, X: object, y: object = None) -> FloatArray:
-        """Fit and transform, without evaluating the landmarks' columns twice.
-
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-        y : ignored
-
-        Returns
-        -------
-        ndarray of shape (n, features)
-        """
-        data, low_rank = self._fit(X)
-        features = self._empty(len(data.sequences))
+    def _fit_transform(self, data: Reference) -> FloatArray:
+        low_rank, features = self._fit(data), self._empty(len(data.batch))
         features[low_rank.rows] = low_rank.factor
         rest = np.setdiff1d(np.arange(len(features)), low_rank.rows, assume_unique=True)
-        with blas_threads(self.n_jobs):
-            for part, block in self._reference.blocks(data.prepared[rest], self.n_jobs):
-                features[rest[part]] = whiten(block.T, self._triangle)
+        return self._fill(features, rest, data.batch[rest])
+
+    def _fill(self, features: FloatArray, rows: IntArray, batch: Batch) -> FloatArray:
+        for part, block in self._reference.blocks(batch, self.n_jobs):
+            features[rows[part]] = whiten(block.T, self._triangle)
         return features
 
-    def _fit(self, X: object) -> tuple[Reference, LowRank]:
-        rank = DEFAULT_RANK if self.rank is None else check_integer(self.rank, "rank", minimum=1)
-        rng = read_random_state(self.random_state)
-        with all_or_nothing(self), blas_threads(self.n_jobs):
-            data = self._read_training(X)
-            operator, n = KernelOperator(data, self.n_jobs), len(data.sequences)
-            sample = sample_of(np.arange(n))
-            warn_if_degenerate(operator.block(sample, sample), data.kernel)
-            diagonal = operator.diagonal()
-            low_rank = choose_landmarks(operator, diagonal, np.ones(n), rank, rng)
-            self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
-            self._reference = Reference(data.kernel, data.sequences[self.landmarks_])
-            # Landmarks leave nothing out. Every other sample is like the others in the subsample.
-            found = len(self.landmarks_)
-            growth = (n - found) / max(len(low_rank.rows) - found, 1)
-            self.trace_left_out_ = float(growth * low_rank.unexplained.sum() / diagonal.sum())
-        return data, low_rank
-
     def _empty(self, n: int) -> FloatArray:
-        shape = n, len(self.landmarks_)
-        require_memory(
-            8 * shape[0] * shape[1],
-            f"A {shape[0]:,} x {shape[1]:,} feature matrix",
-            'Transform fewer sequences at a time, or fit KernelRidge(solver="nystrom").',
-        )
-        return np.empty(shape)
+        remedy = 'Transform fewer sequences at a time, or fit KernelRidge(solver="nystrom").'
+        return allocate((n, len(self.landmarks_)), "feature matrix", remedy)

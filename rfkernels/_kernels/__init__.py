@@ -1,1 +1,1 @@
-"""The kernels: one small class each."""
+"""The kernels. Other layers reach them through the functions of `base`."""

@@ -1,29 +1,33 @@
-"""What every kernel shares: input handling, tiling, and scikit-learn's parameter protocol."""
-
-from __future__ import annotations
+"""What every kernel shares, and the functions that bind one to a batch of sequences."""
 
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rfkernels._checks import FloatArray, check_dtype
-from rfkernels._memory import require_memory
-from rfkernels._progress import Progress
-from rfkernels._sequences import Sequences, as_sequences
-from rfkernels._threads import run_tasks, thread_count
-from rfkernels._tiling import cut, fill_tiles, plan_tiles
+from rfkernels._base.checks import FloatArray, FloatType, check_dtype
+from rfkernels._base.sequences import Sequences, as_sequences
+from rfkernels._gram.batch import Batch
+from rfkernels._gram.file import write_gram
+from rfkernels._gram.matrix import gram_diagonal, gram_matrix
+from rfkernels._runtime.progress import Progress
 
-if TYPE_CHECKING:
-    from rfkernels._kernels.finite import FiniteKernel
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Kernel(ABC):
-    """A kernel on sequences. A subclass writes `_prepare` and `_block`."""
+    """A kernel on sequences. A subclass stores its arguments, and writes `_bind`."""
+
+    @abstractmethod
+    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
+        """Check the parameters, and do the work that each sequence needs only once."""
+
+    def _flattens(self) -> bool:
+        """Whether a sequence is one vector to it, so that all need one length."""
+        return False
 
     def __call__(
         self,
@@ -65,16 +69,13 @@ class Kernel(ABC):
         (5, 2)
         """
         dtype = check_dtype(dtype)
-        rows, columns = self._read_both(X, Y)
+        rows, columns = read_both(self, X, Y)
+        x = self._bind(rows, "X", dtype)
+        y = None if columns is None else self._bind(columns, "Y", dtype)
         if isinstance(out, str | os.PathLike):
-            from rfkernels._gram_file import write_gram
-
-            return write_gram(
-                self, rows, columns, out, dtype=dtype, n_jobs=n_jobs, progress=progress
-            )
-        x = self._prepare(rows, dtype)
-        y = None if columns is None else self._prepare(columns, dtype, "Y")
-        return self._gram(x, y, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out)
+            source = self, rows, columns
+            return write_gram(x, y, out, source=source, n_jobs=n_jobs, progress=progress)
+        return gram_matrix(x, y, n_jobs=n_jobs, progress=progress, out=out)
 
     def diag(self, X: object) -> FloatArray:
         """Compute the diagonal of ``kernel(X)``, and nothing else.
@@ -94,33 +95,7 @@ class Kernel(ABC):
         >>> rk.AttentionKernel().diag(X).round(10).tolist()
         [1.0, 1.0]
         """
-        return self._tiled_diagonal(self._prepare(self._read(X)), n_jobs=None)
-
-    def finite(self, width: int, *, seed: int = 0) -> FiniteKernel:
-        """Sample the random features whose limit this kernel is.
-
-        Parameters
-        ----------
-        width : int
-            The number of hidden units.
-        seed : int
-            Names the same units for good; a smaller width is a prefix of a larger one.
-
-        Returns
-        -------
-        kernel
-            A kernel like any other, which also has ``features(X)``.
-
-        Examples
-        --------
-        >>> import rfkernels as rk
-        >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
-        >>> rk.MLPKernel().finite(100).features(X).shape
-        (5, 100)
-        """
-        from rfkernels._kernels.finite import FiniteKernel
-
-        return FiniteKernel(self, width, seed=seed)
+        return gram_diagonal(bind(self, X))
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the constructor's arguments by name, as scikit-learn estimators do."""
@@ -156,84 +131,48 @@ class Kernel(ABC):
                 shown.append(f"{name}={value!r}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _read(self, X: object, name: str = "X") -> Sequences:
-        return as_sequences(X, name)
 
-    def _read_both(self, X: object, Y: object) -> tuple[Sequences, Sequences | None]:
-        rows = self._read(X)
-        if Y is None:
-            return rows, None
-        columns = self._read(Y, "Y")
-        self._check_match(rows, columns)
-        return rows, columns
-
-    def _check_match(self, X: Sequences, Y: Sequences, names: tuple[str, str] = ("X", "Y")) -> None:
-        """Refuse two batches that this kernel cannot compare."""
-        d_x, d_y = X.tokens.shape[1], Y.tokens.shape[1]
-        if d_x != d_y and d_x and d_y:  # An empty list has no d.
-            raise ValueError(
-                f"{names[0]} has tokens of dimension d={d_x}, but {names[1]} has d={d_y}."
-            )
-
-    @abstractmethod
-    def _prepare(self, sequences: Sequences, dtype: DTypeLike = np.float64, name: str = "X") -> Any:
-        """Validate the parameters and do the per-token work. The result is a `Prepared`."""
-
-    @abstractmethod
-    def _block(self, x: Any, y: Any) -> FloatArray:
-        """Compute every entry between two prepared batches, on this thread."""
-
-    def _diagonal(self, x: Any) -> FloatArray:
-        diagonal = np.empty(len(x))
-        # Small blocks waste entries, but cost less than a call for every sequence would.
-        for part in cut(x.loads, capacity=1 / 8, longest=64):
-            few = x[part]
-            diagonal[part] = self._block(few, few).diagonal()
-        return diagonal
-
-    def _tiled_diagonal(self, x: Any, n_jobs: int | None) -> FloatArray:
-        """The diagonal of a batch of any size. `_diagonal` takes one side of a tile at most."""
-        diagonal = np.empty(len(x))
-
-        def fill(part: slice) -> None:
-            diagonal[part] = self._diagonal(x[part])
-
-        run_tasks(fill, cut(x.loads, capacity=1.0, longest=len(x)), thread_count(n_jobs))
-        return diagonal
-
-    def _gram(
-        self,
-        x: Any,
-        y: Any = None,
-        *,
-        dtype: DTypeLike = np.float64,
-        n_jobs: int | None = None,
-        progress: Progress = False,
-        out: NDArray[Any] | None = None,
-        block: Callable[[Any, Any], FloatArray] | None = None,
-    ) -> NDArray[Any]:
-        """The tiled, threaded Gram matrix of prepared batches, from `block` or from `_block`."""
-        out = result_array(out, (len(x), len(x if y is None else y)), np.dtype(dtype))
-        tiles = plan_tiles(x, y)
-        fill_tiles(block or self._block, x, y, out, tiles, n_jobs=n_jobs, progress=progress)
-        return out
+def check_kernel(kernel: object, accepted: str = "a kernel such as AttentionKernel()") -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"kernel must be {accepted}, got {kernel!r}.")
+    return kernel
 
 
-def result_array(out: object, shape: tuple[int, int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if out is None:
-        require_memory(
-            shape[0] * shape[1] * dtype.itemsize,
-            f"A {shape[0]:,} x {shape[1]:,} Gram matrix",
-            'Pass fewer sequences, or call the kernel itself: kernel(X, out="gram.npy") writes to '
-            "disk.",
-        )
-        return np.empty(shape, dtype)
-    if not isinstance(out, np.ndarray):
-        raise ValueError(f"out must be a NumPy array or a path, got {type(out).__name__}.")
-    if out.shape != shape or out.dtype != dtype:
+def takes_tables(kernel: object) -> bool:
+    """Whether `kernel` reads an array of shape (n, d), as n sequences of one token."""
+    return isinstance(kernel, Kernel) and kernel._flattens()
+
+
+def read(kernel: Kernel, X: object, name: str = "X") -> Sequences:
+    """Validate input in any form that `kernel` takes."""
+    sequences = as_sequences(X, name, rows_are_sequences=kernel._flattens())
+    if kernel._flattens() and (odd := np.flatnonzero(np.diff(sequences.lengths))).size:
         raise ValueError(
-            f"out must have shape {shape} and dtype={dtype}, got {out.shape} and {out.dtype}."
+            f"{kernel!r} needs sequences of one length, but sequence {odd[0] + 1} of {name} has "
+            f"{len(sequences[odd[0] + 1])} tokens and sequence 0 has {len(sequences[0])}."
         )
-    if not out.flags.writeable:
-        raise ValueError("out is read-only.")
-    return out
+    return sequences
+
+
+def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Sequences, Sequences | None]:
+    rows, columns = read(kernel, X), None if Y is None else read(kernel, Y, "Y")
+    if columns is not None:
+        check_match(kernel, rows, columns)
+    return rows, columns
+
+
+def check_match(kernel: Kernel, X: Sequences, Y: Sequences, name: str = "Y") -> None:
+    """Refuse two batches that `kernel` cannot compare. `name` is that of the second."""
+    d_x, d_y = X.tokens.shape[1], Y.tokens.shape[1]
+    if d_x != d_y and d_x and d_y:  # An empty list has no d.
+        raise ValueError(f"X has tokens of dimension d={d_x}, but {name} has d={d_y}.")
+    if kernel._flattens() and len(X) and len(Y) and len(X[0]) != len(Y[0]):
+        raise ValueError(
+            f"{kernel!r} needs sequences of one length, but those of X have {len(X[0])} tokens "
+            f"and those of {name} have {len(Y[0])}."
+        )
+
+
+def bind(kernel: Kernel, X: object, name: str = "X") -> Batch:
+    """Give `kernel` its input, in float64. Everything else is asked of the batch."""
+    return kernel._bind(read(kernel, X, name), name, _FLOAT64)

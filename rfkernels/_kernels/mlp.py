@@ -1,43 +1,30 @@
 """The kernel of a flat ReLU layer, which attention is compared with."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from rfkernels._checks import FloatArray
-from rfkernels._kernels.base import Kernel
+from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.parts import Selection, row_parts
+from rfkernels._base.sequences import Sequences
+from rfkernels._gram.batch import Advice, Batch
+from rfkernels._kernels.sampling import layer
+from rfkernels._kernels.sampling.finite import Samplable
+from rfkernels._kernels.sampling.layer import Draw, HeadSizes, Layer
+from rfkernels._kernels.sampling.seeds import standard_normals
 from rfkernels._kernels.scales import require_in_range
-from rfkernels._loops.norms import normalise
-from rfkernels._loops.products import Array
-from rfkernels._loops.relu import weigh_kappas
-from rfkernels._loops.vectors import VECTOR_BYTES
-from rfkernels._sequences import Selection, Sequences, as_sequences
+from rfkernels._runtime.threads import checkpoint
+from rfkernels._simd.coefficients import KAPPA_32, OUTER_KAPPA
+from rfkernels._simd.functions import four_kappa
+from rfkernels._simd.jit import jit
+from rfkernels._simd.norms import normalise
+from rfkernels._simd.vectors import VECTOR_BYTES, by_precision, lanes, load, store
 
-_TILE_SEQUENCES = 512
-
-
-@dataclass(frozen=True)
-class FlatSequences:
-    """Sequences as single vectors: their directions, and their norms times the weights' scale."""
-
-    units: Array
-    sizes: FloatArray
-
-    @property
-    def loads(self) -> FloatArray:
-        return np.full(len(self), 1 / _TILE_SEQUENCES)
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def __getitem__(self, selection: Selection) -> FlatSequences:
-        return FlatSequences(self.units[selection], np.ascontiguousarray(self.sizes[selection]))
+_KAPPA_64 = OUTER_KAPPA[-1][1]
 
 
-class MLPKernel(Kernel):
+class MLPKernel(Samplable, sampled=True):
     """The infinite-width kernel of a random ReLU layer on the flattened sequence (RFMLP).
 
     A sequence of T tokens becomes one vector z, with a 1 appended, and a unit is ``relu(w @ z)``
@@ -58,42 +45,102 @@ class MLPKernel(Kernel):
     def __init__(self) -> None:
         """There is nothing to set."""
 
-    def _read(self, X: object, name: str = "X") -> Sequences:
-        sequences = as_sequences(X, name, rows_are_sequences=True)
-        lengths = sequences.lengths
-        if (odd := np.flatnonzero(lengths != lengths[:1])).size:
-            raise ValueError(
-                f"MLPKernel needs sequences of one length, but sequence {odd[0]} of {name} has "
-                f"{lengths[odd[0]]} tokens and sequence 0 has {lengths[0]}."
-            )
-        return sequences
+    def _flattens(self) -> bool:
+        return True
 
-    def _check_match(self, X: Sequences, Y: Sequences, names: tuple[str, str] = ("X", "Y")) -> None:
-        super()._check_match(X, Y, names)
-        if len(X) and len(Y) and len(X[0]) != len(Y[0]):
-            raise ValueError(
-                f"MLPKernel needs sequences of one length, but those of {names[0]} have "
-                f"{len(X[0])} tokens and those of {names[1]} have {len(Y[0])}."
-            )
+    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
+        flat, fan_in = _flatten(sequences)
+        sizes = normalise(flat) / np.sqrt(fan_in)
+        require_in_range(sizes, dtype, name, FlatSequences.advice.overflow)
+        return FlatSequences(flat.astype(dtype, copy=False), sizes, dtype)
 
-    def _prepare(
-        self, sequences: Sequences, dtype: DTypeLike = np.float64, name: str = "X"
-    ) -> FlatSequences:
-        n, length, d = sequences.shape
-        flat = np.empty((n, length * d + 1))
-        flat[:, :-1], flat[:, -1] = sequences.tokens.reshape(n, length * d), 1.0
-        sizes = normalise(flat) / np.sqrt(length + 1)
-        require_in_range(sizes, np.dtype(dtype), name, "scale the tokens down")
-        return FlatSequences(flat.astype(dtype, copy=False), sizes)
+    def _sample(self, sequences: Sequences, name: str, dtype: FloatType, draw: Draw) -> Layer:
+        if draw.head_dim is not None:
+            raise ValueError(f"head_dim is for attention kernels; {self!r} has no heads.")
+        flat, fan_in = _flatten(sequences)
+        size = flat.shape[1]
+        return SampledUnits(draw, HeadSizes(size, size, 1), dtype, Advice(), flat, 1 / fan_in)
 
-    def _block(self, x: FlatSequences, y: FlatSequences) -> FloatArray:
-        count = len(x) * len(y)
-        padded = np.empty(count + VECTOR_BYTES, x.units.dtype)
+
+def _flatten(sequences: Sequences) -> tuple[FloatArray, int]:
+    """One row for each sequence, with its T tokens end to end and then a 1; and T + 1."""
+    n, length, d = sequences.shape
+    flat = np.empty((n, length * d + 1))
+    flat[:, :-1], flat[:, -1] = sequences.tokens.reshape(n, length * d), 1.0
+    return flat, length + 1
+
+
+@dataclass
+class FlatSequences(Batch):
+    """Sequences as single vectors: their directions, and their norms times the weights' scale."""
+
+    units: RealArray
+    sizes: FloatArray
+    dtype: FloatType
+    advice = Advice()
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, selection: Selection) -> Self:
+        sizes = np.ascontiguousarray(self.sizes[selection])
+        return replace(self, units=self.units[selection], sizes=sizes)
+
+    def block(self, other: Self) -> FloatArray:
+        shape, count = (len(self), len(other)), len(self) * len(other)
+        padded = np.empty(count + VECTOR_BYTES, self.dtype)
         padded[count:] = 0
-        cosines = np.matmul(x.units, y.units.T, out=padded[:count].reshape(len(x), len(y)))
-        block = cosines if cosines.dtype == np.float64 else np.empty(cosines.shape)
-        weigh_kappas(padded, x.sizes, y.sizes, block)
+        cosines = np.matmul(self.units, other.units.T, out=padded[:count].reshape(shape))
+        block = cosines if cosines.dtype == np.float64 else np.empty(shape)
+        _weigh_kappas(padded, self.sizes, other.sizes, block)
         return block
 
-    def _diagonal(self, x: FlatSequences) -> FloatArray:
-        return x.sizes**2 / 2
+    def diagonal(self) -> FloatArray:
+        return self.sizes**2 / 2
+
+
+@jit
+def _weigh_kappas(
+    cosines: RealArray, row_sizes: FloatArray, column_sizes: FloatArray, out: FloatArray
+) -> None:
+    """Write sizes times kappa to `out`, which may overlay the flat, padded `cosines`."""
+    whole = by_precision(cosines, _KAPPA_64, KAPPA_32)
+    for row in range(len(row_sizes)):
+        first = row * len(column_sizes)
+        # A vector may run on into the next row, which then starts after it.
+        start = -(-first // lanes(cosines)) * lanes(cosines)
+        for place in range(start, first + len(column_sizes), lanes(cosines)):
+            store(cosines, place, four_kappa(load(cosines, place), whole))
+        kappas, size = cosines[first:], row_sizes[row] / 4
+        for column in range(len(column_sizes)):
+            out[row, column] = kappas[column] * size * column_sizes[column]
+
+
+@dataclass
+class SampledUnits(Layer):
+    inputs: FloatArray
+    weight_variance: float
+
+    @property
+    def input_size(self) -> int:
+        return self.inputs.size
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, selection: Selection, /) -> Self:
+        return replace(self, inputs=self.inputs[selection])
+
+    def weights(self, heads: range) -> FloatArray:
+        # ReLU is homogeneous, so the weights can carry the division by the root of the width.
+        scale: float = (self.weight_variance / self.width) ** 0.5
+        return scale * standard_normals(self.draw.seed, heads, self.head.normals)
+
+    def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
+        for rows in row_parts(len(self), arranged.size, layer.MULTIPLY_ADDS_BETWEEN_CHECKPOINTS):
+            checkpoint()
+            features = out[rows, column : column + n_heads]
+            np.matmul(self.inputs[rows], arranged.T, out=features)
+            if not np.isfinite(np.maximum(features, 0, out=features).max()):
+                return False
+        return True

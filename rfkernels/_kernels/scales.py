@@ -1,10 +1,8 @@
 """Keep sizes apart from directions, so that the loops see only numbers of order one."""
 
-from typing import Any
-
 import numpy as np
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, FloatType, IntArray
 
 
 def relative_weights(log_weights: FloatArray, bounds: IntArray) -> tuple[FloatArray, FloatArray]:
@@ -15,10 +13,13 @@ def relative_weights(log_weights: FloatArray, bounds: IntArray) -> tuple[FloatAr
     return weights, log_peaks
 
 
-def require_in_range(sizes: FloatArray, dtype: np.dtype[Any], name: str, remedy: str) -> None:
+def require_in_range(sizes: FloatArray, dtype: FloatType, name: str, remedy: str) -> None:
     """Refuse sequences whose entries, at most ``sizes[i] * sizes[j]``, could overflow."""
     fits = sizes < np.sqrt(np.finfo(dtype).max) * (1 - 1e-5)  # False at NaN too.
     if not fits.all():
-        wider = ", or use dtype=float64" if dtype == np.float32 else ""
-        where = f"sequence {np.argmin(fits)} of {name}"
-        raise ValueError(f"The kernel overflows {dtype} on {where}: {remedy}{wider}.")
+        raise overflow(dtype, remedy, f" on sequence {np.argmin(fits)} of {name}")
+
+
+def overflow(dtype: FloatType, remedy: str, where: str = "") -> ValueError:
+    wider = ", or use dtype=float64" if dtype == np.float32 else ""
+    return ValueError(f"The kernel overflows {dtype}{where}: {remedy}{wider}.")

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rfkernels._checks import FloatArray, check_integer, real_array
-from rfkernels._memory import require_memory
+from rfkernels._base.checks import FloatArray, check_count, check_integer, real_array
+from rfkernels._base.containers import holds_objects
+from rfkernels._base.sequences import Sequences
 from rfkernels._preprocessing.base import StatelessTransformer
-from rfkernels._sequences import Sequences
+from rfkernels._runtime.memory import require_memory
 
 
 class ImagePatches(StatelessTransformer):
@@ -50,12 +51,11 @@ class ImagePatches(StatelessTransformer):
         ndarray of shape (n, patches, d), or Sequences for a list
         """
         size = check_integer(self.size, "size", minimum=1)
-        stride = size if self.stride is None else check_integer(self.stride, "stride", minimum=1)
+        stride = check_count(self.stride, "stride") or size
         if stride > size:
             raise ValueError(f"stride={stride} exceeds size={size}, which would skip pixels.")
 
-        holds_objects = getattr(X, "ndim", None) == 1 and X.dtype == np.dtype(object)
-        if not (holds_objects or isinstance(X, list | tuple)):
+        if not holds_objects(X):
             images = real_array(X, "X")
             if images.ndim not in (3, 4) or 0 in images.shape[1:]:
                 raise ValueError(

@@ -1,19 +1,43 @@
 """Transformers that change every token of a sequence."""
 
+from abc import abstractmethod
 from typing import Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from rfkernels._checks import FloatArray, check_integer, check_real
+from rfkernels._base.checks import FloatArray, check_integer, check_real
+from rfkernels._base.sequences import Sequences, as_sequences, from_packed
 from rfkernels._preprocessing.base import SequenceTransformer, StatelessTransformer
-from rfkernels._sequences import Sequences, as_sequences, from_packed
+from rfkernels._simd.norms import normalise
 
 # One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
 _SHORTEST_WAVELENGTH = 4.0
 
 
-class UnitTokens(SequenceTransformer):
+class _TokenTransformer(SequenceTransformer):
+    @abstractmethod
+    def _new_tokens(self, sequences: Sequences) -> FloatArray: ...
+
+    def transform(self, X: object) -> FloatArray | Sequences:
+        """Change every token.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+        Returns
+        -------
+        ndarray of shape (n, tokens, new d) if `X` is an array, and otherwise Sequences
+        """
+        sequences = as_sequences(X)
+        tokens = self._new_tokens(sequences)
+        if isinstance(X, np.ndarray) and X.ndim == 3:
+            return tokens.reshape(*X.shape[:2], tokens.shape[1])
+        return from_packed(tokens, sequences.lengths)
+
+
+class UnitTokens(_TokenTransformer):
     """Subtract the mean training token, then scale each token to unit length.
 
     A token that is zero when its turn comes to be scaled stays zero.
@@ -31,7 +55,7 @@ class UnitTokens(SequenceTransformer):
     Examples
     --------
     >>> scaler = UnitTokens().fit([[[0.0, 1.0], [2.0, 1.0]], [[1.0, 1.0]]])
-    >>> scaler.mean_.tolist(), scaler.transform([[[4.0, 5.0], [1.0, 1.0]]])[0].tolist()
+    >>> scaler.mean_.tolist(), scaler.transform([[[4.0, 5.0], [1.0, 1.0]]])[0].round(9).tolist()
     ([1.0, 1.0], [[0.6, 0.8], [0.0, 0.0]])
     """
 
@@ -57,19 +81,8 @@ class UnitTokens(SequenceTransformer):
             self.mean_ = tokens[0] + (tokens - tokens[0]).mean(axis=0)
         return self
 
-    def transform(self, X: object) -> FloatArray | Sequences:
-        """Centre and scale the tokens.
-
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-
-        Returns
-        -------
-        ndarray of shape (n, tokens, d) if `X` is such an array, and otherwise Sequences
-        """
+    def _new_tokens(self, sequences: Sequences) -> FloatArray:
         check_is_fitted(self, "mean_")
-        sequences = as_sequences(X)
         d = sequences.tokens.shape[1]
         if d not in (0, len(self.mean_)):  # An empty list has no d.
             raise ValueError(
@@ -77,14 +90,11 @@ class UnitTokens(SequenceTransformer):
                 f"d={len(self.mean_)}."
             )
         tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
-        # The largest coordinate goes first, so that no square overflows or underflows.
-        for order in (np.inf, 2):
-            norms = np.linalg.norm(tokens, ord=order, axis=1, keepdims=True)
-            np.divide(tokens, norms, out=tokens, where=norms > 0)
-        return _like(X, sequences, tokens)
+        normalise(tokens)
+        return tokens
 
 
-class PositionalEncoding(StatelessTransformer):
+class PositionalEncoding(_TokenTransformer, StatelessTransformer):
     """Append to each token a code of its position in the sequence.
 
     The code holds the cosine and the sine of the position at several wavelengths. The inner product
@@ -115,33 +125,15 @@ class PositionalEncoding(StatelessTransformer):
         self.n_frequencies = n_frequencies
         self.longest_wavelength = longest_wavelength
 
-    def transform(self, X: object) -> FloatArray | Sequences:
-        """Append the codes.
-
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-
-        Returns
-        -------
-        ndarray of shape (n, tokens, d + 2 * n_frequencies) if `X` is an array, otherwise Sequences
-        """
+    def _new_tokens(self, sequences: Sequences) -> FloatArray:
         weight = check_real(self.weight, "weight", minimum=0)
         count = check_integer(self.n_frequencies, "n_frequencies", minimum=1)
         longest = check_real(
             self.longest_wavelength, "longest_wavelength", minimum=_SHORTEST_WAVELENGTH
         )
-        sequences = as_sequences(X)
         frequencies = 2 * np.pi / np.geomspace(longest, _SHORTEST_WAVELENGTH, count)
         angles = np.outer(np.arange(sequences.shape[1]), frequencies)
         codes = weight / count**0.5 * np.hstack([np.cos(angles), np.sin(angles)])
         starts = np.repeat(sequences.offsets[:-1], sequences.lengths)
         positions = np.arange(len(starts)) - starts
-        return _like(X, sequences, np.hstack([sequences.tokens, codes[positions]]))
-
-
-def _like(X: object, sequences: Sequences, tokens: FloatArray) -> FloatArray | Sequences:
-    """Give new packed tokens the form of the input."""
-    if isinstance(X, np.ndarray) and X.ndim == 3:
-        return tokens.reshape(*X.shape[:2], tokens.shape[1])
-    return from_packed(tokens, sequences.lengths)
+        return np.hstack([sequences.tokens, codes[positions]])

@@ -1,11 +1,9 @@
-"""Small operations on arrays, which the solvers and estimators share."""
+"""Small operations on arrays, which the solvers share."""
 
 import numpy as np
 from scipy import linalg
 
-from rfkernels._checks import FloatArray
-
-_BLOCK_ENTRIES = 2**22
+from rfkernels._base.checks import FloatArray
 
 
 def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -20,12 +18,6 @@ def pseudo_inverse(eigenvalues: FloatArray, cutoff: float) -> FloatArray:
     inverse = np.zeros_like(eigenvalues)
     np.divide(1.0, eigenvalues, out=inverse, where=np.abs(eigenvalues) > cutoff)
     return inverse
-
-
-def row_parts(n_rows: int, n_columns: int, entries: int | None = None) -> list[slice]:
-    """Cut the rows of a matrix into parts of bounded size."""
-    step = max((entries or _BLOCK_ENTRIES) // max(n_columns, 1), 1)
-    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
 
 
 def column_dots(a: FloatArray, b: FloatArray) -> FloatArray:

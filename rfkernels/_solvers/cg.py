@@ -7,9 +7,9 @@ import numpy as np
 from numpy.random import RandomState
 from sklearn.exceptions import ConvergenceWarning
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._solvers.arrays import column_dots
-from rfkernels._solvers.normal import NormalEquations, moments
+from rfkernels._solvers.normal import NormalEquations, cross_products
 from rfkernels._solvers.operator import StoredOperator
 from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky
 from rfkernels._solvers.problem import Problem, Solution, rounding_level, warn_singular
@@ -57,7 +57,7 @@ class _System:
         self.weights, self.fit_intercept = weights, fit_intercept
         self.scale = np.sqrt(weights)[:, np.newaxis]
         self.unit = self.scale / np.sqrt(weights.sum()) * fit_intercept
-        sums = moments(self.factor, weights[:, np.newaxis])
+        sums = cross_products(self.factor, weights[:, np.newaxis])
         self.equations = NormalEquations(sums, self.factor.shape[1], fit_intercept)
         # What the factor leaves out acts like a further ridge, of about its mean diagonal.
         self.shift = weights @ low_rank.unexplained / np.count_nonzero(weights)

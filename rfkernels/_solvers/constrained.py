@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, optimize
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 
 _STEPS_BETWEEN_CHECKS = 20
 
@@ -82,13 +82,10 @@ class Loss:
         return np.clip(residuals / (self.smoothing + 1 / penalty), -1.0, 1.0)
 
 
-class Solution(NamedTuple):
-    values: FloatArray
-    """Of shape (rows, columns), always inside the balls."""
-    loss: float
-    """The mean loss of `values`."""
-    gap: float
-    """How far `loss` can be above the least possible."""
+class Minimum(NamedTuple):
+    values: FloatArray  # (rows, columns), always inside the balls.
+    loss: float  # The mean loss of `values`.
+    gap: float  # How far `loss` can be above the least possible.
     n_iter: int
     converged: bool
 
@@ -159,7 +156,7 @@ class _Splitting:
 
 def solve_constrained(
     design: FloatArray, y: FloatArray, balls: Balls, loss: Loss, *, tol: float, max_iter: int
-) -> Solution:
+) -> Minimum:
     """Minimise the mean of ℓ(⟨design[j], v⟩ − y[j]) over v in `balls`.
 
     `design` has shape (n, rows, columns). The run stops when the gap is at most `tol` times the
@@ -168,7 +165,7 @@ def solve_constrained(
     n, best = len(y), np.zeros(design[0].size)
     upper, lower = loss.total(y), 0.0
     if upper == 0 or not design.any():
-        return Solution(best.reshape(design.shape[1:]), upper / n, 0.0, 0, True)
+        return Minimum(best.reshape(design.shape[1:]), upper / n, 0.0, 0, True)
     allowed = tol * upper
 
     splitting = _Splitting(design, y, balls, loss)
@@ -194,4 +191,4 @@ def solve_constrained(
             origin, age = feasible, 0
             anchor = state = splitting.state(origin)
     gap = max(upper - lower, 0.0)
-    return Solution(best.reshape(design.shape[1:]), upper / n, gap / n, n_iter, gap <= allowed)
+    return Minimum(best.reshape(design.shape[1:]), upper / n, gap / n, n_iter, gap <= allowed)

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._solvers.arrays import column_dots, eigh, pseudo_inverse
 from rfkernels._solvers.problem import (
     Problem,

@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._checks import FloatArray, IntArray
-from rfkernels._solvers.arrays import row_parts
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.parts import row_parts
 from rfkernels._solvers.operator import Summary
 
 

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from rfkernels._checks import FloatArray
-from rfkernels._solvers.arrays import column_dots, eigh, pseudo_inverse, row_parts
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.parts import row_parts
+from rfkernels._solvers.arrays import column_dots, eigh, pseudo_inverse
 from rfkernels._solvers.problem import rounding_level
 
 _ENTRIES = 2**24  # Of a block: enough rows that adding up its p × p result costs little.
 
 
-def moments(features: FloatArray, data: FloatArray) -> FloatArray:
+def cross_products(features: FloatArray, data: FloatArray) -> FloatArray:
     """ZᵀWZ for Z = [features, 1, targets], where a row of `data` is a weight and its targets."""
     p = features.shape[1]
     total = np.zeros((p + data.shape[1],) * 2)
@@ -21,26 +22,24 @@ def moments(features: FloatArray, data: FloatArray) -> FloatArray:
     return total
 
 
-def mean_squared_error(
-    moments: FloatArray, feature_coef: FloatArray, intercept: FloatArray
-) -> float:
-    """The weighted error, averaged over targets, on the samples whose `moments` these are."""
+def mean_squared_error(sums: FloatArray, feature_coef: FloatArray, intercept: FloatArray) -> float:
+    """The weighted error, averaged over targets, on the samples whose `sums` these are."""
     p, t = feature_coef.shape
     combination = np.vstack([feature_coef, intercept, -np.eye(t)])
-    return max(float(column_dots(combination, moments @ combination).mean() / moments[p, p]), 0.0)
+    return max(float(column_dots(combination, sums @ combination).mean() / sums[p, p]), 0.0)
 
 
 class NormalEquations:
     """The features' scatter matrix G, centred if there is an intercept, as V diag(λ) Vᵀ."""
 
-    def __init__(self, moments: FloatArray, p: int, fit_intercept: bool) -> None:
+    def __init__(self, sums: FloatArray, p: int, fit_intercept: bool) -> None:
         self.fit_intercept = fit_intercept
-        self.total_weight = float(moments[p, p])
-        self.trace = float(moments.diagonal()[:p].sum())
+        self.total_weight = float(sums[p, p])
+        self.trace = float(sums.diagonal()[:p].sum())
         self.cutoff = rounding_level(self.trace)
-        means = moments[p] / self.total_weight * fit_intercept
+        means = sums[p] / self.total_weight * fit_intercept
         self.feature_mean, self.target_mean = means[:p], means[p + 1 :]
-        scatter = moments[:p] - np.outer(moments[p, :p], means)
+        scatter = sums[:p] - np.outer(sums[p, :p], means)
         values, self.vectors = eigh(scatter[:, :p])
         # What rounding leaves in the null space would be magnified by 1/α.
         real = values > self.cutoff

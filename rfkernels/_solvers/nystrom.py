@@ -6,10 +6,11 @@ import numpy as np
 from numpy.random import RandomState
 from scipy import linalg
 
-from rfkernels._checks import FloatArray
-from rfkernels._memory import require_memory
-from rfkernels._solvers.arrays import column_dots, row_parts
-from rfkernels._solvers.normal import NormalEquations, mean_squared_error, moments
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.parts import row_parts
+from rfkernels._runtime.memory import require_memory
+from rfkernels._solvers.arrays import column_dots
+from rfkernels._solvers.normal import NormalEquations, cross_products, mean_squared_error
 from rfkernels._solvers.operator import Entries, Operator
 from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky, whiten
 from rfkernels._solvers.problem import Problem, Solution, warn_singular
@@ -55,11 +56,11 @@ def solve_nystrom(
     # the others for the final fit.
     alpha, holdout_error = candidates[0], None
     if len(candidates) == 1:
-        total = _moments(operator, low_rank, problem.weights, problem.targets)
+        total = _sum_products(operator, low_rank, problem.weights, problem.targets)
     else:
         held_weights = problem.hold_out(rng)
-        held = _moments(operator, low_rank, held_weights, problem.targets)
-        total = _moments(operator, low_rank, problem.weights - held_weights, problem.targets)
+        held = _sum_products(operator, low_rank, held_weights, problem.targets)
+        total = _sum_products(operator, low_rank, problem.weights - held_weights, problem.targets)
         trial = NormalEquations(total, len(landmarks), problem.fit_intercept)
         errors = [mean_squared_error(held, *trial.solve(alpha)) for alpha in candidates]
         alpha, holdout_error = candidates[np.argmin(errors)], min(errors)
@@ -82,7 +83,7 @@ def solve_nystrom(
     )
 
 
-def _moments(
+def _sum_products(
     operator: Operator, low_rank: LowRank, weights: FloatArray, targets: FloatArray
 ) -> FloatArray:
     """Sum over the samples of positive weight. Those in the factor have their features already."""
@@ -91,19 +92,19 @@ def _moments(
     total = np.zeros((rank + data.shape[1],) * 2)
     known = np.flatnonzero(weights[low_rank.rows])
     for part in row_parts(len(known), rank):
-        total += moments(low_rank.factor[known[part]], data[low_rank.rows[known[part]]])
+        total += cross_products(low_rank.factor[known[part]], data[low_rank.rows[known[part]]])
     rest = np.setdiff1d(np.flatnonzero(weights), low_rank.rows, assume_unique=True)
     if len(rest) == 0:
         return total
     triangle = low_rank.triangle
     if low_rank.condition > _SAFE_CONDITION:
-        summary = functools.partial(_whitened_moments, triangle)
+        summary = functools.partial(_whitened_sums, triangle)
         return total + operator.sum_over_rows(summary, rest, low_rank.landmarks, data)
-    sums = operator.sum_over_rows(moments, rest, low_rank.landmarks, data)
+    sums = operator.sum_over_rows(cross_products, rest, low_rank.landmarks, data)
     for side in (sums, sums.T):
         side[:, :rank] = whiten(side[:, :rank], triangle)
     return total + sums
 
 
-def _whitened_moments(triangle: FloatArray, block: FloatArray, data: FloatArray) -> FloatArray:
-    return moments(whiten(block, triangle), data)
+def _whitened_sums(triangle: FloatArray, block: FloatArray, data: FloatArray) -> FloatArray:
+    return cross_products(whiten(block, triangle), data)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 
 Summary = Callable[[FloatArray, FloatArray], FloatArray]
 

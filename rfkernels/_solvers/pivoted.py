@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import RandomState
 from scipy import linalg
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._solvers.operator import Entries
 
 _PROPOSALS = 192

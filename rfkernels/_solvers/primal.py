@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._solvers.arrays import column_dots
-from rfkernels._solvers.normal import NormalEquations, moments
+from rfkernels._solvers.normal import NormalEquations, cross_products
 from rfkernels._solvers.problem import Problem, Solution, gaussian_log_likelihood, warn_singular
 
 # Each call is one pass over the samples: consecutive rows, and their features.
@@ -20,7 +20,7 @@ def normal_equations(stream: FeatureStream, p: int, problem: Problem) -> NormalE
     data = np.column_stack([problem.weights, problem.targets])
     total = np.zeros((p + data.shape[1],) * 2)
     for part, features in stream():
-        total += moments(features, data[part])
+        total += cross_products(features, data[part])
     return NormalEquations(total, p, problem.fit_intercept)
 
 

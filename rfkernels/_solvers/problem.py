@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import RandomState
 from scipy import linalg
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 
 _GRID = np.logspace(-9, 3, 25)
 _ROUNDING = 64 * float(np.finfo(np.float64).eps)

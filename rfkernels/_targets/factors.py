@@ -4,8 +4,6 @@ Each factor is homogeneous in the query and in the key. Its size is kept out of 
 coefficient, so that no power of it overflows.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._targets.wide import ONE, expanded_square
 
 Degrees = tuple[int, int]  # In the query, and in the key.

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._checks import FloatArray, check_integer, real_array
+from rfkernels._base.checks import FloatArray, check_count, check_integer, real_array
 from rfkernels._targets.factors import Correlation, Monomial, Projection, Tensor
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
@@ -31,10 +31,7 @@ def correlation_target(
     series: Series, d: int | None, S: ArrayLike | None, G: Target | None, G_name: str
 ) -> Target:
     monomials = [Monomial(ONE, ())] if G is None else _monomials(G)
-    dimensions = {
-        "d": None if d is None else check_integer(d, "d", minimum=1),
-        G_name: None if G is None else G.d,
-    }
+    dimensions = {"d": check_count(d, "d"), G_name: None if G is None else G.d}
     correlation = Correlation(None)
     if S is not None:
         matrix = real_array(S, "S")

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, check_real
+from rfkernels._base.checks import FloatArray, check_real
 from rfkernels._targets import sums
 from rfkernels._targets.wide import DIGITS, ZERO, from_ratio, power, total
 

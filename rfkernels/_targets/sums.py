@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._targets.wide import INFINITY, ZERO, log_abs, total
 
 # A sum is carried on until the part left out is below the first of these shares. Where no more

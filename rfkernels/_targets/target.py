@@ -8,8 +8,8 @@ from decimal import Decimal
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, check_real, first_non_finite
-from rfkernels._sequences import Sequences, as_sequences
+from rfkernels._base.checks import FloatArray, check_real, first_non_finite
+from rfkernels._base.sequences import Sequences, as_sequences
 from rfkernels._targets.terms import HermiteTerm, SeriesTerm
 from rfkernels._targets.wide import wide_arithmetic
 

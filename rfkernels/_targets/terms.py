@@ -10,7 +10,7 @@ from decimal import Decimal
 import numpy as np
 from scipy import special
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._targets.factors import Factor, Monomial, Product, contract
 from rfkernels._targets.series import Series
 

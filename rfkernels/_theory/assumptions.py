@@ -4,22 +4,28 @@ from typing import Literal
 
 import numpy as np
 
-from rfkernels._checks import check_integer
-from rfkernels._kernels.attention import AttentionBase
-from rfkernels._kernels.base import Kernel
+from rfkernels._base.checks import check_integer
+from rfkernels._kernels.activations.biased import BiasedAttentionKernel
+from rfkernels._kernels.activations.exp import ExpAttentionKernel
+from rfkernels._kernels.activations.relu import AttentionKernel
+from rfkernels._kernels.attention.weights import checked_bias
+from rfkernels._kernels.base import Kernel, check_kernel
 from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._targets.target import Target
 from rfkernels._targets.terms import SeriesTerm
 
 Family = Literal["attention", "exp", "mlp", "biased"]
 
+# The formulas hold for these very classes. A subclass, or a kernel of the same activation, may be
+# any other function.
+_FAMILIES: dict[type, Family] = {
+    AttentionKernel: "attention",
+    BiasedAttentionKernel: "biased",
+    ExpAttentionKernel: "exp",
+    MLPKernel: "mlp",
+}
+
 USE_LOWER_BOUND = "rkhs_norm_lower_bound(f, kernel, X) works for any kernel and target."
-
-
-def check_kernel(kernel: object) -> Kernel:
-    if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be a kernel such as AttentionKernel(), got {kernel!r}.")
-    return kernel
 
 
 def check_target(f: object) -> Target:
@@ -46,32 +52,31 @@ def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
 
 
 def family_of(
-    kernel: object, d: int, allowed: tuple[Family, ...], caller: str, alternative: str
+    kernel: Kernel, d: int, allowed: tuple[Family, ...], caller: str, alternative: str
 ) -> Family:
     """Name the paper's model that `kernel` is, or say which assumption it breaks."""
 
     def refusal(assumption: str) -> ValueError:
         return ValueError(f"{caller} assumes {assumption}, but got {kernel!r}. {alternative}")
 
-    if isinstance(check_kernel(kernel), MLPKernel):
+    if (family := _FAMILIES.get(type(check_kernel(kernel)))) is None:
+        raise refusal("infinite width, and one of the paper's own kernels")
+    if family == "mlp":
         if "mlp" not in allowed:
             raise refusal("an attention or exp kernel")
-        return "mlp"
-    if not isinstance(kernel, AttentionBase):
-        raise refusal("infinite width")
-    if kernel._activation not in ("relu", "exp"):
-        raise refusal("a ReLU or exp activation")
-    settings = kernel._settings(d)
+        return family
+    parameters = kernel.get_params()
     for name, required in (("weight_variance", 0.25), ("offset", 1.0), ("query", "first")):
-        if getattr(settings, name) != required:
+        if not np.array_equal(parameters[name], required):
             raise refusal(f"{name}={required!r}")
-    if settings.mean is None:
-        return "exp" if kernel._activation == "exp" else "attention"
-    if kernel._activation == "exp" or "biased" not in allowed:
+    bias = checked_bias(parameters.get("bias", 0.0), d)
+    if not bias.any():
+        return "exp" if family == "exp" else "attention"
+    if family == "exp" or "biased" not in allowed:
         raise refusal("bias=0")
-    if not np.array_equal(settings.mean, np.diag([1.0] * d + [0.0])):
+    if not np.array_equal(bias, np.diag(np.arange(len(bias)) < d) if bias.ndim else 1):
         raise refusal("bias=1 or bias=0")
-    return "biased"
+    return family
 
 
 def check_keys(n_keys: object, family: Family) -> int:

@@ -3,7 +3,7 @@
 import math
 from decimal import Decimal
 
-from rfkernels._checks import check_integer
+from rfkernels._base.checks import check_integer
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target

@@ -10,8 +10,8 @@ import math
 import numpy as np
 from scipy.special import erfc, gammaln, logsumexp
 
-from rfkernels._checks import FloatArray, IntArray
-from rfkernels._memory import require_memory
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._runtime.memory import require_memory
 from rfkernels._theory.assumptions import Family
 from rfkernels._theory.sphere import log_rising
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 from scipy import linalg
 
-from rfkernels._checks import FloatArray, check_real
-from rfkernels._kernels.base import Kernel
-from rfkernels._memory import require_memory
-from rfkernels._sequences import Sequences
+from rfkernels._base.checks import FloatArray, check_real
+from rfkernels._base.sequences import Sequences
+from rfkernels._kernels.base import Kernel, check_kernel, read
+from rfkernels._runtime.memory import require_memory
 from rfkernels._targets.target import Target
-from rfkernels._theory.assumptions import check_kernel, check_target
+from rfkernels._theory.assumptions import check_target
 
 _LARGEST_MATRIX = 46_340  # Beyond this, the count of entries overflows LAPACK's 32-bit integers.
 
@@ -117,7 +117,7 @@ def effective_dimension(kernel: Kernel, X: object, *, alpha: float) -> float:
 
 
 def _read(kernel: Kernel, X: object) -> Sequences:
-    sequences = check_kernel(kernel)._read(X)
+    sequences = read(check_kernel(kernel), X)
     n, remedy = len(sequences), "Use a subsample of X."
     require_memory(2 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
     if n > _LARGEST_MATRIX:

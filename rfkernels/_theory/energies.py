@@ -11,7 +11,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._targets import sums
 from rfkernels._targets.factors import Correlation, Degrees, Projection, degrees_of
 from rfkernels._targets.series import HORIZON

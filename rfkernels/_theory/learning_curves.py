@@ -2,13 +2,13 @@
 
 import functools
 import math
-from typing import NamedTuple, overload
+from typing import NamedTuple, NotRequired, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
-from rfkernels._checks import FloatArray, check_integer, check_real, real_array
+from rfkernels._base.checks import FloatArray, check_integer, check_real, real_array
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.target import Target
 from rfkernels._targets.wide import ONE, ZERO, to_float, total, wide_arithmetic
@@ -20,27 +20,18 @@ _DEGREES_TRIED = (8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_SAMPLES = 10**60
 
 
+class _Setting(TypedDict):
+    n_keys: int
+    alpha: float
+    noise_variance: NotRequired[float]
+    standardize: NotRequired[bool]
+
+
+@overload
+def predict_test_error(f: Target, kernel: Kernel, n: int, **setting: Unpack[_Setting]) -> float: ...
 @overload
 def predict_test_error(
-    f: Target,
-    kernel: Kernel,
-    n: int,
-    *,
-    n_keys: int,
-    alpha: float,
-    noise_variance: float = ...,
-    standardize: bool = ...,
-) -> float: ...
-@overload
-def predict_test_error(
-    f: Target,
-    kernel: Kernel,
-    n: ArrayLike,
-    *,
-    n_keys: int,
-    alpha: float,
-    noise_variance: float = ...,
-    standardize: bool = ...,
+    f: Target, kernel: Kernel, n: ArrayLike, **setting: Unpack[_Setting]
 ) -> float | FloatArray: ...
 def predict_test_error(
     f: Target,

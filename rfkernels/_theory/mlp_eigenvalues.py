@@ -12,7 +12,7 @@ import math
 import numpy as np
 from scipy.special import i0e, ive, k0e, logsumexp
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 
 _LARGEST_ARGUMENT = 1e9  # Of SciPy's Bessel functions.
 

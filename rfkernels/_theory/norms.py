@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target

@@ -16,8 +16,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from rfkernels._checks import FloatArray
-from rfkernels._memory import require_memory
+from rfkernels._base.checks import FloatArray
+from rfkernels._runtime.memory import require_memory
 from rfkernels._targets.factors import Degrees, Factor, Monomial, Product, degrees_of
 from rfkernels._targets.wide import from_log
 from rfkernels._theory.sphere import log_power_harmonic

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rfkernels._checks import FloatArray, IntArray, check_integer
+from rfkernels._base.checks import FloatArray, IntArray, check_integer
 from rfkernels._kernels.base import Kernel
-from rfkernels._memory import require_memory
+from rfkernels._runtime.memory import require_memory
 from rfkernels._theory.assumptions import Family, family_of
 from rfkernels._theory.eigenvalues import Eigenvalues
 from rfkernels._theory.sphere import harmonic_count

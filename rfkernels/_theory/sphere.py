@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaln
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._targets.series import Series
 from rfkernels._targets.wide import DIGITS, ONE, ZERO, from_log, log_abs, total
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, logsumexp
 
-from rfkernels._checks import FloatArray, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._targets import sums
 from rfkernels._targets.factors import Degrees, Monomial, TaylorTensors, degrees_of
 from rfkernels._targets.terms import SeriesTerm

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rfkernels._checks import FloatArray
+from rfkernels._base.checks import FloatArray
 from rfkernels._targets.factors import Correlation, Degrees, Factor, Projection, Tensor
 from rfkernels._targets.series import Series
 from rfkernels._targets.terms import SeriesTerm

@@ -184,35 +184,3 @@ def test_huge_tokens_are_refused_by_every_kernel(kernel, dtype, norm, X):
 def test_shifts_too_large_for_the_loop_are_refused(X):
     with pytest.raises(ValueError, match=r"bias / sqrt\(weight_variance\)"):
         rk.BiasedAttentionKernel(weight_variance=1e-45)(X, dtype=np.float32)
-
-
-def test_bad_masks(X):
-    mask = np.ones((7, 4), dtype=bool)
-    mask[5], mask[3, 0] = False, False
-    with pytest.raises(ValueError, match="Sequence 5 of tokens has no tokens"):
-        rk.Sequences.from_padded(X, mask)
-    with pytest.raises(ValueError, match=r"mask must have shape \(7, 4\)"):
-        rk.Sequences.from_padded(X, mask.T)
-    with pytest.raises(ValueError, match="mask must hold only"):
-        rk.Sequences.from_padded(X, mask * 0.5)
-    with pytest.raises(ValueError, match="tokens must have shape"):
-        rk.Sequences.from_padded(X[0], mask)
-    X[3, 1, 0] = np.nan
-    with pytest.raises(ValueError, match=r"tokens\[3, 1, 0\] is NaN"):
-        rk.Sequences.from_padded(X, mask)
-
-
-def test_sequences_index_like_a_list_and_own_their_tokens(rng):
-    items = [rng.normal(size=(length, 2)) for length in (2, 3, 5, 1)]
-    sequences, originals = rk.Sequences(items), [item.copy() for item in items]
-    items[0][:] = 0
-    assert sequences.shape == (4, 5, 2)
-    assert np.array_equal(sequences[-1], originals[-1])
-    assert not sequences[0].flags.writeable
-    for key in (slice(1, 3), slice(3, 1), slice(None, None, -2), [3, 0, -1], np.arange(4) % 2 == 0):
-        expected = [originals[i].tolist() for i in np.arange(4)[key]]
-        assert [item.tolist() for item in sequences[key]] == expected
-        assert [item.tolist() for item in sequences[key, ...]] == expected
-    for key in (4, [4], (0, 1)):
-        with pytest.raises(IndexError):
-            sequences[key]

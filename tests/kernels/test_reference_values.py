@@ -9,9 +9,10 @@ import pytest
 from kernel_cases import both_precisions, every_kernel, random_sequences
 
 import rfkernels as rk
-from rfkernels._loops.biased import TABLE_TERMS, add_biased_terms
-from rfkernels._loops.hermite import tabulate
-from rfkernels._loops.pairs import Pairs
+from rfkernels._kernels.activations.biased_loop import TABLE_TERMS, add_biased_terms
+from rfkernels._kernels.activations.hermite import tabulate
+from rfkernels._kernels.attention.geometry import Pairs
+from rfkernels._kernels.attention.pair_loop import Factors
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 GRAMS = json.loads((REFERENCE / "grams.json").read_text())
@@ -40,10 +41,12 @@ def shifted_relu_by_the_loop(a, b, rho, dtype):
     def side(shifts, queries):
         n, table = len(shifts), tabulate(shifts.astype(dtype), TABLE_TERMS[np.dtype(dtype)])
         queries, ones = np.array(queries, dtype).reshape(n, 1), np.ones((n, 1), dtype)
-        return Pairs(queries, np.arange(n + 1), np.arange(n), np.ones(n), ones, ones[:, 0], table)
+        return Pairs(queries, np.arange(n + 1), np.arange(n), ones), Factors(
+            np.ones(n), ones[:, 0], table
+        )
 
     out = np.zeros((len(a), len(b)))
-    add_biased_terms(side(a, np.ones(len(a))), side(b, rho), out)
+    add_biased_terms(*side(a, np.ones(len(a))), *side(b, rho), None, out)
     return out
 
 

@@ -24,6 +24,7 @@ def test_reference_curve():
 @pytest.mark.parametrize(
     ("kernel", "alpha", "noise"), [(ATTENTION, 0.0, 0.0), (ATTENTION, 0.3, 0.02), (EXP, 0.5, 0.1)]
 )
+@pytest.mark.slow
 def test_prediction_against_trained_models(kernel, alpha, noise, rng):
     beta = np.eye(8)[0]
     f = targets.key_series(beta, targets.exp) + targets.correlation_power(1, d=8)

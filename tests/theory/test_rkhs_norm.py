@@ -10,7 +10,8 @@ import pytest
 import torus
 
 import rfkernels as rk
-from rfkernels import _memory, targets
+from rfkernels import targets
+from rfkernels._runtime import memory
 
 ATTENTION, EXP, MLP = rk.AttentionKernel(), rk.ExpAttentionKernel(), rk.MLPKernel()
 BETA = np.full(16, 0.25)
@@ -238,7 +239,7 @@ def test_rounded_coefficients_give_the_norm_or_an_error():
 
 def test_high_dimension_and_degree_need_no_tensor(monkeypatch):
     """With ⟨x_0, x_i⟩ turned into ⟨β, x_i⟩, the energies move from (a, a) to (0, a)."""
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 10**7)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**7)
     d, beta = 1000, np.eye(1000)[0]
     spectrum = rk.spectrum(ATTENTION, d=d, n_keys=1, max_degree=10)
     eigenvalue = dict(zip(map(tuple, spectrum.degrees.tolist()), spectrum.eigenvalues, strict=True))

@@ -10,7 +10,8 @@ import torus
 from scipy import special
 
 import rfkernels as rk
-from rfkernels import _memory, targets
+from rfkernels import targets
+from rfkernels._runtime import memory
 
 ATTENTION, EXP = rk.AttentionKernel(), rk.ExpAttentionKernel()
 
@@ -152,9 +153,9 @@ def test_empty_and_zero_gram_matrices():
 
 
 def test_a_gram_matrix_too_large_is_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 10**6)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**6)
     with pytest.raises(MemoryError, match=r"300 x 300 Gram matrix needs 1\.44 MB.*subsample"):
         rk.empirical_spectrum(ATTENTION, np.ones((300, 2, 1)))
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 10**15)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**15)
     with pytest.raises(ValueError, match="LAPACK"):
         rk.rkhs_norm_lower_bound(targets.key_power([1], 1), ATTENTION, np.ones((46_341, 2, 1)))

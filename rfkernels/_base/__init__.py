@@ -1,0 +1,1 @@
+"""Array types, checks on arguments, and batches of sequences."""

@@ -1,0 +1,102 @@
+"""Checks on arguments. Each returns a clean value, or raises a ValueError that names it."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+FloatArray = NDArray[np.float64]
+IntArray = NDArray[np.int64]
+RealArray = NDArray[Any]  # float64 or float32, whichever the caller chose.
+FloatType = np.dtype[np.floating[Any]]
+
+
+def check_integer(value: object, name: str, *, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+    return int(value)
+
+
+def check_count(value: object, name: str) -> int | None:
+    """A positive integer, or None for a default that the caller knows."""
+    return None if value is None else check_integer(value, name, minimum=1)
+
+
+def check_real(
+    value: object, name: str, *, minimum: float | None = None, exclusive: bool = False
+) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite real number, got {value!r}.")
+    number = float(value)
+    if minimum is not None and (number < minimum or (exclusive and number == minimum)):
+        relation = "greater than" if exclusive else "at least"
+        raise ValueError(f"{name} must be {relation} {minimum:g}, got {value!r}.")
+    return number
+
+
+def check_choice(value: object, name: str, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def check_dtype(dtype: DTypeLike) -> FloatType:
+    with suppress(TypeError):
+        if (checked := np.dtype(dtype)) in (np.float64, np.float32):
+            return cast(FloatType, checked)
+    raise ValueError(f"dtype must be float64 or float32, got {dtype!r}.")
+
+
+def plain_tensor(value: Any) -> Any:
+    """NumPy reads neither a tensor that tracks gradients nor bfloat16."""
+    if hasattr(value, "detach") and hasattr(value, "double"):
+        return value.detach() if value.is_complex() else value.detach().double()
+    return value
+
+
+def numeric_array(value: Any, name: str) -> NDArray[Any]:
+    """View `value` as an array of real numbers of any type, finite or not."""
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{name} is sparse, which is not supported: pass {name}.toarray().")
+    value = plain_tensor(value)
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} has masked entries, which would be read as data. "
+            "For padding, use Sequences.from_padded(tokens, mask)."
+        )
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if array.dtype == object and all(isinstance(item, numbers.Real) for item in array.flat):
+        return array.astype(np.float64)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers.")
+    if array.dtype.kind not in "biuf":
+        found = "text" if array.dtype.kind in "SUT" else f"values of type {array.dtype}"
+        raise ValueError(f"{name} must hold real numbers, but holds {found}.")
+    return array
+
+
+def real_array(value: object, name: str) -> FloatArray:
+    """Return `value` as a finite float64 array, which may share its memory."""
+    array = numeric_array(value, name).astype(np.float64, copy=False)
+    if (position := first_non_finite(array)) is not None:
+        index = f"[{', '.join(map(str, position))}]" if position else ""
+        raise ValueError(f"{name}{index} is {spell(array[position])}; every value must be finite.")
+    return array
+
+
+def first_non_finite(array: NDArray[Any]) -> tuple[int, ...] | None:
+    finite = np.isfinite(array)
+    if finite.all():
+        return None
+    return tuple(int(index) for index in np.unravel_index(np.argmin(finite), array.shape))
+
+
+def spell(non_finite: float) -> str:
+    return "NaN" if math.isnan(non_finite) else str(float(non_finite))

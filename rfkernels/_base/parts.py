@@ -1,0 +1,48 @@
+"""Take arrays apart: into pieces of bounded size, or by the sequences packed in them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfkernels._base.checks import FloatArray, IntArray
+
+Selection = slice | NDArray[Any] | list[int]
+
+_BLOCK_ENTRIES = 2**22
+
+
+def row_parts(n_rows: int, n_columns: int, entries: int | None = None) -> list[slice]:
+    """Cut the rows of a matrix into parts of bounded size."""
+    step = max((entries or _BLOCK_ENTRIES) // max(n_columns, 1), 1)
+    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+
+
+def cut(loads: FloatArray, capacity: float, longest: int) -> list[slice]:
+    """Group consecutive items, at least one to a group, without passing either limit."""
+    ends = np.cumsum(loads)
+    groups, start = [], 0
+    while start < len(loads):
+        limit = ends[start] - loads[start] + capacity * (1 + 1e-9)
+        stop = min(max(int(ends.searchsorted(limit, side="right")), start + 1), start + longest)
+        groups.append(slice(start, stop))
+        start = stop
+    return groups
+
+
+def offsets_of(lengths: NDArray[Any]) -> IntArray:
+    offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def select_rows(offsets: IntArray, selection: Selection) -> tuple[slice | IntArray, IntArray]:
+    """Find the rows of a packed array that hold the selected sequences, and their new offsets."""
+    if isinstance(selection, slice) and selection.step in (None, 1):
+        start, stop, _ = selection.indices(len(offsets) - 1)
+        kept = offsets[start : max(start, stop) + 1]
+        return slice(kept[0], kept[-1]), kept - kept[0]
+    starts = offsets[:-1][selection]
+    lengths = offsets[1:][selection] - starts
+    kept = offsets_of(lengths)
+    return np.arange(kept[-1]) + np.repeat(starts - kept[:-1], lengths), kept

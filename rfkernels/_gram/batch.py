@@ -1,0 +1,83 @@
+"""All that the rest of the library knows of a kernel: a batch of samples that is bound to it."""
+
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.parts import Selection, cut
+from rfkernels._runtime.progress import Progress
+
+_TILE_SIDE = 512  # From this many samples on a side, a matrix product runs at full speed.
+RESCALE = "centre and scale the tokens with rk.preprocessing.UnitTokens"
+
+
+class Advice(NamedTuple):
+    """What a user should change, for each way in which a Gram matrix can be useless."""
+
+    overflow: str = "scale the tokens down"
+    nearly_diagonal: str = f"To mend it, {RESCALE}."
+    nearly_constant: str = f"To mend it, {RESCALE}."
+
+
+class Features(Protocol):
+    """A matrix F with a row for each sample of a batch, whose Gram matrix is ``F @ F.T``."""
+
+    @property
+    def width(self) -> int:
+        """The number of heads. Each has the same number of consecutive columns."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    def rows(self, part: slice, n_threads: int) -> FloatArray:
+        """Compute ``F[part]``."""
+
+
+class Batch(Protocol):
+    """Samples with their kernel's own work on each of them done.
+
+    A batch never changes, can be pickled, and may be used from several threads at once. It meets
+    only batches of the same kernel and `dtype`. Subclass this to get the defaults.
+    """
+
+    dtype: FloatType  # Of the Gram matrix. No entry overflows it.
+    advice: Advice
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """The leading axes of a block, if several results come from one pass over the samples."""
+        return ()
+
+    @property
+    def features(self) -> Features | None:
+        return None
+
+    @property
+    def loads(self) -> FloatArray:
+        """Each sample's share of one side of the smallest tile that is worth a thread's while."""
+        return np.full(len(self), 1 / _TILE_SIDE)
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, selection: Selection, /) -> Self: ...
+
+    def block(self, other: Self) -> FloatArray:
+        """Compute one tile's entries on this thread, of shape (*outputs, len(self), len(other))."""
+
+    def diagonal(self) -> FloatArray:
+        """Compute the diagonal of ``self.block(self)``, of shape (*outputs, len(self))."""
+        diagonal = np.empty((*self.outputs, len(self)))
+        # Small blocks waste entries, but cost less than a call for every sample would.
+        for part in cut(self.loads, capacity=1 / 8, longest=64):
+            few = self[part]
+            diagonal[..., part] = few.block(few).diagonal(axis1=-2, axis2=-1)
+        return diagonal
+
+    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
+        """Fill a whole matrix in memory by a better route than blocks, or return False."""
+        return False
+
+
+def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:
+    return *x.outputs, len(x), len(x if y is None else y)

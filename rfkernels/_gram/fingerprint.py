@@ -1,0 +1,31 @@
+"""Recognise the kernel and the data that a stored matrix came from."""
+
+import hashlib
+import numbers
+from itertools import chain
+
+import numpy as np
+
+from rfkernels._base.checks import numeric_array
+from rfkernels._base.sequences import Sequences
+
+
+def fingerprint_of(*values: object) -> bytes:
+    """Hash kernels, sequences, arrays and plain values, the same way in every process."""
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Sequences):
+            content = fingerprint_of(value.tokens, value.offsets)
+        elif hasattr(value, "get_params"):
+            parameters = sorted(value.get_params(deep=False).items())
+            content = fingerprint_of(type(value).__name__, *chain.from_iterable(parameters))
+        elif value is None or isinstance(value, str):
+            content = repr(value).encode()
+        elif isinstance(value, numbers.Real):  # 4 is 4.0, but a large seed keeps every digit
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            content = repr(number.as_integer_ratio()).encode()
+        else:  # never by repr, which rounds and abridges arrays
+            array = np.ascontiguousarray(numeric_array(value, "A parameter"))
+            content = f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.data).digest()
+        digest.update(hashlib.sha256(content).digest())
+    return digest.digest()

@@ -1,0 +1,90 @@
+"""Cut a Gram matrix into tiles, and fill them on threads."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.parts import cut
+from rfkernels._gram.batch import Batch
+from rfkernels._runtime.progress import Progress, progress_bar
+from rfkernels._runtime.threads import run_tasks
+
+# Tiles grow with the matrix: small ones waste less on the diagonal and balance threads better,
+# large ones write longer rows. These bound the growth, and so each thread's workspace.
+_TILES_A_SIDE = 32
+_LARGEST_LOAD = 4.0
+_LONGEST_SIDE = 1024
+_LONGEST_THIN_SIDE = 8192
+
+
+class Tile(NamedTuple):
+    rows: slice
+    columns: slice
+
+    @property
+    def size(self) -> int:
+        return int((self.rows.stop - self.rows.start) * (self.columns.stop - self.columns.start))
+
+
+def plan_tiles(x: Batch, y: Batch | None = None) -> list[Tile]:
+    """Cover the matrix, or only its upper triangle if `y` is None. Threads play no part."""
+    if len(x) == 0 or (y is not None and len(y) == 0):
+        return []
+    row_loads = x.loads
+    column_loads = row_loads if y is None else y.loads
+    height, width = float(row_loads.sum()), float(column_loads.sum())
+    side = min(max((height * width) ** 0.5 / _TILES_A_SIDE, 1.0), _LARGEST_LOAD)
+    if y is None:
+        cuts = cut(row_loads, side, _LONGEST_SIDE)
+        return [Tile(rows, columns) for i, rows in enumerate(cuts) for columns in cuts[i:]]
+
+    def cut_against(loads: FloatArray, other_load: float, other_count: int) -> list[slice]:
+        # A thin matrix gets longer tiles, yet enough of them that one column can use threads.
+        longest = min(max(_LONGEST_SIDE**2 // other_count, _LONGEST_SIDE), _LONGEST_THIN_SIDE)
+        return cut(loads, side * max(side / other_load / 8, 1.0), longest)
+
+    column_cuts = cut_against(column_loads, height, len(x))
+    return [
+        Tile(rows, columns)
+        for rows in cut_against(row_loads, width, len(y))
+        for columns in column_cuts
+    ]
+
+
+def fill_tiles(
+    x: Batch,
+    y: Batch | None,
+    out: RealArray,
+    tiles: Sequence[Tile],
+    n_threads: int,
+    progress: Progress,
+    on_done: Callable[[Tile], object] = lambda tile: None,
+) -> None:
+    """Write `tiles` into `out`, and their mirror images too if `y` is None."""
+
+    def fill(tile: Tile) -> None:
+        rows = x[tile.rows]
+        if y is None:
+            columns = rows if tile.rows == tile.columns else x[tile.columns]
+            write_mirrored(out, tile, rows.block(columns))
+        else:
+            out[..., tile.rows, tile.columns] = rows.block(y[tile.columns])
+
+    def finish(tile: Tile) -> None:
+        advance(tile.size)
+        on_done(tile)
+
+    with progress_bar(sum(tile.size for tile in tiles), progress) as advance:
+        run_tasks(fill, tiles, n_threads, finish)
+
+
+def write_mirrored(out: RealArray, tile: Tile, values: RealArray) -> None:
+    """Write a tile of the upper triangle and its mirror image, so that they agree exactly."""
+    mirrored = values.swapaxes(-2, -1)
+    if tile.rows == tile.columns:
+        values = np.where(np.tri(values.shape[-1], dtype=bool), mirrored, values)
+    else:
+        out[..., tile.columns, tile.rows] = mirrored
+    out[..., tile.rows, tile.columns] = values

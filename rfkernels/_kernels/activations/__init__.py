@@ -1,0 +1,1 @@
+"""Each activation, with the public kernel that is made of it."""

@@ -1,0 +1,127 @@
+"""The kernel of ReLU attention with a mean added to the weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rfkernels._base.checks import FloatArray, RealArray, check_integer
+from rfkernels._base.sequences import Sequences
+from rfkernels._gram.batch import Batch
+from rfkernels._gram.matrix import gram_matrix
+from rfkernels._kernels.activations import hermite
+from rfkernels._kernels.activations.biased_loop import TABLE_TERMS, add_biased_terms
+from rfkernels._kernels.activations.relu import relu
+from rfkernels._kernels.attention.activation import Activation
+from rfkernels._kernels.attention.kernel import AttentionBase
+from rfkernels._kernels.attention.pair_batches import bind_pairs
+from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.base import read_both
+
+_MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
+
+
+class ShiftedReLU(Activation):
+    function, loop = staticmethod(relu), staticmethod(add_biased_terms)
+    weigh = staticmethod(hermite.weigh_shifts)
+    expanded_width = max(TABLE_TERMS.values())
+    advice = Activation.advice._replace(
+        overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"
+    )
+
+    def expand(self, table: RealArray) -> RealArray:
+        return hermite.tabulate(table.ravel(), TABLE_TERMS[table.dtype])
+
+
+class BoundedGram(NamedTuple):
+    """A Gram matrix from a cut series, and a bound on each entry's distance from the exact one."""
+
+    gram: FloatArray
+    error_bound: FloatArray
+
+
+class BiasedAttentionKernel(AttentionBase, sampled=True):
+    """The infinite-width kernel of ReLU attention whose random weights have a mean (BRFA).
+
+    A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
+    (query, key) pairs of ``relu(q @ W @ k) * k``. With h = q @ W0 @ k and s = sqrt(v) |q| |k|, the
+    kernel is the mean over pairs from each sequence of::
+
+        s s' J(h / s, h' / s', cos(q, q') cos(k, k')) <k, k'>
+        J(a, b, r) = E[relu(Z + a) relu(Z' + b)],  for standard normals of correlation r
+
+    Parameters
+    ----------
+    bias : float, or array of shape (d, d) or (d + 1, d + 1)
+        The mean W0. A number, of either sign, multiplies the (d, d) identity. A (d, d) matrix is
+        padded with zeros where it meets the offset. Rows meet the query, and columns the key.
+    weight_variance : float
+        The variance v of each weight.
+    offset : float
+        The constant appended to every token.
+    query : {"first", "mean", "all"}
+        As for `AttentionKernel`. "all" costs the fourth power of the length.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
+    >>> rk.BiasedAttentionKernel(4.0)(X).shape
+    (5, 5)
+    """
+
+    _activation = ShiftedReLU()
+
+    def __init__(
+        self,
+        bias: ArrayLike = 1.0,
+        *,
+        weight_variance: float = 0.25,
+        offset: float = 1.0,
+        query: str = "first",
+    ) -> None:
+        super().__init__(bias, weight_variance=weight_variance, offset=offset, query=query)
+
+    def series(self, X: object, Y: object = None, *, terms: int) -> BoundedGram:
+        """Compute the Gram matrix from the Hermite series of J, cut after `terms` terms.
+
+        This is for studying the series, which converges slowly for parallel tokens and so on the
+        diagonal. Calling the kernel gives the exact matrix.
+
+        Parameters
+        ----------
+        X, Y : sequences
+            As for calling the kernel.
+        terms : int
+            Keep the powers 0 to ``terms - 1`` of the correlation. At most 50,000.
+
+        Returns
+        -------
+        gram : ndarray of shape (n, m)
+        error_bound : ndarray of shape (n, m)
+            Bounds ``abs(gram - kernel(X, Y))``, rounding aside.
+
+        Examples
+        --------
+        >>> import rfkernels as rk
+        >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
+        >>> kernel = rk.BiasedAttentionKernel()
+        >>> gram, error_bound = kernel.series(X, terms=8)
+        >>> bool((abs(gram - kernel(X)) <= error_bound + 1e-12).all())
+        True
+        """
+        terms = check_integer(terms, "terms", minimum=1)
+        if terms > _MOST_TERMS:
+            raise ValueError(
+                f"terms must be at most {_MOST_TERMS:,}; call the kernel for the limit."
+            )
+        summands = hermite.CutSeries(terms), hermite.SeriesBound(terms)
+
+        def bind(sequences: Sequences, name: str) -> Batch:
+            tokens, law = self._inputs(sequences, name)
+            results = [Output(summand, law) for summand in summands]
+            return bind_pairs(tokens, results, self._activation.advice, name, np.dtype(np.float64))
+
+        rows, columns = read_both(self, X, Y)
+        x, y = bind(rows, "X"), None if columns is None else bind(columns, "Y")
+        return BoundedGram(*gram_matrix(x, y, progress="auto"))

@@ -1,0 +1,100 @@
+"""Attention with exp scores."""
+
+import math
+
+import numpy as np
+
+from rfkernels._gram.batch import RESCALE
+from rfkernels._kernels.attention.activation import Activation
+from rfkernels._kernels.attention.head_loop import head_loop
+from rfkernels._kernels.attention.kernel import AttentionBase
+from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
+from rfkernels._kernels.attention.terms import Weighing
+from rfkernels._kernels.attention.weights import Scores
+from rfkernels._simd.functions import exp2
+from rfkernels._simd.vectors import Vector, filled, fma, load, minimum, where
+
+_LOG2_E = math.log2(math.e)
+
+
+@head_loop
+def exponential(scores: Vector) -> Vector:
+    powers = scores * _LOG2_E
+    return where(filled(powers, 1023.0) > powers, exp2(powers), math.inf)  # NaN fails the test.
+
+
+@pair_loop
+def add_exp_terms(strip: Strip, query_cosines: Vector) -> Vector:
+    """The term is t 2^(u u' s t - u^2/2 - u'^2/2), never above 1. The table holds u and -u^2/2."""
+    slopes = query_cosines * load(strip.column_table, 0, strip.column)
+    heights = load(strip.column_table, 1, strip.column)
+    sums = filled(query_cosines, 0.0)
+    for row in range(len(strip.weights)):
+        cosines = load(strip.key_cosines, row, strip.column)
+        exponents = fma(
+            cosines * slopes, strip.row_table[row, 0], heights + strip.row_table[row, 1]
+        )
+        # Rounding could lift the exponent of a huge u past overflow.
+        sums = fma(cosines * strip.weights[row], exp2(minimum(exponents, 1.0)), sums)
+    return sums
+
+
+class Exp(Activation):
+    function, loop = staticmethod(exponential), staticmethod(add_exp_terms)
+    advice = Activation.advice._replace(
+        overflow="it grows as exp(2 * weight_variance * norm^4) in the token norm. Scale the "
+        "tokens down, as preprocessing.UnitTokens does, or lower weight_variance or bias",
+        nearly_diagonal=f"Lower weight_variance, or {RESCALE}.",
+    )
+
+    def weigh(self, scores: Scores) -> Weighing:
+        sigmas = np.exp(scores.log_sigmas)
+        in_base_two = sigmas * math.sqrt(_LOG2_E)
+        table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
+        return Weighing(sigmas * (scores.shifts + sigmas), table)
+
+    def heavy_tail(self, sigma: float, width: int, head_dim: int | None) -> str | None:
+        remedy = "Scale the tokens down, or lower weight_variance or offset."
+        least = 16 * sigma**2  # The variance is a mean of exp(4 * score).
+        if head_dim is not None and head_dim <= least * (1 + 1e-9):
+            return f"their variance is infinite unless head_dim exceeds {least:.3g}. {remedy}"
+        # Half of that mean comes from scores more than 4 * sigma standard deviations out.
+        if width * math.erfc(4 * sigma / math.sqrt(2)) / 2 < 1:
+            return (
+                f"scores have a standard deviation of up to {sigma:.3g}, so their variance comes "
+                f"from heads too rare to be among {width:,}. {remedy}"
+            )
+        return None
+
+
+class ExpAttentionKernel(AttentionBase, sampled=True):
+    """The infinite-width kernel of attention with exp scores and no normalisation (ERFA).
+
+    A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
+    (query, key) pairs of ``exp(q @ W @ k) * k``. With h = q @ W0 @ k and s^2 = v |q|^2 |k|^2, the
+    kernel is the mean over pairs from each sequence of::
+
+        exp(h + h' + (s^2 + s'^2) / 2 + v <q, q'> <k, k'>) <k, k'>
+
+    With the defaults it overflows from token norm 6.1 (3.5 in float32), which is an error.
+
+    Parameters
+    ----------
+    bias : float, or array of shape (d, d) or (d + 1, d + 1)
+        The mean W0, as for `BiasedAttentionKernel`.
+    weight_variance : float
+        The variance v of each weight.
+    offset : float
+        The constant appended to every token.
+    query : {"first", "mean", "all"}
+        As for `AttentionKernel`. "all" costs the fourth power of the length.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(2, n_keys=1, d=3)
+    >>> rk.ExpAttentionKernel().diag(X).round(4).tolist()  # 2 e^2
+    [14.7781, 14.7781]
+    """
+
+    _activation = Exp()

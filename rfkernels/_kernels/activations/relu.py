@@ -1,0 +1,132 @@
+"""ReLU attention with centred weights."""
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, IntArray
+from rfkernels._gram.batch import Batch
+from rfkernels._kernels.activations.relu_self_attention import SelfAttention
+from rfkernels._kernels.attention.activation import Activation
+from rfkernels._kernels.attention.head_loop import head_loop
+from rfkernels._kernels.attention.kernel import AttentionBase
+from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
+from rfkernels._kernels.attention.terms import Weighing
+from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.attention.weights import Scores, WeightLaw
+from rfkernels._simd.coefficients import CENTRAL_KAPPA, KAPPA_32, OUTER_KAPPA
+from rfkernels._simd.functions import four_kappa, polynomial
+from rfkernels._simd.jit import inlined
+from rfkernels._simd.vectors import (
+    Vector,
+    absolute,
+    by_precision,
+    filled,
+    fma,
+    largest,
+    load,
+    maximum,
+    minimum,
+    smallest,
+)
+
+
+def _by_hundredths(ladder: tuple[tuple[float, FloatArray], ...]) -> tuple[FloatArray, IntArray]:
+    """Lay fits end to end, and note for each hundredth where the shortest that covers it lies."""
+    reaches = [round(100 * reach) for reach, _ in ladder]
+    ends = np.cumsum([0] + [len(coefficients) for _, coefficients in ladder])
+    fits = np.searchsorted(reaches, np.arange(reaches[-1]), side="right")
+    return np.concatenate([fit for _, fit in ladder]), np.column_stack([ends[fits], ends[fits + 1]])
+
+
+_CENTRAL, _CENTRAL_SPANS = _by_hundredths(CENTRAL_KAPPA)
+_OUTER, _OUTER_SPANS = _by_hundredths(OUTER_KAPPA)
+
+
+@pair_loop
+def add_relu_terms(strip: Strip, query_cosines: Vector) -> Vector:
+    """The term is t kappa(s t), for query cosine s and key cosine t.
+
+    A strip takes the shortest polynomial that covers its range of |rho|: one about 0 if |s|, which
+    bounds |rho|, allows it, and else one about 1. In float32 the longest is short enough.
+    """
+    hundredths = int(100 * largest(absolute(query_cosines)))
+    sums = filled(query_cosines, 0.0)
+    if by_precision(sums, True, False) and hundredths < len(_CENTRAL_SPANS):
+        central = _CENTRAL[_CENTRAL_SPANS[hundredths, 0] : _CENTRAL_SPANS[hundredths, 1]]
+        for row in range(len(strip.weights)):
+            cosines = load(strip.key_cosines, row, strip.column)
+            rho = cosines * query_cosines
+            sums = fma(cosines * strip.weights[row], polynomial(rho * rho, central) + rho, sums)
+    else:
+        gap = _widest_gap(strip, query_cosines)
+        outer = by_precision(sums, _OUTER[_OUTER_SPANS[gap, 0] : _OUTER_SPANS[gap, 1]], KAPPA_32)
+        for row in range(len(strip.weights)):
+            cosines = load(strip.key_cosines, row, strip.column)
+            kappas = four_kappa(cosines * query_cosines, outer)
+            sums = fma(cosines * strip.weights[row], kappas, sums)
+    return sums * 0.25
+
+
+@inlined
+def _widest_gap(strip: Strip, query_cosines: Vector) -> int:
+    """Bound 1 - |rho| in hundredths. A negative key cosine simply asks for the whole range."""
+    least = filled(query_cosines, 1.0)
+    for row in range(len(strip.weights)):
+        least = minimum(least, load(strip.key_cosines, row, strip.column))
+    return min(int(100 - 100 * smallest(least * absolute(query_cosines))), 99)
+
+
+@head_loop
+def relu(scores: Vector) -> Vector:
+    return maximum(0.0, scores)  # In this order, NaN stays NaN.
+
+
+class ReLU(Activation):
+    """For weights without a bias."""
+
+    function, loop = staticmethod(relu), staticmethod(add_relu_terms)
+
+    def weigh(self, scores: Scores) -> Weighing:
+        return Weighing(scores.log_sigmas)
+
+    def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
+        if tokens.queries is tokens.keys:
+            return SelfAttention.of(tokens, law.variance, self.advice, name, dtype)
+        return super().bind(tokens, law, name, dtype)
+
+
+class AttentionKernel(AttentionBase, sampled=True):
+    """The infinite-width kernel of ReLU attention with random query-key weights (RFA).
+
+    A head draws W with independent N(0, v) entries, and maps a sequence to the mean over its
+    (query, key) pairs of ``relu(q @ W @ k) * k``. The kernel is the expected inner product of two
+    such features: the mean over pairs from each sequence of::
+
+        v |q| |k| |q'| |k'| kappa(cos(q, q') cos(k, k')) <k, k'>
+        kappa(r) = (r (pi - arccos r) + sqrt(1 - r^2)) / (2 pi)
+
+    Parameters
+    ----------
+    weight_variance : float
+        The variance v of each weight. Here it only scales the kernel.
+    offset : float
+        The constant appended to every token.
+    query : {"first", "mean", "all"}
+        "first": token 0 is the query, and the others are keys. "mean": the mean token is the
+        query, and all tokens are keys. "all": self-attention, averaged over the queries.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)  # Shape (5, 1 + 4, 3).
+    >>> rk.AttentionKernel()(X).shape
+    (5, 5)
+    """
+
+    _activation = ReLU()
+
+    def __init__(
+        self, *, weight_variance: float = 0.25, offset: float = 1.0, query: str = "first"
+    ) -> None:
+        self.weight_variance = weight_variance
+        self.offset = offset
+        self.query = query

@@ -1,0 +1,1 @@
+"""One layer of attention, exact or sampled, for any activation."""

@@ -1,0 +1,144 @@
+"""The features of sampled attention heads, as three small products for each vector of heads.
+
+A query times a head's weights is a probe; keys times probes are scores; and the activated scores
+times the keys are the features. Heads lie side by side in vector lanes, which keeps the lanes full
+for any number of keys.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray
+from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._simd.functions import group_of
+from rfkernels._simd.jit import inlined, jit
+from rfkernels._simd.products import BLAS_DEPTH, multiply, padded_zeros, two_rows
+from rfkernels._simd.vectors import VECTOR_BYTES, Vector, filled, fma, load, store, total
+
+LANES = VECTOR_BYTES // 8
+
+
+class Heads(NamedTuple):
+    weights: FloatArray  # Entry (a, j) of head LANES * v + lane is at [v, a, LANES * j + lane].
+    number: int
+    scale: float  # Of the features.
+    column: int  # Where the features start.
+
+
+class _HeadVector(NamedTuple):
+    """Up to one head for each lane, and their workspace."""
+
+    n_heads: int
+    scale: float
+    column: int
+    probes: FloatArray  # (queries, (d + 1) * LANES)
+    attention: FloatArray  # (keys, LANES)
+    spare: FloatArray  # (2, LANES)
+
+
+Activate = Callable[[Vector], Vector]
+HeadLoop = Callable[[QueriesAndKeys, int, int, Heads, FloatArray], bool]
+
+
+def head_loop(activate: Activate) -> HeadLoop:
+    """Make the loop that writes the share of the queries start:stop in the features of `heads`.
+
+    `activate` must not turn a score of NaN into a number. A sequence's first query overwrites its
+    row of `out`, and the others add to it. The loop returns whether every feature is finite.
+    """
+    inlined(activate)
+
+    def loop(tokens: QueriesAndKeys, start: int, stop: int, heads: Heads, out: FloatArray) -> bool:
+        queries, query_offsets, _, key_offsets = tokens
+        size, longest = queries.shape[1], 0
+        for sequence in range(
+            group_of(query_offsets, start), group_of(query_offsets, stop - 1) + 1
+        ):
+            longest = max(longest, key_offsets[sequence + 1] - key_offsets[sequence])
+
+        # The probes in hand are to stay in cache, unless BLAS wants more at once.
+        height = min(256 if size > BLAS_DEPTH else 12, stop - start)
+        workspace = padded_zeros(queries, height, size * LANES)
+        attention, spare = padded_zeros(queries, longest, LANES), padded_zeros(queries, 2, LANES)
+        finite = True
+        for top in range(start, stop, height):
+            probes = workspace[: stop - top]
+            for v in range(len(heads.weights)):
+                multiply(queries[top : top + len(probes)], heads.weights[v], probes)
+                count, left = min(heads.number - v * LANES, LANES), heads.column + v * LANES * size
+                vector = _HeadVector(count, heads.scale, left, probes, attention, spare)
+                finite &= _use_probes(activate, tokens, top, vector, out)
+        return finite
+
+    return jit(loop, named_after=activate)
+
+
+@inlined
+def _use_probes(
+    activate: Activate, tokens: QueriesAndKeys, top: int, heads: _HeadVector, out: FloatArray
+) -> bool:
+    """Go through the sequences that own the probes, the first of which is that of query `top`."""
+    _, query_offsets, all_keys, key_offsets = tokens
+    sequence = group_of(query_offsets, top)
+    query, bottom, finite = top, top + len(heads.probes), True
+    while query < bottom:
+        own_start, own_stop = query_offsets[sequence], query_offsets[sequence + 1]
+        keys = all_keys[key_offsets[sequence] : key_offsets[sequence + 1]]
+        end, share = min(own_stop, bottom), heads.scale / (len(keys) * (own_stop - own_start))
+        _find_attention(activate, keys, heads.probes[query - top : end - top], share, heads)
+        finite &= _weigh_keys(keys, heads, query > own_start, out[sequence, heads.column :])
+        query, sequence = end, sequence + 1
+    return finite
+
+
+@inlined
+def _find_attention(
+    activate: Activate, keys: FloatArray, probes: FloatArray, share: float, heads: _HeadVector
+) -> None:
+    """Give each key `share` times the sum of its activated scores."""
+    size, attention = keys.shape[1], heads.attention
+    for probe in range(len(probes)):
+        for top in range(0, len(keys), 2):
+            bottom = min(top + 1, len(keys) - 1)
+            upper, lower = two_rows(keys, top, bottom, size, probes, probe * size * LANES, LANES)
+            upper, lower = activate(upper) * share, activate(lower) * share
+            if probe > 0:
+                upper, lower = upper + load(attention, top, 0), lower + load(attention, bottom, 0)
+            store(attention, top, 0, upper)
+            store(attention, bottom, 0, lower)
+
+
+@inlined
+def _weigh_keys(keys: FloatArray, heads: _HeadVector, add: bool, out: FloatArray) -> bool:
+    """Write attention.T @ keys to `out`, head after head, and tell whether it is finite."""
+    n_keys, size = keys.shape
+    whole = size - size % LANES
+    zeros = filled(keys, 0.0)  # Times 0, an infinity becomes NaN.
+
+    # Whole vectors of a head's coordinates go straight to their place.
+    for top in range(0, heads.n_heads, 2):
+        bottom = min(top + 1, heads.n_heads - 1)
+        for column in range(0, whole, LANES):
+            upper, lower = two_rows(heads.attention.T, top, bottom, n_keys, keys, column, size)
+            above, below = top * size + column, bottom * size + column
+            if add:
+                upper, lower = upper + load(out, above), lower + load(out, below)
+            store(out, above, upper)
+            store(out, below, lower)
+            zeros = fma(upper + lower, 0.0, zeros)
+
+    # The coordinates left over would not fill a vector, so heads do, and are then dealt out.
+    for top in range(whole, size, 2):
+        bottom = min(top + 1, size - 1)
+        upper, lower = two_rows(keys.T, top, bottom, n_keys, heads.attention, 0, LANES)
+        store(heads.spare, 0, 0, upper)
+        store(heads.spare, 1, 0, lower)
+        zeros = fma(upper + lower, 0.0, zeros)
+        for j in range(top, bottom + 1):
+            values, places = heads.spare[j - top], out[j:]
+            for head in range(heads.n_heads):
+                place = np.uint64(head * size)  # Unsigned, to skip the test for a negative index.
+                places[place] = values[head] + (places[place] if add else 0.0)
+    return bool(total(zeros) == 0)

@@ -1,0 +1,162 @@
+"""The batches that sum over pairs of (query, key) pairs, a panel at a time."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, IntArray
+from rfkernels._base.parts import Selection, row_parts, select_rows
+from rfkernels._gram.batch import Advice, Batch
+from rfkernels._kernels.attention.geometry import AllPairs, Pairs, clip_bounds, one_query_pairs
+from rfkernels._kernels.attention.pair_loop import Cosines, Factors
+from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.scales import require_in_range
+from rfkernels._runtime.threads import checkpoint
+
+# A panel has about this many pairs a side: enough to hide the cost of Python, and few enough to
+# bound the workspace and the wait for Ctrl-C. Cosines that outputs share are to stay in cache.
+_PANEL_PAIRS = 2048
+_SHARED_PANEL_PAIRS = 512
+_PANEL_NUMBERS = 2**20
+
+
+def bind_pairs(
+    tokens: QueriesAndKeys, results: list[Output], advice: Advice, name: str, dtype: FloatType
+) -> Batch:
+    """Bind `tokens`, which are overwritten. Several `results` share their dot products."""
+    if tokens.queries is tokens.keys:
+        batch = EveryQuery(results, dtype, advice, AllPairs.of(tokens))
+        require_in_range(batch.bounds_on_entries(), dtype, name, advice.overflow)
+        return batch
+    pairs, sizes = one_query_pairs(tokens)
+    factors, bounds = zip(*(each.factors(pairs, sizes, dtype) for each in results), strict=True)
+    require_in_range(np.max(bounds, axis=0), dtype, name, advice.overflow)
+    return OneQuery(results, dtype, advice, _Side(pairs.astype(dtype), list(factors)))
+
+
+class _Side(NamedTuple):
+    """Some pairs, with their factors for each output."""
+
+    pairs: Pairs
+    factors: list[Factors]
+
+    def part(self, queries: Selection, rows: Selection, bounds: IntArray, first_owner: int) -> Self:
+        """Some pairs of sequences that have one query each."""
+        packed, owners = np.ascontiguousarray, np.arange(first_owner, first_owner + len(bounds) - 1)
+        pairs = Pairs(packed(self.pairs.queries[queries]), bounds, owners, self.pairs.keys[rows])
+        factors = [
+            Factors(packed(roots[queries]), weights[rows], table[rows])
+            for roots, weights, table in self.factors
+        ]
+        return type(self)(pairs, factors)
+
+
+@dataclass
+class _PairBatch(Batch):
+    results: list[Output]
+    dtype: FloatType
+    advice: Advice
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (len(self.results),) if len(self.results) > 1 else ()
+
+    @property
+    @abstractmethod
+    def _shape(self) -> tuple[int, int]:
+        """The number of pairs, and of coordinates."""
+
+    @abstractmethod
+    def _between(self, start: int, stop: int) -> _Side: ...
+
+    def block(self, other: Self) -> FloatArray:
+        out = np.zeros((len(self.results), len(self), len(other)))
+        side = _SHARED_PANEL_PAIRS if self.outputs else _PANEL_PAIRS
+        for y in other._sides(side):
+            for x in self._sides(side**2 // len(y.pairs.keys)):
+                # A lone loop takes its own cosines, a few at a time, which is faster.
+                shared = Cosines.between(x.pairs, y.pairs) if self.outputs else None
+                for k, (summand, _) in enumerate(self.results):
+                    checkpoint()
+                    summand.loop(x.pairs, x.factors[k], y.pairs, y.factors[k], shared, out[k])
+        return out if self.outputs else out[0]
+
+    def _sides(self, most: int) -> Iterator[_Side]:
+        """Yield the rows, or the columns, of one panel after another."""
+        count, depth = self._shape
+        width = depth + sum(summand.expanded_width for summand, _ in self.results)
+        for part in row_parts(count, 1, max(min(most, _PANEL_NUMBERS // width), 32)):
+            pairs, factors = self._between(part.start, part.stop)
+            expanded = [
+                Factors(roots, weights, summand.expand(table))
+                for (summand, _), (roots, weights, table) in zip(self.results, factors, strict=True)
+            ]
+            yield _Side(pairs, expanded)
+
+
+@dataclass
+class OneQuery(_PairBatch):
+    """Sequences with one query each. Their factors are computed once, and panels are views."""
+
+    whole: _Side
+
+    @property
+    def loads(self) -> FloatArray:
+        # Short sequences count as longer ones, so that a tile's entries stay in cache.
+        return np.maximum(np.diff(self.whole.pairs.bounds), 8) / _PANEL_PAIRS
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return len(self.whole.pairs.keys), self.whole.pairs.keys.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.whole.pairs.queries)
+
+    def __getitem__(self, selection: Selection) -> Self:
+        rows, bounds = select_rows(self.whole.pairs.bounds, selection)
+        return replace(self, whole=self.whole.part(selection, rows, bounds, first_owner=0))
+
+    def _between(self, start: int, stop: int) -> _Side:
+        if stop - start == len(self.whole.pairs.keys):
+            return self.whole
+        queries, bounds = clip_bounds(self.whole.pairs.bounds, start, stop)
+        return self.whole.part(queries, slice(start, stop), bounds, first_owner=queries.start)
+
+
+@dataclass
+class EveryQuery(_PairBatch):
+    """Sequences whose tokens are all queries. Pairs are too many to keep, so are made on demand."""
+
+    geometry: AllPairs
+
+    @property
+    def loads(self) -> FloatArray:
+        return np.square(np.diff(self.geometry.tokens.offsets)) / _PANEL_PAIRS
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return int(self.geometry.bounds[-1]), self.geometry.tokens.units.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.geometry.tokens.offsets) - 1
+
+    def __getitem__(self, selection: Selection) -> Self:
+        return replace(self, geometry=self.geometry.select(selection))
+
+    def _between(self, start: int, stop: int) -> _Side:
+        pairs, sizes = self.geometry.between(start, stop)
+        factors = [each.factors(pairs, sizes, self.dtype)[0] for each in self.results]
+        return _Side(pairs.astype(self.dtype), factors)
+
+    def bounds_on_entries(self) -> FloatArray:
+        totals = np.zeros((len(self.results), len(self)))
+        for part in row_parts(*self._shape, _PANEL_NUMBERS // 2):
+            pairs, sizes = self.geometry.between(part.start, part.stop)
+            for total, each in zip(totals, self.results, strict=True):
+                shares = each.factors(pairs, sizes, self.dtype)[1]
+                np.add.at(total, pairs.owners, np.minimum(shares, 1e200))
+        return np.asarray(totals.max(axis=0))

@@ -1,0 +1,31 @@
+"""The kernels that a model file or the command line may name. No other is ever built for them.
+
+They are given as text, so that ``rfkernels --help`` loads none of them.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rfkernels._kernels.base import Kernel
+
+# By their name on the command line. A model file holds the name of the class, which is thus final.
+EXACT = {
+    "attention": "activations.relu:AttentionKernel",
+    "biased": "activations.biased:BiasedAttentionKernel",
+    "exp": "activations.exp:ExpAttentionKernel",
+    "mlp": "mlp:MLPKernel",
+}
+_DERIVED = ["sampling.finite:FiniteKernel"]
+
+
+def class_named(name: str) -> type[Kernel] | None:
+    homes = (home for home in (*EXACT.values(), *_DERIVED) if home.partition(":")[2] == name)
+    return next(map(resolve, homes), None)
+
+
+def resolve(home: str) -> type[Kernel]:
+    kind: type[Kernel] = pkgutil.resolve_name(f"{__package__}.{home}")
+    return kind

@@ -1,0 +1,1 @@
+"""Layers of finite width, and their distance from the exact kernels."""

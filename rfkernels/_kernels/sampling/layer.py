@@ -1,0 +1,232 @@
+"""Sequences fed to a sampled layer: the batch of a finite kernel.
+
+Going through the heads once, a group at a time, draws each weight and computes each feature once,
+and leaves the rest to large matrix products. Nothing here knows the formula of an exact kernel, so
+each can be checked against the other.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.parts import row_parts
+from rfkernels._gram.batch import Advice, Batch, Features
+from rfkernels._gram.tiles import Tile, plan_tiles, write_mirrored
+from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW
+from rfkernels._kernels.scales import overflow
+from rfkernels._runtime.memory import allocate, require_memory
+from rfkernels._runtime.progress import Progress, progress_bar
+from rfkernels._runtime.threads import run_tasks
+
+MULTIPLY_ADDS_BETWEEN_CHECKPOINTS = 2**31
+
+# How many numbers are held at once, unless the fewest heads worth taking need more.
+_WEIGHTS_HELD = 2**19
+_FEATURES_HELD = 2**23
+_MOST_COLUMNS = 8192  # Keeps a tile's product short enough for Ctrl-C.
+
+_REMEDY = (
+    "scale the tokens down, or lower the weight_variance, offset or bias of an attention kernel"
+)
+
+
+class Draw(NamedTuple):
+    """Which heads to sample. A hidden unit of an MLP counts as a head."""
+
+    width: int
+    seed: int
+    head_dim: int | None
+
+
+class HeadSizes(NamedTuple):
+    """How many numbers one head draws, holds and gives."""
+
+    normals: int
+    weights: int
+    features: int
+    lanes: int = 1  # The heads that are computed side by side.
+
+    @property
+    def per_draw(self) -> int:
+        """A power of two, so that different groupings of the heads ask for the same draws."""
+        return 1 << (min(max(LARGEST_KEPT_DRAW // self.normals, 1), 64).bit_length() - 1)
+
+    @property
+    def fewest(self) -> int:
+        """Heads are best taken in multiples of this."""
+        return max(self.per_draw, self.lanes)
+
+    def group(self, limit: int) -> int:
+        return max(limit // self.fewest, 1) * self.fewest
+
+
+@dataclass
+class Layer(Batch):
+    """A subclass draws the weights of some heads, and applies them. Features are float64."""
+
+    draw: Draw
+    head: HeadSizes
+    dtype: FloatType
+    advice: Advice
+
+    @property
+    @abstractmethod
+    def input_size(self) -> int:
+        """How many numbers the sequences hold."""
+
+    @abstractmethod
+    def weights(self, heads: range) -> FloatArray:
+        """The weights of these heads, one row each."""
+
+    def arrange(self, weights: FloatArray) -> FloatArray:
+        """Lay drawn weights out for `apply`."""
+        return weights
+
+    @abstractmethod
+    def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
+        """Write the features into `out`, from `column` on, and tell whether they are finite."""
+
+    def heavy_tail(self) -> str | None:
+        """Why these heads must misjudge their own variance, if that is known beforehand."""
+        return None
+
+    @property
+    def features(self) -> Features:
+        return self
+
+    @property
+    def width(self) -> int:
+        return self.draw.width
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width * self.head.features
+
+    def rows(self, part: slice, n_threads: int) -> FloatArray:
+        chosen = self[part]
+        remedy = "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it."
+        features = allocate(chosen.shape, "feature matrix", remedy)
+        _write_features([chosen], range(self.width), features, n_threads)
+        return features
+
+    def block(self, other: Self) -> FloatArray:
+        block = np.empty((len(self), len(other)))
+        _add_up_products(self, None if other is self else other, block, n_threads=1)
+        with np.errstate(over="ignore"):
+            _refuse_overflow(block.astype(self.dtype, copy=False))
+        return block
+
+    def diagonal(self) -> FloatArray:
+        norms = np.zeros(len(self))
+        for features in by_heads([self], n_threads=1):
+            with np.errstate(over="ignore"):
+                norms += np.einsum("ij,ij->i", features, features)
+        _refuse_overflow(norms)
+        return norms
+
+    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
+        # Blocks compute a sequence's features again and again, but need no workspace that grows
+        # with n. So they take over once even the fewest heads are large beside the input.
+        layers = [self] if other is None else [self, other]
+        fewest = sum(map(len, layers)) * min(self.head.fewest, self.width) * self.head.features
+        if fewest > 2 * max(_FEATURES_HELD, sum(layer.input_size for layer in layers)):
+            return False
+        with progress_bar(self.shape[1] * out.size, progress) as advance:
+            _add_up_products(self, other, out, n_threads, advance)
+        return True
+
+
+def by_heads(layers: list[Layer], n_threads: int) -> Iterator[FloatArray]:
+    """Yield the features of one group of heads after another, each in the place of the last."""
+    width, head, n_rows = layers[0].width, layers[0].head, sum(map(len, layers))
+    step = head.group(min(_FEATURES_HELD // max(n_rows, 1), _MOST_COLUMNS) // head.features)
+    storage = np.empty(n_rows * min(step, width) * head.features)
+    for heads in _split(range(width), step):
+        n_columns = len(heads) * head.features
+        features = storage[: n_rows * n_columns].reshape(n_rows, n_columns)
+        _write_features(layers, heads, features, n_threads)
+        yield features
+
+
+def _write_features(layers: list[Layer], heads: range, out: FloatArray, n_threads: int) -> None:
+    """Fill `out`, which is contiguous, with the features of `heads`, one layer below another."""
+    if len(out) == 0:
+        return
+    head, parts = layers[0].head, []
+    n_parts = 1 if n_threads == 1 else 4 * n_threads  # Spare parts even out ragged input.
+    for layer, top in zip(layers, accumulate(map(len, layers), initial=0), strict=False):
+        for rows in row_parts(len(layer), 1, -(-len(layer) // n_parts)):
+            parts.append((layer[rows], out[top + rows.start : top + rows.stop]))
+
+    def apply(arranged: FloatArray, group: range, part: tuple[Layer, FloatArray]) -> None:
+        sequences, rows = part
+        column = (group.start - heads.start) * head.features
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not sequences.apply(arranged, len(group), rows, column):
+                raise overflow(out.dtype, _REMEDY)
+
+    for group in _split(heads, head.group(_WEIGHTS_HELD // head.weights)):
+        arranged = layers[0].arrange(_draw_weights(layers[0], group, n_threads))
+        run_tasks(partial(apply, arranged, group), parts, n_threads)
+
+
+def _draw_weights(layer: Layer, heads: range, n_threads: int) -> FloatArray:
+    head = layer.head
+    held = max(len(heads), head.fewest) * head.weights + n_threads * head.per_draw * head.normals
+    require_memory(
+        2 * 8 * held,
+        f"Drawing heads of {head.normals:,} random numbers each",
+        "Use the exact kernel, tokens of a smaller dimension, or a smaller head_dim.",
+    )
+    weights = np.empty((len(heads), head.weights))
+
+    def draw(some: range) -> None:
+        weights[some.start - heads.start : some.stop - heads.start] = layer.weights(some)
+
+    run_tasks(draw, _split(heads, head.per_draw), n_threads)
+    return weights
+
+
+def _split(heads: range, size: int) -> list[range]:
+    return [heads[part] for part in row_parts(len(heads), 1, size)]
+
+
+def _add_up_products(
+    x: Layer,
+    y: Layer | None,
+    out: RealArray,
+    n_threads: int,
+    advance: Callable[[float], object] = lambda amount: None,
+) -> None:
+    """Fill `out` with the Gram matrix. `advance` is told of entries times features."""
+    if not (tiles := plan_tiles(x, y)):
+        return
+
+    def add(rows: RealArray, columns: RealArray, tile: Tile) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            out[tile] += rows[tile.rows] @ columns[tile.columns].T
+
+    def finish(tile: Tile) -> None:
+        _refuse_overflow(out[tile])
+        if y is None:
+            write_mirrored(out, tile, out[tile])
+
+    run_tasks(lambda tile: out[tile].fill(0), tiles, n_threads)
+    for features in by_heads([x] if y is None else [x, y], n_threads):
+        with np.errstate(over="ignore"):
+            cast = features.astype(out.dtype, copy=False)
+        rows, columns = cast[: len(x)], cast[0 if y is None else len(x) :]
+        run_tasks(partial(add, rows, columns), tiles, n_threads)
+        advance(out.size * features.shape[1])
+    run_tasks(finish, tiles, n_threads)
+
+
+def _refuse_overflow(values: RealArray) -> None:
+    if not np.isfinite(values).all():
+        raise overflow(values.dtype, _REMEDY)

@@ -1,0 +1,55 @@
+"""The random numbers that a seed names.
+
+Saved models hold only a seed, so nothing here may ever change. NumPy promises that the raw output
+of a bit generator stays the same, but not that its normal sampler does; hence the inverse
+distribution function.
+"""
+
+import functools
+
+import numpy as np
+import scipy  # Its special functions load on first use, which exact kernels never come to.
+
+from rfkernels._base.checks import FloatArray, check_integer
+
+# The top word of Philox's counter. It keeps heads apart from any stream a user draws data from.
+_STREAM = int.from_bytes(b"rfkernel", "big")
+
+# Drawing a number costs as much as 500 multiply-adds, so the most recent small draws are kept.
+LARGEST_KEPT_DRAW = 2**16
+_KEPT_DRAWS = 128
+
+
+def check_seed(seed: object) -> int:
+    checked = check_integer(seed, "seed", minimum=0)
+    if checked >= 2**64:
+        raise ValueError(f"seed must be less than 2**64, got {seed!r}.")
+    return checked
+
+
+def standard_normals(seed: int, heads: range, size: int) -> FloatArray:
+    """The first `size` numbers of each head, as a read-only array of shape (len(heads), size)."""
+    draw = _draw_and_keep if len(heads) * size <= LARGEST_KEPT_DRAW else _draw
+    return draw(seed, heads, size)
+
+
+def _draw(seed: int, heads: range, size: int) -> FloatArray:
+    key = np.array([seed, 0], dtype=np.uint64)
+    generator = np.random.Philox(key=key, counter=np.array([0, 0, 0, _STREAM], dtype=np.uint64))
+    start = generator.state  # Resetting a generator is far cheaper than building one.
+    bits = np.empty((len(heads), size), dtype=np.uint64)
+    for row, head in enumerate(heads):
+        start["state"]["key"][1] = head
+        generator.state = start
+        bits[row] = generator.random_raw(size)
+
+    # Midpoints of 2**52 equal cells are exact in float64, symmetric, and never 0 or 1.
+    bits >>= np.uint64(12)
+    normals: FloatArray = np.add(bits, 0.5, dtype=np.float64)
+    normals *= 2.0**-52
+    scipy.special.ndtri(normals, out=normals)
+    normals.flags.writeable = False
+    return normals
+
+
+_draw_and_keep = functools.lru_cache(maxsize=_KEPT_DRAWS)(_draw)

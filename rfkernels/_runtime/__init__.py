@@ -1,0 +1,1 @@
+"""What the machine allows: threads, memory, and a terminal for progress."""

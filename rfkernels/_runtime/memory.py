@@ -1,0 +1,51 @@
+"""Refuse work that cannot fit in memory before the operating system kills it."""
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rfkernels._base.checks import RealArray
+from rfkernels._runtime.cgroups import memory_left
+
+# Asking the system costs more than a small allocation does.
+_ALWAYS_FITS = 2**16
+
+
+def available_bytes() -> int:
+    """The memory this process can still take, as far as the system tells."""
+    return min([_free_bytes(), *memory_left()])
+
+
+def _free_bytes() -> int:
+    import psutil  # Small matrices never ask, and need not wait for it.
+
+    return int(psutil.virtual_memory().available)
+
+
+def format_bytes(n_bytes: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if n_bytes < 999.5:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:.3g} PB"
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(f"{length:,}" for length in shape)
+
+
+def require_memory(n_bytes: float, what: str, remedy: str) -> None:
+    """Raise a MemoryError, giving the size and the way out, unless `n_bytes` are available."""
+    if n_bytes > _ALWAYS_FITS and n_bytes > (available := available_bytes()):
+        raise MemoryError(
+            f"{what} needs {format_bytes(n_bytes)} of memory, "
+            f"but only {format_bytes(available)} is available. {remedy}"
+        )
+
+
+def allocate(shape: tuple[int, ...], what: str, remedy: str, dtype: DTypeLike = float) -> RealArray:
+    """An empty array, or a MemoryError that calls it `what`."""
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    require_memory(n_bytes, f"A {format_shape(shape)} {what}", remedy)
+    return np.empty(shape, dtype)

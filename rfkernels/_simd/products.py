@@ -1,0 +1,65 @@
+"""Small matrix products, whose inner dimension is too short for BLAS to pay off."""
+
+import numpy as np
+
+from rfkernels._base.checks import RealArray
+from rfkernels._simd.jit import inlined, jit
+from rfkernels._simd.vectors import VECTOR_BYTES, Vector, filled, fma, lanes, load, store
+
+# Up to this inner dimension a vector of columns stays in the first-level cache, with no packing.
+BLAS_DEPTH = 160
+
+
+@jit
+def padded_zeros(like: RealArray, rows: int, columns: int) -> RealArray:
+    """A zero matrix of the type of `like`, aligned, with its rows padded to whole vectors."""
+    step = lanes(like)
+    width = -(-columns // step) * step
+    flat = np.zeros(rows * width + step, like.dtype)
+    skip = -np.int64(flat.ctypes.data) % VECTOR_BYTES // flat.itemsize
+    return flat[skip : skip + rows * width].reshape(rows, width)
+
+
+@jit
+def padded_transpose(matrix: RealArray) -> RealArray:
+    transposed = padded_zeros(matrix, matrix.shape[1], len(matrix))
+    for row in range(len(matrix)):
+        for column in range(matrix.shape[1]):
+            transposed[column, row] = matrix[row, column]
+    return transposed
+
+
+@jit
+def multiply(left: RealArray, right: RealArray, out: RealArray) -> None:
+    """Write left @ right into the first rows of `out`. `right` and `out` are padded alike."""
+    if left.shape[1] > BLAS_DEPTH:
+        np.dot(left, right, out[: len(left)])
+    else:
+        _multiply_in_registers(left, right, out)
+
+
+@inlined
+def _multiply_in_registers(left: RealArray, right: RealArray, out: RealArray) -> None:
+    depth, width = right.shape
+    for column in range(0, width, lanes(right)):  # Outermost, to fetch each vector only once.
+        for top in range(0, len(left), 2):
+            bottom = min(top + 1, len(left) - 1)
+            upper, lower = two_rows(left, top, bottom, depth, right, column, width)
+            store(out, top, column, upper)
+            store(out, bottom, column, lower)
+
+
+@inlined
+def two_rows(
+    left: RealArray, top: int, bottom: int, depth: int, right: RealArray, first: int, step: int
+) -> tuple[Vector, Vector]:
+    """Two rows of `left` times the `depth` vectors at right.flat[first], [first + step], ...
+
+    Two rows share each load. Callers do an odd last row twice.
+    """
+    upper = lower = filled(right, 0.0)
+    for k in range(depth):
+        factor = load(right, 0, first + k * step)
+        upper = fma(left[top, k], factor, upper)
+        lower = fma(left[bottom, k], factor, lower)
+    return upper, lower

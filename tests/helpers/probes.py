@@ -1,0 +1,39 @@
+"""Look in on a kernel at work, through the protocol that the library itself uses."""
+
+from rfkernels._gram.batch import Batch
+
+
+def ignore(x, y):
+    pass
+
+
+class Spy(Batch):
+    """Another batch, which reports each block and each whole matrix before it is computed."""
+
+    def __init__(self, inner, on_block=ignore, on_matrix=ignore):
+        self.inner, self.on_block, self.on_matrix = inner, on_block, on_matrix
+        self.dtype, self.advice = inner.dtype, inner.advice
+
+    @property
+    def loads(self):
+        return self.inner.loads
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, selection):
+        return Spy(self.inner[selection], self.on_block, self.on_matrix)
+
+    def block(self, other):
+        self.on_block(self, other)
+        return self.inner.block(other.inner)
+
+    def fill(self, other, *arguments):
+        self.on_matrix(self, other)
+        return False
+
+
+def watched(kernel, **reports):
+    """Make `kernel` bind its input to a `Spy`. It keeps its class, and so its fingerprint."""
+    kernel._bind = lambda *arguments: Spy(type(kernel)._bind(kernel, *arguments), **reports)
+    return kernel

@@ -1,0 +1,72 @@
+"""Ridge regression written as plainly as possible, and small problems to try it on."""
+
+import numpy as np
+from probes import Spy
+
+import rfkernels as rk
+from rfkernels._base import parts
+from rfkernels._estimators import reference
+from rfkernels._gram import local
+from rfkernels._solvers import normal, nystrom
+
+
+def sample(n, n_targets=None, *, seed=0, noise=0.1):
+    """Sequences, and smooth noisy targets with a mean that an intercept must absorb."""
+    X = rk.datasets.sphere_sequences(n, 3, 3, seed=seed)
+    rng = np.random.default_rng(seed + 100)
+    projections = X[:, 1:] @ np.linspace(-1, 2, 3 * (n_targets or 1)).reshape(3, -1)
+    y = 2 + np.sin(projections).mean(axis=1) + X[:, 0, :1] ** 2
+    y += noise * rng.standard_normal(y.shape)
+    return X, y if n_targets else y[:, 0]
+
+
+def uneven_weights(n):
+    return np.random.default_rng(7).uniform(0.2, 3.0, n)
+
+
+def use_small_blocks(monkeypatch):
+    """Make small problems stream as large ones do."""
+    monkeypatch.setattr(nystrom, "_FACTOR_ENTRIES", 2000)
+    monkeypatch.setattr(normal, "_ENTRIES", 500)
+    monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 700)
+    monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
+    for module in (parts, local, reference):
+        monkeypatch.setattr(module, "_BLOCK_ENTRIES", 1000)
+
+
+def bordered(K, alpha, weights, fit_intercept):
+    """The matrix of the optimality conditions: the last row says that Σa = 0, or that b = 0."""
+    border = np.full((len(K), 1), float(fit_intercept))
+    corner = np.array([[float(not fit_intercept)]])
+    return np.block([[K + np.diag(alpha / weights), border], [border.T, corner]])
+
+
+def fit(K, y, alpha, weights, fit_intercept):
+    solution = np.linalg.solve(bordered(K, alpha, weights, fit_intercept), np.append(y, 0))
+    return solution[:-1], solution[-1]
+
+
+def loo_error(K, y, alpha, weights, fit_intercept):
+    residuals = np.empty(len(y))
+    for i in range(len(y)):
+        rest = np.arange(len(y)) != i
+        coef, intercept = fit(K[rest][:, rest], y[rest], alpha, weights[rest], fit_intercept)
+        residuals[i] = y[i] - K[i, rest] @ coef - intercept
+    return np.average(residuals**2, weights=weights)
+
+
+class CountingKernel(rk.AttentionKernel):
+    """Records the shape of every matrix that it is asked for."""
+
+    shapes = []  # noqa: RUF012  Shared on purpose, since estimators copy their kernel.
+
+    def _bind(self, *arguments):
+        return Spy(super()._bind(*arguments), on_matrix=self.record)
+
+    def record(self, x, y):
+        self.shapes.append((len(x), None if y is None else len(y)))
+
+    @classmethod
+    def fresh(cls, **params):
+        cls.shapes.clear()
+        return cls(**params)

@@ -1,0 +1,142 @@
+import itertools
+import math
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+import rfkernels as rk
+from rfkernels._runtime import memory
+from rfkernels.preprocessing import ImagePatches, PositionalEncoding, UnitTokens
+
+
+@pytest.fixture
+def ragged(rng):
+    return [rng.standard_normal((length, 3)) + 2 for length in (2, 3, 5, 2, 4, 6)]
+
+
+def test_the_mean_comes_from_training_tokens_only(ragged):
+    mean = np.concatenate(ragged[:4]).mean(axis=0)
+    scaled = UnitTokens().fit(ragged[:4]).transform(ragged[4:])
+    for computed, tokens in zip(scaled, ragged[4:], strict=True):
+        expected = [(token - mean) / math.dist(token, mean) for token in tokens]
+        np.testing.assert_allclose(computed, expected, atol=1e-14)
+
+
+def test_zero_tokens_stay_zero_and_extreme_ones_reach_unit_length():
+    X = np.array([[[0, 0], [3e-200, -4e-200], [3e200, 4e200]]])
+    expected = [[[0, 0], [0.6, -0.8], [0.6, 0.8]]]
+    np.testing.assert_allclose(UnitTokens(center=False).fit_transform(X), expected, rtol=1e-15)
+    assert not UnitTokens().fit_transform(np.full((7, 3, 2), 0.1)).any()
+
+
+def test_position_codes_restart_in_each_sequence(ragged):
+    encoded = PositionalEncoding(3.0, n_frequencies=3, longest_wavelength=16).transform(ragged)
+    for computed, tokens in zip(encoded, ragged, strict=True):
+        for position, token in enumerate(tokens):
+            angles = [2 * math.pi * position / wavelength for wavelength in (16, 8, 4)]
+            code = np.array([*map(math.cos, angles), *map(math.sin, angles)]) * math.sqrt(3)
+            np.testing.assert_allclose(computed[position], [*token, *code], atol=1e-14)
+
+
+@pytest.mark.parametrize("transformer", [UnitTokens(), PositionalEncoding(0.5)], ids=repr)
+def test_every_form_of_input_gives_the_same_tokens(transformer, rng):
+    X = rng.standard_normal((7, 4, 3))
+    original, fitted = X.copy(), pickle.loads(pickle.dumps(clone(transformer).fit(X)))
+    expected = fitted.transform(X)
+    assert expected.shape[:2] == (7, 4)
+    assert np.array_equal(X, original)
+    assert np.array_equal(fitted.transform(np.asfortranarray(X)), expected)
+    padded = np.concatenate([np.full((7, 1, 3), np.nan), X], axis=1)
+    for form in (list(X), X.tolist(), rk.Sequences.from_padded(padded, ~np.isnan(padded[..., 0]))):
+        assert np.array_equal(list(fitted.transform(form)), expected)
+    assert fitted.transform(X[:0]).shape == (0, *expected.shape[1:])
+    assert len(fitted.transform([])) == 0
+
+
+@given(*[st.integers(1, 7)] * 2, *[st.integers(1, 4)] * 3)
+def test_patches_match_slicing(height, width, channels, size, stride):
+    stride = min(stride, size)
+    images = np.arange(1.0, 2 * height * width * channels + 1).reshape(2, height, width, channels)
+    canvas = np.zeros((2, 20, 20, channels))
+    canvas[:, :height, :width] = images
+
+    def corners(side):
+        return [at for at in range(0, side, stride) if at == 0 or at - stride + size < side]
+
+    expected = [
+        canvas[:, top : top + size, left : left + size].reshape(2, -1)
+        for top, left in itertools.product(corners(height), corners(width))
+    ]
+    patches = ImagePatches(size, stride=stride).fit_transform(images)
+    assert np.array_equal(patches, np.stack(expected, axis=1))
+    assert not np.shares_memory(patches, images)
+
+
+def test_images_may_differ_in_size(rng):
+    images, cutter = [rng.integers(256, size=shape) for shape in [(2, 4), (6, 5)]], ImagePatches(2)
+    for form in (images, np.array(images, dtype=object)):
+        sequences = cutter.transform(form)
+        assert sequences.lengths.tolist() == [2, 9]
+        assert np.array_equal(sequences[1], cutter.transform(images[1][None, ..., None])[0])
+
+
+def test_a_pipeline_from_ragged_images_can_be_searched(rng):
+    # Only the position of the bright patch tells the classes apart.
+    y = np.arange(24) % 2
+    images = [rng.random((2, 2 * length)) / 10 for length in rng.integers(2, 5, size=24)]
+    for image, label in zip(images, y, strict=True):
+        image[:, 2 * label : 2 * label + 2] += 1
+    pipeline = make_pipeline(
+        ImagePatches(2),
+        UnitTokens(),
+        PositionalEncoding(),
+        rk.KernelRidgeClassifier(rk.AttentionKernel(query="mean"), alpha=0.01),
+    )
+    search = GridSearchCV(pipeline, {"positionalencoding__weight": [0.0, 1.0]}, cv=3).fit(images, y)
+    blind, informed = search.cv_results_["mean_test_score"]
+    assert blind < 0.8
+    assert informed == 1
+
+
+@pytest.mark.parametrize(
+    ("transformer", "X", "message"),
+    [
+        (UnitTokens(center="no"), np.ones((1, 2, 3)), "center"),
+        (UnitTokens(), np.ones((2, 3)), "ambiguous"),
+        (UnitTokens(), [], "no sequences"),
+        (UnitTokens(), [[[1.0]], [[np.nan]]], r"X\[1, 0, 0\] is NaN"),
+        (PositionalEncoding(-1), np.ones((1, 2, 3)), "weight"),
+        (PositionalEncoding(n_frequencies=0), np.ones((1, 2, 3)), "n_frequencies"),
+        (PositionalEncoding(longest_wavelength=2), np.ones((1, 2, 3)), "longest_wavelength"),
+        (ImagePatches(0), np.ones((1, 4, 4)), "size"),
+        (ImagePatches(2, stride=3), np.ones((1, 4, 4)), "skip pixels"),
+        (ImagePatches(), np.ones((5, 64)), r"height, width.*got shape \(5, 64\)"),
+        (ImagePatches(), np.ones((5, 0, 4)), "got shape"),
+        (ImagePatches(), [np.ones((4, 4)), np.ones(4)], "Image 1 of X must have shape"),
+        (ImagePatches(), [np.ones((4, 4)), np.ones((4, 4, 3))], "Image 1 of X has 3 channels"),
+        (ImagePatches(), [np.ones((1, 1)), [[1, np.inf]]], r"X\[1\]\[0, 1\] is inf"),
+    ],
+)
+def test_bad_input_is_named(transformer, X, message):
+    with pytest.raises(ValueError, match=message):
+        transformer.fit_transform(X)
+
+
+def test_unit_tokens_needs_a_fit_of_the_same_dimension():
+    with pytest.raises(NotFittedError):
+        UnitTokens().transform(np.ones((1, 2, 3)))
+    with pytest.raises(ValueError, match="d=1, but UnitTokens was fitted with d=3"):
+        UnitTokens().fit(np.ones((1, 2, 3))).transform(np.ones((1, 3, 1)))
+
+
+def test_too_many_patches_are_refused(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**6)
+    with pytest.raises(MemoryError, match="larger stride"):
+        ImagePatches(16, stride=1).transform(np.ones((1, 64, 64)))

@@ -1,0 +1,128 @@
+"""Thread counts and free memory follow the limits that the process runs under."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from rfkernels._runtime import cgroups, memory, threads
+
+
+@pytest.fixture
+def control_groups(tmp_path, monkeypatch):
+    """Make up the files through which Linux tells a process its limits."""
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr(memory, "_free_bytes", lambda: 10**9)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def make(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        threads._cpu_quotas.cache_clear()
+
+    yield make
+    threads._cpu_quotas.cache_clear()
+
+
+CONTAINER = {
+    "membership": "0::/\n",
+    "cpu.max": "250000 100000\n",
+    "memory.max": "5000\n",
+    "memory.stat": "anon 1000\nfile 3000\n",
+}
+BATCH_JOB = {
+    "membership": "0::/slurm/job/step\n",
+    "slurm/job/cpu.max": "300000 100000\n",
+    "slurm/job/memory.max": "5000\n",
+    "slurm/job/memory.stat": "anon 1000\nfile 3000\n",
+    "slurm/job/step/cpu.max": "max 100000\n",
+    "slurm/job/step/memory.max": "max\n",
+    "slurm/other/memory.max": "1\n",
+}
+VERSION_1 = {
+    "membership": "5:memory:/job\n4:cpu,cpuacct:/job\n1:name=systemd:/other\n",
+    "cpu/cpu.cfs_quota_us": "-1\n",
+    "cpu/cpu.cfs_period_us": "100000\n",
+    "cpu/job/cpu.cfs_quota_us": "300000\n",
+    "cpu/job/cpu.cfs_period_us": "100000\n",
+    "memory/job/memory.limit_in_bytes": "5000\n",
+    "memory/job/memory.stat": "total_cache 3000\ntotal_rss 1000\n",
+}
+
+
+@pytest.mark.parametrize("files", [CONTAINER, BATCH_JOB, VERSION_1])
+def test_control_groups_are_obeyed(control_groups, files):
+    control_groups(files)
+    assert threads.thread_count(None) == 3
+    assert threads.thread_count(-1) == 16
+    assert memory.available_bytes() == 4000
+
+
+def test_without_control_groups_the_machine_is_the_limit(control_groups):
+    control_groups({})
+    assert threads.thread_count(None) == 16
+    assert memory.available_bytes() == 10**9
+
+
+@pytest.mark.parametrize(
+    ("value", "count"), [("2", 2), ("2,1", 2), ("99", 3), ("0", 3), ("", 3), ("many", 3), ("²", 3)]
+)
+def test_the_least_limit_wins(control_groups, monkeypatch, value, count):
+    control_groups(CONTAINER)
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert threads.thread_count(None) == count
+    assert threads.thread_count(5) == 5
+
+
+class FakeBlas:
+    """A library whose limit is kept in `state`: for the process, or for each thread."""
+
+    def __init__(self, state):
+        self.state = state
+
+    @property
+    def num_threads(self):
+        return getattr(self.state, "limit", 8)
+
+    def set_num_threads(self, count):
+        self.state.limit = count
+
+
+@pytest.fixture(params=[SimpleNamespace, threading.local], ids=["process", "thread"])
+def blas(request, monkeypatch):
+    library = FakeBlas(request.param())
+    monkeypatch.setattr(threads._blas_controller(), "lib_controllers", [library])
+    monkeypatch.setattr(threads._blas_controller(), "select", lambda **_: NO_LIBRARIES)
+    return library
+
+
+NO_LIBRARIES = SimpleNamespace(limit=ExitStack)
+
+
+def test_blas_is_limited_in_every_thread_of_a_pool(blas):
+    seen = []
+    threads.run_tasks(lambda _: seen.append(blas.num_threads), range(4), n_threads=2)
+    assert seen == [1] * 4
+    assert blas.num_threads == 8
+
+
+def test_the_first_user_of_the_guard_may_leave_before_the_second(blas):
+    mine, theirs = ExitStack(), ExitStack()
+    with ThreadPoolExecutor(1) as other:
+
+        def limits():
+            return blas.num_threads, other.submit(lambda: blas.num_threads).result()
+
+        mine.enter_context(threads.single_threaded_blas())
+        other.submit(theirs.enter_context, threads.single_threaded_blas()).result()
+        both = limits()
+        mine.close()
+        _, second_alone = limits()
+        other.submit(theirs.close).result()
+        assert (both, second_alone, limits()) == ((1, 1), 1, (8, 8))

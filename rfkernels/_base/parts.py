@@ -20,7 +20,7 @@ def row_parts(n_rows: int, n_columns: int, entries: int | None = None) -> list[s
 
 def cut(loads: FloatArray, capacity: float, longest: int) -> list[slice]:
     """Group consecutive items, at least one to a group, without passing either limit."""
-    ends = np.cumsum(loads)
+    ends = loads.cumsum()
     groups, start = [], 0
     while start < len(loads):
         limit = ends[start] - loads[start] + capacity * (1 + 1e-9)

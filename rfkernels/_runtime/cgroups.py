@@ -1,5 +1,6 @@
 """Limits set through Linux control groups, by containers and by batch schedulers such as Slurm."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -29,6 +30,7 @@ def memory_left() -> list[int]:
     return left
 
 
+@functools.cache
 def _groups(controller: str) -> list[Path]:
     """This process's group and those above it, under either version of the interface."""
     folders = []
@@ -38,7 +40,7 @@ def _groups(controller: str) -> list[Path]:
             top = _ROOT / controller if controllers else _ROOT
             group = Path(path.lstrip("/"))
             folders += [top / each for each in (group, *group.parents)]
-    return folders
+    return [folder for folder in folders if folder.is_dir()]
 
 
 def _read(folder: Path, *names: str) -> list[str]:

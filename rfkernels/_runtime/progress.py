@@ -23,7 +23,7 @@ def progress_bar(total: float, mode: Progress) -> Iterator[Callable[[float], obj
     True always shows the bar, and "auto" shows it for long work in a terminal or notebook.
     """
     check_progress(mode)
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    watched = mode and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()))
     if not (watched if mode == "auto" else mode):
         yield lambda amount: None
         return

@@ -20,14 +20,18 @@ def control_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_free_bytes", lambda: 10**9)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
+    def forget():
+        threads._cpu_quotas.cache_clear()
+        cgroups._groups.cache_clear()
+
     def make(files):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        threads._cpu_quotas.cache_clear()
+        forget()
 
     yield make
-    threads._cpu_quotas.cache_clear()
+    forget()
 
 
 CONTAINER = {

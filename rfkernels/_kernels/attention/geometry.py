@@ -1,7 +1,5 @@
 """The directions and sizes of queries and keys. No weights or activation enter here."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -52,32 +50,20 @@ def one_query_pairs(tokens: QueriesAndKeys) -> tuple[Pairs, PairSizes]:
     queries = Directions.of(tokens.queries, tokens.query_offsets)
     keys = Directions.of(tokens.keys, tokens.key_offsets)
     pairs = Pairs(queries.units, keys.offsets, queries.offsets[:-1], keys.units)
-    return pairs, PairSizes(queries.log_norms, keys.log_norms, np.diff(keys.offsets))
+    return pairs, PairSizes(queries.log_norms, keys.log_norms, keys.offsets[1:] - keys.offsets[:-1])
 
 
-@dataclass
 class AllPairs:
     """The pairs of sequences in which every token is both a query and a key."""
 
-    tokens: Directions
-
-    @classmethod
-    def of(cls, tokens: QueriesAndKeys) -> Self:
-        return cls(Directions.of(tokens.keys, tokens.key_offsets))
+    def __init__(self, tokens: Directions) -> None:
+        lengths = np.diff(tokens.offsets)
+        self.tokens, self._owners = tokens, np.repeat(np.arange(len(lengths)), lengths)
+        self.bounds = offsets_of(lengths[self._owners])  # As in `Pairs`.
 
     def select(self, selection: Selection) -> Self:
         rows, offsets = select_rows(self.tokens.offsets, selection)
         return type(self)(Directions(self.tokens.units[rows], self.tokens.log_norms[rows], offsets))
-
-    @cached_property
-    def _owners(self) -> IntArray:
-        lengths = np.diff(self.tokens.offsets)
-        return np.repeat(np.arange(len(lengths)), lengths)
-
-    @cached_property
-    def bounds(self) -> IntArray:
-        """As in `Pairs`: a token is the query of as many pairs as its sequence has tokens."""
-        return offsets_of(np.diff(self.tokens.offsets)[self._owners])
 
     def between(self, start: int, stop: int) -> tuple[Pairs, PairSizes]:
         units, log_norms, offsets = self.tokens

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,7 +11,13 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._gram.batch import Advice, Batch
-from rfkernels._kernels.attention.geometry import AllPairs, Pairs, clip_bounds, one_query_pairs
+from rfkernels._kernels.attention.geometry import (
+    AllPairs,
+    Directions,
+    Pairs,
+    clip_bounds,
+    one_query_pairs,
+)
 from rfkernels._kernels.attention.pair_loop import Cosines, Factors
 from rfkernels._kernels.attention.terms import Output
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
@@ -18,10 +25,12 @@ from rfkernels._kernels.scales import require_in_range
 from rfkernels._runtime.threads import checkpoint
 
 # A panel has about this many pairs a side: enough to hide the cost of Python, and few enough to
-# bound the workspace and the wait for Ctrl-C. Cosines that outputs share are to stay in cache.
+# bound the workspace and the wait for Ctrl-C. Outputs that share cosines hold all of a panel's.
 _PANEL_PAIRS = 2048
-_SHARED_PANEL_PAIRS = 512
+_SHARED_PANEL_PAIRS = 1024
 _PANEL_NUMBERS = 2**20
+# To save fewer multiply-adds than this, a loop does better to take its own cosines, in cache.
+_LEAST_SAVING = 64
 
 
 def bind_pairs(
@@ -29,12 +38,13 @@ def bind_pairs(
 ) -> Batch:
     """Bind `tokens`, which are overwritten. Several `results` share their dot products."""
     if tokens.queries is tokens.keys:
-        batch = EveryQuery(results, dtype, advice, AllPairs.of(tokens))
+        geometry = AllPairs(Directions.of(tokens.keys, tokens.key_offsets))
+        batch = EveryQuery(results, dtype, advice, geometry)
         require_in_range(batch.bounds_on_entries(), dtype, name, advice.overflow)
         return batch
     pairs, sizes = one_query_pairs(tokens)
     factors, bounds = zip(*(each.factors(pairs, sizes, dtype) for each in results), strict=True)
-    require_in_range(np.max(bounds, axis=0), dtype, name, advice.overflow)
+    require_in_range(reduce(np.maximum, bounds), dtype, name, advice.overflow)
     return OneQuery(results, dtype, advice, _Side(pairs.astype(dtype), list(factors)))
 
 
@@ -75,11 +85,11 @@ class _PairBatch(Batch):
 
     def block(self, other: Self) -> FloatArray:
         out = np.zeros((len(self.results), len(self), len(other)))
-        side = _SHARED_PANEL_PAIRS if self.outputs else _PANEL_PAIRS
+        sharing = (len(self.results) - 1) * self._shape[1] >= _LEAST_SAVING
+        side = _SHARED_PANEL_PAIRS if sharing else _PANEL_PAIRS
         for y in other._sides(side):
             for x in self._sides(side**2 // len(y.pairs.keys)):
-                # A lone loop takes its own cosines, a few at a time, which is faster.
-                shared = Cosines.between(x.pairs, y.pairs) if self.outputs else None
+                shared = Cosines.between(x.pairs, y.pairs) if sharing else None
                 for k, (summand, _) in enumerate(self.results):
                     checkpoint()
                     summand.loop(x.pairs, x.factors[k], y.pairs, y.factors[k], shared, out[k])
@@ -117,8 +127,8 @@ class OneQuery(_PairBatch):
         return len(self.whole.pairs.queries)
 
     def __getitem__(self, selection: Selection) -> Self:
-        rows, bounds = select_rows(self.whole.pairs.bounds, selection)
-        return replace(self, whole=self.whole.part(selection, rows, bounds, first_owner=0))
+        whole = self.whole.part(selection, *select_rows(self.whole.pairs.bounds, selection), 0)
+        return type(self)(self.results, self.dtype, self.advice, whole)
 
     def _between(self, start: int, stop: int) -> _Side:
         if stop - start == len(self.whole.pairs.keys):

@@ -89,10 +89,11 @@ def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
         height, vectors = (256, 33) if x.keys.shape[1] > BLAS_DEPTH else (64, 15)
         step = lanes(y.keys)
         spare = padded_zeros(y.keys, SPARE_VECTORS, step)
+        workspace = padded_zeros(y.keys, 1, height * min(vectors * step, len(y.keys) + step))[0]
         for left in range(0, len(y.keys), vectors * step):
             columns = _lay_out(y, y_factors, left, min(left + vectors * step, len(y.keys)))
             width = len(columns.weights)
-            key_cosines = padded_zeros(y.keys, height, width)
+            key_cosines = workspace[: height * width].reshape(height, width)
             query_cosines = padded_zeros(y.keys, height, len(columns.owners))
             scratch = padded_zeros(y.keys, 1, width)[0]
             for top in range(0, len(x.keys), height):

@@ -29,7 +29,7 @@ class WeightLaw(NamedTuple):
             np.einsum("hii->hi", weights[:, :-1, :-1])[:] += self.bias
 
     def scores(self, pairs: Pairs, sizes: PairSizes) -> Scores:
-        n_keys = np.diff(pairs.bounds)
+        n_keys = pairs.bounds[1:] - pairs.bounds[:-1]
         log_queries = sizes.log_query_norms + np.log(self.variance) / 2
         log_sigmas = np.repeat(log_queries, n_keys) + sizes.log_key_norms
         if not self.bias.any():

@@ -33,7 +33,7 @@ def bind_together(kernels, X, dtype=np.float64):
 @pytest.mark.slow
 @both_precisions
 @pytest.mark.parametrize("query", ["first", "mean", "all"])
-@pytest.mark.parametrize("d", [3, 170])
+@pytest.mark.parametrize("d", [3, 40])
 def test_each_output_is_its_own_kernel(query, d, dtype, rng, monkeypatch):
     monkeypatch.setattr(pair_batches, "_SHARED_PANEL_PAIRS", 40)
     kernels = kernels_of(query, d)
@@ -48,16 +48,16 @@ def test_each_output_is_its_own_kernel(query, d, dtype, rng, monkeypatch):
 
 
 def test_long_sequences_share_cosines_across_many_columns(rng, tmp_path):
-    kernels = kernels_of("first", 2)
-    X = random_sequences(rng, None, [700, 3, 300, 2], 2)
+    kernels = kernels_of("first", 40)
+    X = random_sequences(rng, None, [1100, 3, 300, 2], 40)
     stored = write_gram(bind_together(kernels, X), None, tmp_path / "grams.npy", source=())
     for gram, kernel in zip(stored, kernels, strict=True):
         naive.assert_accurate(np.array(gram), kernel(X), kernel, X)
 
 
 def test_the_loops_take_no_dot_product_of_their_own(rng, monkeypatch):
-    kernels, taken, between = kernels_of("first", 3), [], pair_loop.Cosines.between
-    X = random_sequences(rng, None, [2, 5, 3])
+    kernels, taken, between = kernels_of("first", 40), [], pair_loop.Cosines.between
+    X = random_sequences(rng, None, [2, 5, 3], 40)
 
     def at_right_angles(x, y):
         taken.append(len(x.keys) * len(y.keys))

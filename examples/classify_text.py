@@ -37,6 +37,7 @@ def read_labelled(path, encoding="utf-8"):
         raise ValueError(
             f"{path} is not {encoding} at byte {error.start}; try --encoding latin-1."
         ) from None
+    content = content.removeprefix("\ufeff").removeprefix("\xef\xbb\xbf")  # A byte-order mark.
     texts, labels = [], []
     for number, line in enumerate(content.split("\n"), start=1):
         fields = line.split(maxsplit=1)

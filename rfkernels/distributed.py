@@ -16,7 +16,7 @@ from rfkernels._base.checks import check_integer
 from rfkernels._base.extras import require
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.matrix import gram_matrix
-from rfkernels._kernels.base import Kernel, bind, check_kernel, check_match, read
+from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 
 if TYPE_CHECKING:
     import dask.array
@@ -60,8 +60,7 @@ def gram(kernel: Kernel, X: object, Y: object = None, *, chunks: int = 2048) -> 
     kernel = copy.deepcopy(check_kernel(kernel))
     chunks = check_integer(chunks, "chunks", minimum=1)
     rows = _split(kernel, X, "X", chunks)
-    columns = rows if Y is None else _split(kernel, Y, "Y", chunks)
-    check_match(kernel, rows.sample, columns.sample)
+    columns = rows if Y is None else _split(kernel, Y, "Y", chunks, rows.sample)
     if not (rows.sizes and columns.sizes):
         return da.empty((sum(rows.sizes), sum(columns.sizes)), chunks=chunks)
 
@@ -87,14 +86,17 @@ class _Side(NamedTuple):
 
     sizes: tuple[int, ...]
     tasks: dict[tuple[Any, ...], tuple[Any, ...]]  # one a chunk, giving its batch
-    sample: Sequences  # of the right shape, for `check_match`
+    sample: Sequences  # of the right shape, to check the other side against
     sources: list[Any]  # the Dask collections that the tasks read
 
 
-def _split(kernel: Kernel, X: Any, name: str, size: int) -> _Side:
+def _split(kernel: Kernel, X: Any, name: str, size: int, against: Sequences | None = None) -> _Side:
+    def checked(X: object) -> Sequences:
+        return read(kernel, X) if against is None else read_against(kernel, X, against)
+
     key = _unique("bind")
     if not isinstance(X, require("dask.array", "dask").Array):
-        sequences = read(kernel, X, name)
+        sequences = checked(X)
         batch = bind(kernel, sequences, name)
         parts = [batch[start : start + size] for start in range(0, len(batch), size)]
         # Inside a partial, Dask leaves a value alone instead of searching it for keys.
@@ -104,7 +106,7 @@ def _split(kernel: Kernel, X: Any, name: str, size: int) -> _Side:
     if np.isnan(X.shape).any():
         raise ValueError(f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().")
     # A stand-in of the same shape and type brings out all but bad values now, not on a worker.
-    sample = read(kernel, np.zeros((1, *X.shape[1:]), X.dtype), name)
+    sample = checked(np.zeros((1, *X.shape[1:]), X.dtype))
     bind(kernel, sample, name)
     if len(X) == 0:
         return _Side((), {}, sample, [])

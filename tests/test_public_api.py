@@ -1,4 +1,4 @@
-"""Programs depend on these names and signatures. Lines may be added to the list, never changed."""
+"""Programs depend on these names and signatures, to which only options may be added."""
 
 import inspect
 import re
@@ -78,6 +78,7 @@ def test_everything_public_is_documented():
     pages = [page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md")]
     # Calls are no words, and scikit-learn's own manual covers the methods of its protocols.
     conventions = ("__call__", "fit_transform", "transform", "fit", "get_params", "set_params")
+    conventions += ("get_feature_names_out", "set_output")
     names = [name for name in objects if name.rpartition(".")[2] not in conventions]
     assert undocumented(names, pages) == []
 

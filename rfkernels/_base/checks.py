@@ -2,15 +2,18 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rfkernels._base.containers import holds_objects, is_missing, opened
+
 FloatArray = NDArray[np.float64]
 IntArray = NDArray[np.int64]
+BoolArray = NDArray[np.bool_]
 RealArray = NDArray[Any]  # float64 or float32, whichever the caller chose.
 FloatType = np.dtype[np.floating[Any]]
 
@@ -51,31 +54,33 @@ def check_dtype(dtype: DTypeLike) -> FloatType:
     raise ValueError(f"dtype must be float64 or float32, got {dtype!r}.")
 
 
-def plain_tensor(value: Any) -> Any:
-    """NumPy reads neither a tensor that tracks gradients nor bfloat16."""
-    if hasattr(value, "detach") and hasattr(value, "double"):
-        return value.detach() if value.is_complex() else value.detach().double()
-    return value
-
-
 def numeric_array(value: Any, name: str) -> NDArray[Any]:
-    """View `value` as an array of real numbers of any type, finite or not."""
+    """View `value` as an array of real numbers of any type, finite or not. Missing is NaN."""
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is sparse, which is not supported: pass {name}.toarray().")
-    value = plain_tensor(value)
+    if isinstance(value, Iterator | Mapping):
+        whole = f"{name}.values()" if isinstance(value, Mapping) else f"list({name})"
+        kind = type(value).__name__
+        raise ValueError(f"{name} must hold real numbers, but is a {kind}: pass {whole}.")
     if np.ma.is_masked(value):
         raise ValueError(
-            f"{name} has masked entries, which would be read as data. "
-            "For padding, use Sequences.from_padded(tokens, mask)."
+            f"{name} has masked entries, which would be read as data. Drop what is missing, "
+            "or for padding use Sequences.from_padded(tokens, mask)."
         )
     try:
-        array = np.asarray(value)
+        array = np.asarray(opened(value))
+        if holds_objects(array) and len(array) and np.ndim(array[0]):  # As Parquet's lists come.
+            array = np.array(array.tolist())
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
-    if array.dtype == object and all(isinstance(item, numbers.Real) for item in array.flat):
-        return array.astype(np.float64)
+    if array.dtype == object and array.ndim:
+        items = [np.nan if is_missing(item) else item for item in array.flat]
+        if all(isinstance(item, numbers.Real) for item in items):
+            return np.array(items, dtype=np.float64).reshape(array.shape)
     if array.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} must hold real numbers.")
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float64):  # bfloat16, and the like.
+        return array.astype(np.float64)
     if array.dtype.kind not in "biuf":
         found = "text" if array.dtype.kind in "SUT" else f"values of type {array.dtype}"
         raise ValueError(f"{name} must hold real numbers, but holds {found}.")
@@ -87,7 +92,9 @@ def real_array(value: object, name: str) -> FloatArray:
     array = numeric_array(value, name).astype(np.float64, copy=False)
     if (position := first_non_finite(array)) is not None:
         index = f"[{', '.join(map(str, position))}]" if position else ""
-        raise ValueError(f"{name}{index} is {spell(array[position])}; every value must be finite.")
+        missing = " or missing" if np.isnan(array[position]) else ""
+        found = f"{name}{index} is {spell(array[position])}{missing}"
+        raise ValueError(f"{found}; every value must be finite.")
     return array
 
 

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rfkernels._base.checks import FloatArray, IntArray, first_non_finite, numeric_array, spell
-from rfkernels._base.containers import holds_objects, is_table
+from rfkernels._base.columns import Columns, column_order, columns_of
+from rfkernels._base.containers import holds_objects, is_table, opened
+from rfkernels._base.padding import warn_if_padded
 from rfkernels._base.parts import Selection, offsets_of, select_rows
 
 
@@ -43,10 +45,11 @@ class Sequences:
 
     tokens: FloatArray
     offsets: IntArray
+    _columns: Columns  # The names of the tokens' coordinates, if they came from data frames.
 
     def __init__(self, X: object) -> None:
         packed = as_sequences(X)
-        self.tokens, self.offsets = packed.tokens, packed.offsets
+        self.tokens, self.offsets, self._columns = packed.tokens, packed.offsets, packed._columns
 
     @classmethod
     def from_padded(cls, tokens: ArrayLike, mask: ArrayLike) -> Sequences:
@@ -112,10 +115,10 @@ class Sequences:
             index = range(len(self))[operator.index(key)]
             return self.tokens[self.offsets[index] : self.offsets[index + 1]]
         rows, offsets = select_rows(self.offsets, key)
-        return _wrap(self.tokens[rows], offsets)
+        return _wrap(self.tokens[rows], offsets, self._columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _wrap, (self.tokens, self.offsets)
+        return _wrap, (self.tokens, self.offsets, self._columns)
 
     def __repr__(self) -> str:
         n, _, d = self.shape
@@ -126,8 +129,31 @@ def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False
     """Validate and copy any accepted input. A 2-D array is refused unless `rows_are_sequences`."""
     if isinstance(X, Sequences):
         return X
-    if holds_objects(X) and not is_table(X):
-        return _pack_list(list(X), name)  # type: ignore[call-overload]
+    items = opened(X)
+    if holds_objects(items) and not is_table(items):
+        sequences = _pack_list(list(items), name)
+    else:
+        sequences = _pack_array(items, name, rows_are_sequences)
+    n, length, d = sequences.shape
+    # A kernel that takes one length only leaves its user no other way than to pad.
+    if len(sequences.tokens) == n * length and not rows_are_sequences:
+        warn_if_padded(sequences.tokens.reshape(n, length, d), name)
+    return sequences
+
+
+def column_names(sequences: Sequences) -> Columns:
+    return sequences._columns
+
+
+def with_columns(sequences: Sequences, wanted: Columns, name: str, other: str) -> Sequences:
+    """Put the tokens' coordinates in the order of `wanted`, the names that `other` has."""
+    order = column_order(sequences._columns, wanted, name, other)
+    if order is None:
+        return sequences
+    return _wrap(sequences.tokens.take(order, axis=1), sequences.offsets, wanted)
+
+
+def _pack_array(X: object, name: str, rows_are_sequences: bool) -> Sequences:
     array = numeric_array(X, name)
     if array.ndim == 2 and rows_are_sequences:
         array = array[:, np.newaxis]
@@ -144,10 +170,12 @@ def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False
         )
     n, length, d = array.shape
     tokens = np.array(array, dtype=np.float64, order="C").reshape(n * length, d)
-    return from_packed(tokens, np.full(n, length), name)
+    return from_packed(tokens, np.full(n, length), name, columns_of(X))
 
 
-def from_packed(tokens: NDArray[Any], lengths: NDArray[Any], name: str = "X") -> Sequences:
+def from_packed(
+    tokens: NDArray[Any], lengths: NDArray[Any], name: str = "X", columns: Columns = None
+) -> Sequences:
     """Validate (total, d) tokens, taking ownership of them. `lengths` must sum to the total."""
     offsets = offsets_of(lengths)
     if len(lengths) and lengths.min() < 1:
@@ -158,12 +186,19 @@ def from_packed(tokens: NDArray[Any], lengths: NDArray[Any], name: str = "X") ->
     if (position := first_non_finite(tokens)) is not None:
         sequence = int(np.searchsorted(offsets, position[0], side="right")) - 1
         token = position[0] - offsets[sequence]
-        raise _not_finite(name, sequence, token, position[1], tokens[position])
-    return _wrap(tokens, offsets)
+        error = _not_finite(name, sequence, token, position[1], tokens[position])
+        if np.isnan(tokens[position[0]]).all():
+            mask = f"~np.isnan({name}).all(axis=2)"
+            raise ValueError(
+                f"{error} If that is padding, pass Sequences.from_padded({name}, {mask})."
+            )
+        raise error
+    return _wrap(tokens, offsets, columns)
 
 
-def _wrap(tokens: FloatArray, offsets: IntArray) -> Sequences:
+def _wrap(tokens: FloatArray, offsets: IntArray, columns: Columns = None) -> Sequences:
     sequences = object.__new__(Sequences)
+    sequences._columns = columns
     sequences.tokens, sequences.offsets = tokens.view(), offsets.view()
     sequences.tokens.flags.writeable = sequences.offsets.flags.writeable = False
     return sequences
@@ -175,16 +210,31 @@ def _pack_list(items: list[object], name: str) -> Sequences:
         if array.ndim > 0 and len(array) == 0:
             raise ValueError(f"Sequence {i} of {name} has no tokens.")
         if array.ndim != 2:
+            series = (
+                f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {name}]."
+            )
             raise ValueError(
                 f"Sequence {i} of {name} must have shape (tokens, d), got {array.shape}."
+                + series * (array.ndim == 1)
             )
         if array.shape[1] != arrays[0].shape[1]:
             raise ValueError(
                 f"Sequence {i} of {name} has tokens of dimension d={array.shape[1]}, "
                 f"but sequence 0 has d={arrays[0].shape[1]}."
             )
+    names = [columns_of(item) for item in items]
+    columns = next(filter(None, names), None)
+    orders = {
+        each: column_order(each, columns, f"A frame of {name}", "the first")
+        for each in dict.fromkeys(names)
+    }
+    arrays = [
+        a if orders[own] is None else a[:, orders[own]]
+        for a, own in zip(arrays, names, strict=True)
+    ]
     tokens = np.concatenate(arrays, dtype=np.float64) if arrays else np.empty((0, 0))
-    return from_packed(tokens, np.array([len(array) for array in arrays], dtype=np.int64), name)
+    lengths = np.array([len(array) for array in arrays], dtype=np.int64)
+    return from_packed(tokens, lengths, name, columns)
 
 
 def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: float) -> ValueError:
@@ -192,3 +242,10 @@ def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: fl
         f"{name}[{sequence}, {token}, {coordinate}] is {spell(value)} "
         f"(sequence {sequence}, token {token}); every value must be finite."
     )
+
+
+def remember_columns(estimator: object, sequences: Sequences) -> None:
+    """Set or clear scikit-learn's `feature_names_in_`."""
+    vars(estimator).pop("feature_names_in_", None)
+    if sequences._columns is not None:
+        vars(estimator)["feature_names_in_"] = np.array(sequences._columns, dtype=object)

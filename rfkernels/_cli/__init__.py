@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
         )
         return FAILED
-    except (ValueError, MemoryError, ImportError) as error:
+    except (ValueError, MemoryError, ImportError, RuntimeError) as error:
         _report(f"error: {str(error) or type(error).__name__}")
         return FAILED
     return 0

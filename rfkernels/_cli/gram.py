@@ -96,7 +96,9 @@ def _build_kernel(arguments: argparse.Namespace) -> Kernel:
         return kernel
     if arguments.width is None:
         raise ValueError(f"{_flag(next(iter(sampling)))} needs --width")
-    return call(getattr(kernel, "finite", lambda: kernel), sampling)
+    if not hasattr(kernel, "finite"):
+        raise ValueError(f"--width does not apply to --kernel {arguments.kernel}")
+    return call(kernel.finite, sampling)
 
 
 def _read_bias(text: str) -> object:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -15,11 +15,12 @@ from rfkernels._base.checks import FloatArray
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators import inputs, model_file
 from rfkernels._estimators.fitted import Fitted
-from rfkernels._estimators.fitting import Data, Options, blas_threads, solve
+from rfkernels._estimators.fitting import Data, Task, solve
+from rfkernels._estimators.options import Options, blas_threads
 from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.review import Review, warn
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel, takes_tables
-from rfkernels._solvers.problem import Problem
 
 
 @contextmanager
@@ -44,6 +45,8 @@ class KernelEstimator(BaseEstimator):
             name.startswith("kernel__") for name in params
         ):
             params["kernel"] = inputs.own_kernel(None)
+        if "client" in params:
+            self.__dict__.pop("_lost_client", None)
         super().set_params(**params)
         return self
 
@@ -91,7 +94,13 @@ class RidgeBase(KernelEstimator, ABC):
         self.cache_dir = cache_dir
         self.client = client
 
-    def fit(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: object,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
         """Fit the model.
 
         Parameters
@@ -101,36 +110,48 @@ class RidgeBase(KernelEstimator, ABC):
         y : array of shape (n,), or (n, targets) for regression
         sample_weight : array of shape (n,), optional
             Each sample's weight in the squared loss and in the choice of the ridge.
+        groups : array of shape (n,), optional
+            Samples with the same label depend on each other, so the choice of the ridge leaves them
+            out together. It always does so with identical samples.
 
         Returns
         -------
         self
         """
+        self._fit(X, y, sample_weight, groups, warn)
+        return self
+
+    def _fit(
+        self, X: object, y: object, weight: object, groups: object, report: Callable[[str], object]
+    ) -> float:
+        """Fit, tell `report` what deserves a warning, and return `Outcome.comparable_error`."""
         options = Options.of(self)
+        if self.client is None and vars(self).get("_lost_client"):
+            report(
+                "This model's client stayed behind when it was pickled or deep-copied, as "
+                "n_jobs in a search or cross-validation does, so it is fitted locally. Leave that "
+                "n_jobs at 1, or set client again."
+            )
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise ValueError(f"fit_intercept must be True or False, got {self.fit_intercept!r}.")
         inputs.require_y(self, y)
         with all_or_nothing(self):
             data, n = self._read_training(X)
-            weights = inputs.read_weights(sample_weight, n)
-            targets = self._encode(y, weights)
+            reference = data if isinstance(data, Reference) else None
+            review, weights = Review(reference, report), inputs.read_weights(weight, n)
+            targets = self._encode(y, weights, review)
             if not isinstance(data, Reference):
                 inputs.check_gram(data)
             columns = targets.reshape(n, -1)
-            problem = Problem(
-                columns,
-                weights,
-                bool(self.fit_intercept),
-                inputs.read_alpha(self.alpha, columns.shape[1]),
-                inputs.read_alphas(self.alphas),
-            )
-            solver, solution = solve(data, problem, options)
-            reference = data if isinstance(data, Reference) else None
+            alpha = inputs.read_alpha(self.alpha, columns.shape[1])
+            labels = inputs.read_groups(groups, weights, choosing=alpha is None)
+            alphas, intercept = inputs.read_alphas(self.alphas), bool(self.fit_intercept)
+            task = Task(columns, weights, intercept, alpha, alphas, labels)
+            solver, solution, error = solve(data, task, options, review)
             if reference is not None and len(solution.support) < n:
                 reference = Reference(reference.kernel, reference.sequences[solution.support])
-            flat = targets.ndim == 1
-            self._adopt(Fitted(solver, solution, weights, problem.fit_intercept, flat, reference))
-        return self
+            self._adopt(Fitted(solver, solution, weights, intercept, targets.ndim == 1, reference))
+        return error
 
     def save(self, path: PathLike) -> None:
         """Write the fitted model to one ``.npz`` file, without pickle. `rk.load` reads it back.
@@ -153,13 +174,16 @@ class RidgeBase(KernelEstimator, ABC):
         unconnected = copy.copy(self)
         twin: Self = super(RidgeBase, unconnected).__sklearn_clone__()
         twin.client = self.client
+        if vars(self).get("_lost_client"):
+            twin._lost_client = True
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "client": None}
+        lost = {} if self.client is None else {"client": None, "_lost_client": True}
+        return {**super().__getstate__(), **lost}
 
     @abstractmethod
-    def _encode(self, y: object, weights: FloatArray) -> FloatArray:
+    def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
         """Turn y into regression targets, of shape (n,) or (n, targets)."""
 
     def _read_training(self, X: object) -> tuple[Data, int]:
@@ -200,9 +224,9 @@ class RidgeBase(KernelEstimator, ABC):
         coef[solution.support] = solution.coef
         self.dual_coef_ = self._shaped(coef)
         self.intercept_ = by_target(solution.intercept)
-        self.rkhs_norm_ = by_target(np.sqrt(np.maximum(solution.squared_norm, 0)))
-        self.loo_error_ = solution.loo_error
-        self.holdout_error_ = solution.holdout_error
+        self.rkhs_norm_ = by_target(solution.unit * np.sqrt(np.maximum(solution.squared_norm, 0)))
+        self.loo_error_ = solution.loo_error and solution.loo_error * solution.unit**2
+        self.holdout_error_ = solution.holdout_error and solution.holdout_error * solution.unit**2
         self.residual_ = solution.residual
         self.trace_left_out_ = solution.trace_left_out
         self.n_iter_ = solution.n_iter

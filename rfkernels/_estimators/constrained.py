@@ -5,7 +5,6 @@ import math
 import warnings
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
@@ -13,14 +12,14 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
 from rfkernels._estimators.base import all_or_nothing
-from rfkernels._estimators.diagnostics import SAMPLE_SIZE, warn_if_degenerate
 from rfkernels._estimators.inputs import read_samples, read_targets, require_y
-from rfkernels._estimators.reference import Reference, feature_blocks
+from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.review import Review
+from rfkernels._gram.features import times
 from rfkernels._kernels.base import Kernel, bind, takes_tables
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.constrained import Balls, Loss, solve_constrained
-from rfkernels._solvers.matrix import MatrixOperator
 
 _LOSSES = {"absolute": Loss(smoothing=0.0), "huber": Loss(smoothing=1.0)}
 
@@ -118,7 +117,8 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
             sequences = read_samples(self, finite, X, reset=True)
             n = len(sequences)
             labels = column_or_1d(read_targets(y, n), warn=True)
-            batch = bind(finite, sequences)
+            reference = Reference(finite, sequences)
+            batch = reference.batch
             assert batch.features is not None
             width, count = batch.features.width, batch.features.shape[1]
             require_memory(
@@ -127,10 +127,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
                 "Use a smaller width, or KernelRidge, which streams the features.",
             )
             heads = batch.features.rows(slice(None), thread_count(None)).reshape(n, width, -1)
-            sample = heads.reshape(n, -1)[:: -(-n // SAMPLE_SIZE)]
-            sample = sample / (np.abs(sample).max() or 1.0)  # Its squares could overflow.
-            gram = MatrixOperator(sample @ sample.T)
-            warn_if_degenerate(gram, np.arange(len(gram)), batch.advice)
+            Review(reference).batch(n_jobs=None)
             heads *= math.sqrt(width)
             balls = Balls(total=k1, radius=math.sqrt(k2 / width))
             solution = solve_constrained(heads, labels, balls, loss, tol=tol, max_iter=max_iter)
@@ -161,11 +158,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         new = self._reference.bind(read_samples(self, self.finite_, X, reset=False)).features
         assert new is not None
-        weights = self.values_.ravel() * math.sqrt(new.width)
-        predictions = np.empty(new.shape[0])
-        for part, features in feature_blocks(new, n_jobs=None):
-            predictions[part] = features @ weights
-        return predictions
+        return times(new, self.values_.reshape(-1, 1) * math.sqrt(new.width), n_jobs=None)[:, 0]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

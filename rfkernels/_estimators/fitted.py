@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
 from rfkernels._base.sequences import Sequences
-from rfkernels._estimators.fitting import feature_stream, require_direct
-from rfkernels._estimators.reference import Reference, feature_blocks
+from rfkernels._estimators.fitting import design_of
+from rfkernels._estimators.options import require_direct
+from rfkernels._estimators.reference import Reference
+from rfkernels._gram.features import times
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._solvers.direct import Decomposition
+from rfkernels._runtime.threads import thread_count
+from rfkernels._solvers.decomposition import Inverse, Inverses
 from rfkernels._solvers.normal import NormalEquations
-from rfkernels._solvers.primal import normal_equations
-from rfkernels._solvers.problem import Problem, Solution
+from rfkernels._solvers.problem import Solution, by_ridge
+from rfkernels._solvers.sizes import Sizes
 
 
 @dataclass(eq=False)
@@ -30,7 +33,7 @@ class Fitted:
 
     def __post_init__(self) -> None:
         # Most models are never asked for a variance, so none keeps n × n numbers until it is.
-        self._dual: Decomposition | None = None
+        self._dual: list[tuple[Inverse, IntArray]] | None = None
         self._primal: NormalEquations | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,8 +50,7 @@ class Fitted:
         assert self.reference is not None
         batch = self.reference.bind(new)
         if batch.features is not None and solution.feature_coef is not None:
-            for part, features in feature_blocks(batch.features, n_jobs):
-                values[part] = features @ solution.feature_coef
+            values = times(batch.features, solution.feature_coef, n_jobs)
         else:
             values = self.reference.combine(batch, solution.coef, n_jobs)
         return values + solution.intercept
@@ -61,31 +63,36 @@ class Fitted:
         values, variance = np.empty((2, len(new), len(solution.intercept)))
         if batch.features is not None and self.solver == "primal":
             equations = self._normal_equations(reference, n_jobs)
-            for part, features in feature_blocks(batch.features, n_jobs):
+            for part in row_parts(*batch.features.shape):
+                features = batch.features.rows(part, thread_count(n_jobs))
                 values[part] = features @ np.asarray(solution.feature_coef)
                 variance[part] = equations.variance(features, solution.alpha)
         else:
-            inverse = self._decomposition(reference, n_jobs)
+            inverses = self._inverses(reference, n_jobs)
+            diagonal = gram_diagonal(batch, n_jobs)
             for part, cross in reference.blocks(batch, n_jobs):
                 values[part] = cross.T @ solution.coef
-                diagonal = gram_diagonal(batch[part], n_jobs)
-                variance[part] = inverse.variance(cross, diagonal, solution.alpha)
-        std = np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
+                for inverse, columns in inverses:
+                    variance[part, columns] = inverse.variance(cross, diagonal[part])[:, np.newaxis]
+        std = solution.unit * np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
         return values + solution.intercept, std
 
-    def _decomposition(self, reference: Reference, n_jobs: int | None) -> Decomposition:
+    def _inverses(self, reference: Reference, n_jobs: int | None) -> list[tuple[Inverse, IntArray]]:
+        """Each ridge's inverse, with the targets that have that ridge."""
         if self._dual is None:
             require_direct(self.solver, len(reference.sequences))
             matrix = gram_matrix(reference.batch, n_jobs=n_jobs, progress="auto")
-            weights = self.weights[self.solution.support]
-            self._dual = Decomposition(matrix, weights, self.fit_intercept, self.solution.alpha)
+            weights, alpha = self.weights[self.solution.support], self.solution.alpha
+            sizes = Sizes.of(matrix.diagonal(), weights)
+            inverses = Inverses(matrix, weights, sizes, self.fit_intercept, alpha)
+            self._dual = [(inverses.at(ridge), columns) for ridge, columns in by_ridge(alpha)]
         return self._dual
 
     def _normal_equations(self, reference: Reference, n_jobs: int | None) -> NormalEquations:
         if self._primal is None:
-            stream, p = feature_stream(reference, n_jobs)
-            require_direct(self.solver, p)
-            weights = self.weights[self.solution.support]
-            problem = Problem(np.empty((len(weights), 0)), weights, self.fit_intercept)
-            self._primal = normal_equations(stream, p, problem)
+            design, weights = design_of(reference, n_jobs), self.weights[self.solution.support]
+            require_direct(self.solver, design.p)
+            heavy = Sizes.of(gram_diagonal(reference.batch, n_jobs), weights).heavy
+            sums = design.sums(weights, np.empty((len(weights), 0)), heavy)
+            self._primal = NormalEquations(sums, self.fit_intercept)
         return self._primal

@@ -1,134 +1,105 @@
-"""Choose a solver, give it the Gram matrix in the form it needs, and run it."""
+"""Pose the ridge problem, give a solver the Gram matrix in the form it needs, and run it."""
 
-import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import NamedTuple
 
 import numpy as np
-from numpy.random import RandomState
 
-from rfkernels._base.checks import (
-    FloatArray,
-    RealArray,
-    check_choice,
-    check_count,
-    check_real,
-)
-from rfkernels._base.parts import Selection
-from rfkernels._estimators.diagnostics import FOR_PRECOMPUTED, warn_if_degenerate
-from rfkernels._estimators.inputs import is_precomputed, read_random_state
-from rfkernels._estimators.reference import Reference, feature_blocks
-from rfkernels._gram.batch import Features
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._estimators.options import Options, blas_threads
+from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.review import Review
 from rfkernels._gram.cluster import ClusterOperator
+from rfkernels._gram.features import transposed_times
 from rfkernels._gram.local import LocalOperator
-from rfkernels._io.files import PathLike
-from rfkernels._runtime import memory
-from rfkernels._runtime.threads import single_threaded_blas, thread_count
+from rfkernels._runtime.memory import require_memory
+from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.nystrom import solve_nystrom
-from rfkernels._solvers.operator import Operator
-from rfkernels._solvers.primal import FeatureStream, solve_primal
+from rfkernels._solvers.operator import Entries, Operator
+from rfkernels._solvers.primal import Design, solve_primal
 from rfkernels._solvers.problem import Problem, Solution
+from rfkernels._solvers.sizes import Sizes
 
 Data = Reference | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
-_LARGEST_AUTO_DIRECT = 20_000
-_LARGEST_DIRECT = 32_766  # Beyond it the eigensolver's workspace size overflows 32 bits.
-_DIRECT_MATRICES = {"direct": 3, "primal": 5}  # Square arrays held at the peak.
 _MOST_FEATURE_COEFS = 2**24
+_SMALLEST_PLAIN_TARGET = 1e-40  # Below it, squared norms and errors could underflow.
+_WIDEST_SPAN_OF_TARGETS = 1e80
 
 
-@dataclass(frozen=True)
-class Options:
-    """An estimator's checked arguments on how to solve."""
+class Task(NamedTuple):
+    """What the user asked to fit, as in `Problem`."""
 
+    targets: FloatArray
+    weights: FloatArray
+    fit_intercept: bool
+    alpha: FloatArray | None
+    alphas: FloatArray | None
+    groups: IntArray | None
+
+
+class Outcome(NamedTuple):
     solver: str
-    rank: int | None
-    tol: float
-    max_iter: int | None
-    rng: RandomState
-    n_jobs: int | None
-    cache_dir: PathLike | None
-    client: Any
-
-    @classmethod
-    def of(cls, model: Any) -> Self:
-        solver = check_choice(model.solver, "solver", ("auto", "direct", "cg", "nystrom"))
-        rank = check_count(model.rank, "rank")
-        max_iter = check_count(model.max_iter, "max_iter")
-        tol = check_real(model.tol, "tol", minimum=0, exclusive=True)
-        thread_count(model.n_jobs)
-        _check_storage(model, solver)
-        rng = read_random_state(model.random_state)
-        return cls(solver, rank, tol, max_iter, rng, model.n_jobs, model.cache_dir, model.client)
+    solution: Solution
+    # The left-out error of every sample, where those that were not scored count as predicted by
+    # the mean. So a kernel gains nothing from samples that it cannot handle.
+    comparable_error: float
 
 
-def solve(data: Data, problem: Problem, options: Options) -> tuple[str, Solution]:
-    """Return the name of the solver that ran, and its solution."""
-    # Solvers would cope with a large mean, but lose digits to it.
-    mean = np.average(problem.targets, axis=0, weights=problem.weights) * problem.fit_intercept
-    problem = replace(problem, targets=problem.targets - mean)
-    solver = _choose(data, int(np.count_nonzero(problem.weights)), options)
+def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
+    features = data.batch.features if isinstance(data, Reference) else None
+    n_features = None if features is None else features.shape[1]
+    solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
     with blas_threads(options.n_jobs), _operator(data, options) as operator:
-        solution = _run(solver, data, operator, problem, options)
-        if solution.feature_coef is None:
-            solution = replace(solution, feature_coef=_feature_coef(data, solution, options.n_jobs))
-    return solver, replace(solution, intercept=solution.intercept + mean)
+        problem, solver_call = _set_up(solver, data, operator, task, options, review)
+        # Solvers would cope with a large mean, but lose digits to it.
+        weights = problem.weights * problem.scored
+        mean = np.average(problem.targets, axis=0, weights=weights) * task.fit_intercept
+        unit = _unit_of((problem.targets - mean)[problem.scored])
+        problem = replace(problem, targets=(problem.targets - mean) / unit)
+        solution = solver_call(problem)
+        feature_coef = solution.feature_coef
+        if feature_coef is None and isinstance(data, Reference) and features is not None:
+            feature_coef = _feature_coef(data, solution, options.n_jobs)
+    review.solution(solution)
+
+    shares = problem.weights / problem.weights.sum()
+    unscored = (shares * ~problem.scored) @ np.mean(problem.targets**2, axis=1)
+    comparable = (shares @ problem.scored) * (solution.loo_error or 0.0) + unscored
+    if (log_likelihood := solution.log_likelihood) is not None:
+        log_likelihood -= solution.coef.size * float(np.log(unit))
+    solution = replace(
+        solution,
+        coef=solution.coef * unit,
+        intercept=solution.intercept * unit + mean,
+        feature_coef=None if feature_coef is None else feature_coef * unit,
+        log_likelihood=log_likelihood,
+        unit=unit,
+    )
+    return Outcome(solver, solution, float(comparable))
 
 
-def blas_threads(n_jobs: int | None) -> AbstractContextManager[None]:
-    return single_threaded_blas() if thread_count(n_jobs) == 1 else nullcontext()
+def design_of(reference: Reference, n_jobs: int | None) -> Design:
+    """A finite kernel's features as the primal solver takes them."""
+    features = reference.batch.features
+    assert features is not None
+    return Design(partial(features.rows, n_threads=thread_count(n_jobs)), features.shape[1])
 
 
-def require_direct(solver: str, size: int) -> None:
-    what = f"The direct solver, on {size:,} {'features' if solver == 'primal' else 'samples'},"
-    remedy = 'Use solver="cg", with cache_dir if need be, or solver="nystrom".'
-    needed = _direct_bytes(solver, size)
-    if size > _LARGEST_DIRECT:
-        raise MemoryError(
-            f"{what} needs {memory.format_bytes(needed)} and is past LAPACK's limit of "
-            f"{_LARGEST_DIRECT:,}. {remedy}"
+def _unit_of(targets: FloatArray) -> float:
+    sizes = np.abs(targets).max(axis=0)
+    if (lost := (sizes > 0) & (sizes < sizes.max() / _WIDEST_SPAN_OF_TARGETS)).any():
+        raise ValueError(
+            f"Target {lost.argmax()} of y is so much smaller than target {sizes.argmax()} that "
+            "its digits would be lost. Rescale it."
         )
-    memory.require_memory(needed, what, remedy)
-
-
-def _direct_bytes(solver: str, size: int) -> int:
-    return 8 * _DIRECT_MATRICES[solver] * size**2
-
-
-def _check_storage(model: Any, solver: str) -> None:
-    if not (model.cache_dir is None or isinstance(model.cache_dir, str | os.PathLike)):
-        raise ValueError(f"cache_dir must be a path or None, got {model.cache_dir!r}.")
-    if model.client is None:
-        return
-    if solver == "direct":
-        raise ValueError('The direct solver cannot use a client. Set solver="cg" or "nystrom".')
-    if is_precomputed(model.kernel):
-        raise ValueError("A precomputed matrix is solved where it is, so client must be None.")
-    if model.cache_dir is not None:
-        raise ValueError("Set client or cache_dir, not both: a cluster keeps its own blocks.")
-
-
-def _choose(data: Data, n: int, options: Options) -> str:
-    if options.solver in ("cg", "nystrom"):
-        return options.solver
-    solver, size = "direct", n
-    # The intercept counts as a feature: with n of them the fit would interpolate.
-    if (features := features_of(data)) is not None and features.shape[1] + 1 < n:
-        solver, size = "primal", features.shape[1]
-    if options.solver == "auto" and (
-        options.client is not None
-        or (options.cache_dir is not None and solver == "direct")
-        or size > _LARGEST_AUTO_DIRECT
-        or _direct_bytes(solver, size) > memory.available_bytes()
-    ):
-        return "cg"
-    require_direct(solver, size)
-    return solver
+    return float(sizes.max()) if 0 < sizes.max() < _SMALLEST_PLAIN_TARGET else 1.0
 
 
 def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
@@ -140,48 +111,59 @@ def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
     return ClusterOperator(options.client, data.batch)
 
 
-def _run(
-    solver: str, data: Data, operator: Operator, problem: Problem, options: Options
-) -> Solution:
-    rows = np.flatnonzero(problem.weights)
-    advice = data.batch.advice if isinstance(data, Reference) else FOR_PRECOMPUTED
+def _set_up(
+    solver: str, data: Data, operator: Operator, task: Task, options: Options, review: Review
+) -> tuple[Problem, Callable[[Problem], Solution]]:
+    """Evaluate what `solver` needs of the matrix. Return the problem, and what solves it."""
     if solver == "direct":
+        rows = np.flatnonzero(task.weights)
         matrix = operator.block(rows, rows)
-        warn_if_degenerate(MatrixOperator(matrix), np.arange(len(rows)), advice)
-        return solve_direct(matrix, problem)
+        as_given = data if isinstance(data, np.ndarray) and len(rows) == len(data) else matrix
+        problem = _pose(task, rows, MatrixOperator(as_given), review, leaves_out=True)
+        return problem, lambda problem: replace(solve_direct(matrix, problem), support=rows)
+
+    rows = np.arange(len(operator))
     if solver == "cg":
         rank = preconditioner_rank(len(operator), options.rank)
-        memory.require_memory(
-            8 * rank * (len(operator) + 5 * rank), f"A rank-{rank:,} preconditioner", "Lower rank."
-        )
-        stored = operator.store()
-        warn_if_degenerate(stored, rows, advice)
-        return solve_cg(stored, problem, rank, options.tol, options.max_iter, options.rng)
-    warn_if_degenerate(operator, rows, advice)
+        needed = 8 * rank * (len(operator) + 5 * rank)
+        require_memory(needed, f"A rank-{rank:,} preconditioner", "Lower rank.")
+        stored, limits = operator.store(), (options.tol, options.max_iter)
+        problem = _pose(task, rows, stored, review, leaves_out=task.alpha is None)
+        return problem, lambda problem: solve_cg(stored, problem, rank, *limits, options.rng)
     if solver == "nystrom":
-        return solve_nystrom(operator, problem, options.rank, options.rng)
-    return solve_primal(*feature_stream(data, options.n_jobs), problem)
+        problem = _pose(task, rows, operator, review, leaves_out=task.alpha is None)
+        return problem, partial(solve_nystrom, operator, rank=options.rank, rng=options.rng)
+    assert isinstance(data, Reference)
+    problem = _pose(task, rows, operator, review, leaves_out=True)
+    return problem, partial(solve_primal, design_of(data, options.n_jobs))
 
 
-def features_of(data: Data, rows: Selection = slice(None)) -> Features | None:
-    if isinstance(data, Reference) and data.batch.features is not None:
-        return data.batch[rows].features
-    return None
+def _pose(
+    task: Task, rows: IntArray, entries: Entries, review: Review, leaves_out: bool
+) -> Problem:
+    """The problem on `rows`, whose Gram matrix `entries` is."""
+    diagonal, weights = entries.diagonal(), task.weights[rows]
+    scored: BoolArray = review.matrix(entries, diagonal, weights, rows)
+    groups = np.arange(len(rows))
+    if leaves_out:
+        matrix = entries.matrix if isinstance(entries, MatrixOperator) else None
+        groups = review.groups(task.groups, rows, weights > 0, matrix)
+    return Problem(
+        task.targets[rows],
+        weights,
+        task.fit_intercept,
+        task.alpha,
+        task.alphas,
+        diagonal,
+        Sizes.of(diagonal, weights),
+        groups,
+        scored,
+    )
 
 
-def feature_stream(data: Data, n_jobs: int | None) -> tuple[FeatureStream, int]:
-    """A finite kernel's features as the primal solver takes them, and their number."""
-    features = features_of(data)
-    assert features is not None
-    return partial(feature_blocks, features, n_jobs), features.shape[1]
-
-
-def _feature_coef(data: Data, solution: Solution, n_jobs: int | None) -> FloatArray | None:
+def _feature_coef(data: Reference, solution: Solution, n_jobs: int | None) -> FloatArray | None:
     """A finite model's weights, with which a prediction needs no training features."""
-    features = features_of(data, solution.support)
+    features = data.batch[solution.support].features
     if features is None or features.shape[1] * solution.coef.shape[1] > _MOST_FEATURE_COEFS:
         return None
-    feature_coef = np.zeros((features.shape[1], solution.coef.shape[1]))
-    for part, rows in feature_blocks(features, n_jobs):
-        feature_coef += rows.T @ solution.coef[part]
-    return feature_coef
+    return transposed_times(features, solution.coef, n_jobs)

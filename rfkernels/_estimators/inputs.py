@@ -12,15 +12,15 @@ from sklearn.utils.validation import column_or_1d, validate_data
 
 from rfkernels._base.checks import (
     FloatArray,
+    IntArray,
     first_non_finite,
     numeric_array,
-    plain_tensor,
     real_array,
     spell,
 )
-from rfkernels._base.containers import is_table
+from rfkernels._base.containers import holds_objects, is_missing, is_table, opened
 from rfkernels._base.parts import row_parts
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.sequences import Sequences, remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
 
@@ -40,23 +40,25 @@ def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") ->
 
 def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Sequences:
     """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
-    if takes_tables(kernel) and is_table(X):
+    X = opened(X)
+    if as_table := takes_tables(kernel) and is_table(X):
         X = read_table(estimator, X, reset=reset)
-    elif reset:
-        vars(estimator).pop("feature_names_in_", None)
     sequences = read(kernel, X)
     if reset:
+        if not as_table:
+            remember_columns(estimator, sequences)
         if len(sequences) == 0:
             raise ValueError("X holds no sequences, so there is nothing to fit.")
         estimator.n_features_in_ = sequences.tokens.shape[1]
     return sequences
 
 
-def read_table(estimator: Any, X: object, *, reset: bool) -> NDArray[Any]:
+def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
     """Read a 2-D array. One of floats is not copied, so it may be a large memory map."""
     if np.ma.is_masked(X):
         raise ValueError("X has masked entries, which would be read as data.")
-    X = plain_tensor(X)
+    X = opened(X)
+    X = list(X) if holds_objects(X) else X
     table = check_array(X, ensure_all_finite=False, ensure_min_samples=int(reset), input_name="X")
     table = numeric_array(table, "X")
     for part in row_parts(*table.shape):
@@ -98,7 +100,7 @@ def read_targets(y: object, n: int) -> FloatArray:
 
 
 def read_labels(y: object, n: int) -> NDArray[Any]:
-    labels = np.asarray(y)
+    labels = _whole(y, "y")
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
         raise ValueError(f"y must hold one label a sample, but has shape {labels.shape}.")
     labels = np.asarray(column_or_1d(labels, warn=True))
@@ -107,6 +109,36 @@ def read_labels(y: object, n: int) -> NDArray[Any]:
         real_array(labels, "y")
     check_classification_targets(labels)
     return labels
+
+
+def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntArray | None:
+    """Number the groups from 0."""
+    if groups is None:
+        return None
+    names = _whole(groups, "groups")
+    if names.shape not in (weights.shape, (*weights.shape, 1)):
+        raise ValueError(f"groups must have shape {weights.shape}, got {names.shape}.")
+    numbers: dict[object, int] = {}
+    labels = np.array([numbers.setdefault(name, len(numbers)) for name in names.ravel().tolist()])
+    if choosing and np.ptp(labels[weights > 0]) == 0:
+        raise ValueError("groups has 1 group, which cannot choose alpha. Pass a number as alpha.")
+    return labels
+
+
+def _whole(labels: Any, name: str) -> NDArray[Any]:
+    """Labels as an array, none of which is missing."""
+    array = np.asarray(opened(labels))
+    # Among text, NumPy would spell a NaN out.
+    items = np.asarray(labels, dtype=object) if array.dtype.kind in "SU" else array
+    if items.dtype == object:
+        missing = np.array([is_missing(item) for item in items.flat], dtype=bool)
+    else:
+        missing = items != items
+    if (missing := np.ravel(missing) | np.ravel(np.ma.getmask(labels))).any():
+        raise ValueError(
+            f"{name}[{missing.argmax()}] is NaN or missing. Drop the samples that have no label."
+        )
+    return array
 
 
 def read_weights(sample_weight: object, n: int) -> FloatArray:

@@ -2,9 +2,11 @@
 
 import os
 
+import numpy as np
+
 from rfkernels._base.checks import check_choice
 from rfkernels._estimators import model_file
-from rfkernels._estimators.fitting import Options
+from rfkernels._estimators.options import Options
 from rfkernels._estimators.parameters import construct
 from rfkernels._estimators.ridge import KernelRidge, KernelRidgeClassifier
 from rfkernels._io.files import PathLike
@@ -62,7 +64,6 @@ def _model(file: model_file.Contents) -> KernelRidge | KernelRidgeClassifier:
     model.n_features_in_ = reference.sequences.shape[2] if reference else len(fitted.weights)
     if isinstance(model, KernelRidgeClassifier):
         model.classes_ = file.take("classes", model_file.PLAIN_KINDS, n_classes)
-    if "feature_names_in" in file.arrays:
-        names = file.take("feature_names_in", "U", model.n_features_in_)
-        model.feature_names_in_ = names.astype(object)
+    if (names := file.columns(model.n_features_in_)) is not None:
+        model.feature_names_in_ = np.array(names, dtype=object)
     return model

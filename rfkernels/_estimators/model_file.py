@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, real_array
+from rfkernels._base.columns import Columns
 from rfkernels._base.sequences import from_packed
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.inputs import is_precomputed
@@ -61,6 +62,7 @@ def write(
         "residual": solution.residual,
         "trace_left_out": solution.trace_left_out,
         "n_iter": solution.n_iter,
+        "unit": None if solution.unit == 1 else solution.unit,
         "weights": fitted.weights,
         "tokens": reference and reference.sequences.tokens,
         "lengths": reference and reference.sequences.lengths,
@@ -147,8 +149,14 @@ class Contents:
             residual=self._score("residual"),
             trace_left_out=self._score("trace_left_out"),
             n_iter=int(self.take("n_iter", "i")),
+            unit=float(self._finite("unit")) if "unit" in self.arrays else 1.0,
         )
         return Fitted(solver, solution, weights, fit_intercept, flat, reference)
+
+    def columns(self, count: int) -> Columns:
+        if "feature_names_in" not in self.arrays:
+            return None
+        return tuple(self.take("feature_names_in", "U", count).tolist())
 
     def _finite(self, name: str, *shape: int | None) -> FloatArray:
         return real_array(self.take(name, "f", *shape), name)
@@ -166,7 +174,8 @@ class Contents:
         tokens, lengths = self.take("tokens", "f", None, None), self.take("lengths", "i", count)
         if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
             raise ValueError("its lengths do not add up to its tokens")
-        return Reference(kernel, from_packed(tokens, lengths, "its tokens"), "its tokens")
+        sequences = from_packed(tokens, lengths, "its tokens", self.columns(tokens.shape[1]))
+        return Reference(kernel, sequences, "its tokens")
 
 
 def _plain(labels: NDArray[Any], name: str) -> NDArray[Any]:

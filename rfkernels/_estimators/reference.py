@@ -6,16 +6,14 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.sequences import Sequences
-from rfkernels._gram.batch import Batch, Features
+from rfkernels._base.sequences import Sequences, column_names, with_columns
+from rfkernels._gram.batch import Batch, work_of
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_match
 from rfkernels._runtime.progress import progress_bar
-from rfkernels._runtime.threads import thread_count
 
 _BLOCK_ENTRIES = 2**22
 _LONGEST_SIDE = 2**14
-_FEATURE_ENTRIES = 2**24
 
 
 class Reference:
@@ -32,30 +30,25 @@ class Reference:
         if len(new) == 0:  # An empty list has no d.
             return self.batch[:0]
         check_match(self.kernel, new, self.sequences, "the training data")
-        return bind(self.kernel, new)
+        known = column_names(self.sequences)
+        return bind(self.kernel, with_columns(new, known, "X", "the training data"))
 
     def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
         """Yield K(these, new) for a few of the new sequences at a time."""
-        for part in row_parts(len(new), len(self.sequences), _BLOCK_ENTRIES):
-            yield part, gram_matrix(self.batch, new[part], n_jobs=n_jobs)
+        with progress_bar(work_of(self.batch, new), "auto") as advance:
+            for part in row_parts(len(new), len(self.sequences), _BLOCK_ENTRIES):
+                yield part, gram_matrix(self.batch, new[part], n_jobs=n_jobs, progress=advance)
 
     def combine(self, new: Batch, coef: FloatArray, n_jobs: int | None) -> FloatArray:
         """K(new, these) @ coef, holding one block of bounded size at a time."""
         n = len(self.sequences)
         if n * len(new) <= _BLOCK_ENTRIES:
-            return np.asarray(gram_matrix(self.batch, new, n_jobs=n_jobs).T @ coef)
+            return gram_matrix(self.batch, new, n_jobs=n_jobs, progress="auto").T @ coef
         values = np.zeros((len(new), coef.shape[1]))
-        with progress_bar(n * len(new), "auto") as advance:
+        with progress_bar(work_of(self.batch, new), "auto") as advance:
             for rows in row_parts(n, 1, _LONGEST_SIDE):
                 these = self.batch[rows]
                 for part in row_parts(len(new), len(these), _BLOCK_ENTRIES):
-                    block = gram_matrix(these, new[part], n_jobs=n_jobs)
+                    block = gram_matrix(these, new[part], n_jobs=n_jobs, progress=advance)
                     values[part] += block.T @ coef[rows]
-                    advance(block.size)
         return values
-
-
-def feature_blocks(features: Features, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
-    """Yield the features of a few sequences at a time."""
-    for part in row_parts(*features.shape, _FEATURE_ENTRIES):
-        yield part, features.rows(part, thread_count(n_jobs))

@@ -9,8 +9,9 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import read_labels, read_targets
+from rfkernels._estimators.options import blas_threads
+from rfkernels._estimators.review import Review
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
@@ -27,7 +28,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         The ridge. "auto" is the best of `alphas`, one value for all targets: by exact
         leave-one-out with the direct solver, and by a hold-out otherwise.
     alphas : array of shape (k,), optional
-        By default 25 values, from 1e-9 to 1e3 times the mean of the Gram matrix's diagonal.
+        By default 25 values, from 1e-9 to 1e3 times the mean of the Gram matrix's diagonal,
+        in which samples far larger than the others do not count.
     fit_intercept : bool
         The intercept is not penalised.
     solver : "auto", "direct", "cg" or "nystrom"
@@ -66,6 +68,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         The intercept, and the norm of ``f``.
     loo_error_ : float or None
         The direct solver's weighted mean squared leave-one-out error, averaged over targets.
+        Groups and identical samples are left out whole.
     holdout_error_ : float or None
         The same on the hold-out, when "cg" or "nystrom" chose the ridge.
     residual_ : float or None
@@ -147,8 +150,10 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
                 f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
             )
 
-    def _encode(self, y: object, weights: FloatArray) -> FloatArray:
-        return read_targets(y, len(weights))
+    def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
+        targets = read_targets(y, len(weights))
+        review.targets(targets)
+        return targets
 
 
 class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
@@ -202,10 +207,11 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
             scores = np.column_stack([-scores, scores])
         return np.asarray(self.classes_[scores.argmax(axis=1)])
 
-    def _encode(self, y: object, weights: FloatArray) -> FloatArray:
+    def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
         classes, codes = np.unique(read_labels(y, len(weights)), return_inverse=True)
         if np.ptp(codes[weights > 0]) == 0:
             raise ValueError("y has 1 class among the weighted samples; a classifier needs two.")
+        review.classes(classes)
         self.classes_: NDArray[Any] = classes
         targets = np.where(codes[:, np.newaxis] == np.arange(len(classes)), 1.0, -1.0)
         return targets[:, 1] if len(classes) == 2 else targets

@@ -8,12 +8,21 @@ from sklearn.base import clone
 
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import own_kernel
+from rfkernels._estimators.review import warn
 from rfkernels._kernels.base import Kernel
 
 Model = TypeVar("Model", bound=RidgeBase)
 
 
-def select_kernel(model: Model, kernels: Iterable[Kernel], X: object, y: ArrayLike) -> Model:
+def select_kernel(
+    model: Model,
+    kernels: Iterable[Kernel],
+    X: object,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+) -> Model:
     """Fit `model` with each kernel, and return the fit with the least leave-one-out error.
 
     A kernel costs one Gram matrix and one decomposition, however many ridges are tried. The
@@ -25,9 +34,12 @@ def select_kernel(model: Model, kernels: Iterable[Kernel], X: object, y: ArrayLi
         Gives every setting but the kernel, and is not changed. Only the direct solver computes
         leave-one-out errors, so ``solver="auto"`` means that one here.
     kernels : iterable of kernels
-        Of kernels that tie, the first wins.
+        Of kernels that tie, the first wins. One that cannot be fitted, as when it overflows, is
+        skipped with a warning.
     X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
     y : array of shape (n,), or (n, targets) for regression
+    sample_weight, groups : array of shape (n,), optional
+        As for ``model.fit``.
 
     Returns
     -------
@@ -56,8 +68,21 @@ def select_kernel(model: Model, kernels: Iterable[Kernel], X: object, y: ArrayLi
     if not candidates:
         raise ValueError("kernels is empty.")
 
-    def fit(kernel: Kernel) -> Model:
+    best: tuple[float, Model, list[str]] | None = None
+    failures: list[tuple[Kernel, ValueError]] = []
+    for kernel in candidates:
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
-        return candidate.fit(X, y).set_params(solver=model.solver)
-
-    return min(map(fit, candidates), key=lambda fitted: fitted.loo_error_ or 0.0)
+        findings: list[str] = []
+        try:
+            error = candidate._fit(X, y, sample_weight, groups, findings.append)
+        except ValueError as failure:
+            failures.append((kernel, failure.with_traceback(None)))  # That would hold its matrix.
+            continue
+        if best is None or error < best[0]:
+            best = error, candidate, findings
+    if best is None:  # Most likely the data are at fault, and every kernel said the same.
+        raise failures[0][1]
+    # What was found in a loser's fit is no concern of the user's.
+    for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
+        warn(finding)
+    return best[1].set_params(solver=model.solver)

@@ -8,10 +8,10 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from rfkernels._base.checks import FloatArray, IntArray, check_count
 from rfkernels._estimators.base import KernelEstimator, all_or_nothing
-from rfkernels._estimators.diagnostics import warn_if_degenerate
-from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import own_kernel, read_random_state, read_samples
+from rfkernels._estimators.options import blas_threads
 from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.review import Review
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import gram_matrix
@@ -20,6 +20,7 @@ from rfkernels._runtime.memory import allocate
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.nystrom import DEFAULT_RANK, choose_landmarks
 from rfkernels._solvers.pivoted import LowRank, whiten
+from rfkernels._solvers.sizes import Sizes, outlying
 
 
 class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
@@ -90,10 +91,8 @@ class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, K
     @abstractmethod
     def _fit_transform(self, data: Reference) -> FloatArray: ...
 
-    def _fit(self, data: Reference) -> LowRank | None:
-        operator = LocalOperator(data.batch, self.n_jobs)
-        warn_if_degenerate(operator, np.arange(len(operator)), data.batch.advice)
-        return None
+    @abstractmethod
+    def _fit(self, data: Reference) -> object: ...
 
 
 class GramTransformer(_ReferenceTransformer):
@@ -126,12 +125,16 @@ class GramTransformer(_ReferenceTransformer):
         self.kernel = kernel
         self.n_jobs = n_jobs
 
+    def _fit(self, data: Reference) -> object:
+        return Review(data).batch(self.n_jobs)
+
     def _transform(self, new: Batch) -> FloatArray:
         return gram_matrix(new, self._reference.batch, n_jobs=self.n_jobs, progress="auto")
 
     def _fit_transform(self, data: Reference) -> FloatArray:
         matrix = gram_matrix(data.batch, n_jobs=self.n_jobs, progress="auto")
-        warn_if_degenerate(MatrixOperator(matrix), np.arange(len(matrix)), data.batch.advice)
+        n = len(matrix)
+        Review(data).matrix(MatrixOperator(matrix), matrix.diagonal(), np.ones(n), np.arange(n))
         return matrix
 
 
@@ -187,16 +190,20 @@ class NystromFeatures(_ReferenceTransformer):
     def _fit(self, data: Reference) -> LowRank:
         rank = check_count(self.rank, "rank") or DEFAULT_RANK
         rng = read_random_state(self.random_state)
-        super()._fit(data)
-        operator, n = LocalOperator(data.batch, self.n_jobs), len(data.sequences)
-        diagonal = operator.diagonal()
-        low_rank = choose_landmarks(operator, diagonal, np.ones(n), rank, rng)
+        diagonal, n = Review(data).batch(self.n_jobs), len(data.sequences)
+        operator, weights = (
+            LocalOperator(data.batch, self.n_jobs),
+            Sizes.of(diagonal, np.ones(n)).relief,
+        )
+        low_rank = choose_landmarks(operator, diagonal, weights, rank, rng)
         self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
         self._reference = Reference(data.kernel, data.sequences[self.landmarks_])
         # Landmarks leave nothing out. Every other sample is like the others in the subsample.
         found = len(self.landmarks_)
         growth = (n - found) / max(len(low_rank.rows) - found, 1)
-        self.trace_left_out_ = float(growth * low_rank.unexplained.sum() / diagonal.sum())
+        ordinary = ~outlying(diagonal)
+        left_out = growth * low_rank.unexplained @ ordinary[low_rank.rows]
+        self.trace_left_out_ = float(left_out / (diagonal @ ordinary))
         return low_rank
 
     def _transform(self, new: Batch) -> FloatArray:

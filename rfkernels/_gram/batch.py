@@ -1,5 +1,6 @@
 """All that the rest of the library knows of a kernel: a batch of samples that is bound to it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ class Advice(NamedTuple):
     overflow: str = "scale the tokens down"
     nearly_diagonal: str = f"To mend it, {RESCALE}."
     nearly_constant: str = f"To mend it, {RESCALE}."
+    uneven: str = f"Drop them, or {RESCALE}."
 
 
 class Features(Protocol):
@@ -30,8 +32,11 @@ class Features(Protocol):
     @property
     def shape(self) -> tuple[int, int]: ...
 
-    def rows(self, part: slice, n_threads: int) -> FloatArray:
-        """Compute ``F[part]``."""
+    def rows(self, selection: Selection, n_threads: int) -> FloatArray:
+        """Compute ``F[selection]``."""
+
+    def pieces(self, n_threads: int) -> Iterator[tuple[slice, slice, FloatArray]]:
+        """Yield rows, columns and ``F[rows, columns]``, in bounded pieces that cover F cheaply."""
 
 
 class Batch(Protocol):
@@ -81,3 +86,8 @@ class Batch(Protocol):
 
 def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:
     return *x.outputs, len(x), len(x if y is None else y)
+
+
+def work_of(x: Batch, y: Batch | None = None) -> float:
+    """The cost of every entry between x and y, in the units of all progress bars."""
+    return float(x.loads.sum() * (x if y is None else y).loads.sum())

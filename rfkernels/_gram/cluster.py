@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -22,7 +23,7 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.extras import require
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._runtime.threads import single_threaded_blas
+from rfkernels._runtime.blas import blas_seat, single_threaded_blas
 from rfkernels._solvers.operator import Summary
 
 Future = Any
@@ -33,6 +34,12 @@ _LONGEST_SIDE = 8192  # 537 MB a block
 _PARTS_A_THREAD = 4
 _SUMMANDS_A_TASK = 4
 _ENTRIES_NOT_WORTH_SENDING = 2**15
+# A worker can spill only what no running task holds, so a task takes this share of a thread's
+# memory at most.
+_TASK_SHARE = 1 / 12
+
+# Dask's settings belong to the process, and overlapping changes would restore the wrong value.
+_settings_lock = threading.Lock()
 
 
 class ClusterOperator:
@@ -47,7 +54,8 @@ class ClusterOperator:
         self._client = client
         self._whole = batch
         self._n_threads = max(sum(client.nthreads().values()), 1)
-        self._edges = _chunk_edges(len(batch), self._n_threads)
+        self._task_entries = _entries_a_task(client)
+        self._edges = _chunk_edges(len(batch), self._n_threads, self._task_entries)
         self._chunks = _place(client, [batch[start:stop] for start, stop in pairwise(self._edges)])
 
     def __enter__(self) -> Self:
@@ -95,7 +103,7 @@ class ClusterOperator:
         blocks = dict(zip(pairs, _submit(self._client, _store, calls), strict=True))
         # Wait for the blocks, and raise their first error, without fetching them.
         self._client.gather(_submit(self._client, len, [(block,) for block in blocks.values()]))
-        return _StoredBlocks(self._client, self._edges, blocks)
+        return _StoredBlocks(self._client, self._edges, blocks, self._task_entries)
 
     def _parts(self, rows: IntArray, least: int = 1) -> Iterator[tuple[Future, IntArray, IntArray]]:
         """Share out increasing `rows`, as (chunk, rows within the chunk, rows of the matrix)."""
@@ -111,10 +119,15 @@ class _StoredBlocks:
     """The blocks on and above the diagonal. They stay where they are, and vectors come to them."""
 
     def __init__(
-        self, client: Any, edges: list[int], blocks: dict[tuple[int, int], Future]
+        self,
+        client: Any,
+        edges: list[int],
+        blocks: dict[tuple[int, int], Future],
+        task_entries: int,
     ) -> None:
         self._client, self._edges, self._blocks = client, edges, blocks
         self._spans = [slice(start, stop) for start, stop in pairwise(edges)]
+        self._blocks_a_task = max(task_entries // int(np.diff(edges).max()) ** 2, 1)
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -150,7 +163,8 @@ class _StoredBlocks:
         """Return ``function(blocks[pair], *arguments)`` for each call ``(pair, *arguments)``.
 
         A task costs milliseconds, as much as a pass over a block does. So each thread of a worker
-        gets one task, for its share of the blocks that the worker holds now.
+        gets one task, for its share of the blocks that the worker holds now, or more tasks if that
+        share would not fit in memory.
         """
         blocks = [self._blocks[call[0]] for call in calls]
         holders, threads = self._client.who_has(blocks), self._client.nthreads()
@@ -161,6 +175,7 @@ class _StoredBlocks:
         for worker, numbers in held.items():
             # Blocks that were lost get a task each, so that they can settle on any worker.
             count = min(threads.get(worker, len(numbers)), len(numbers))
+            count = max(count, math.ceil(len(numbers) / self._blocks_a_task))
             shares += [numbers[first::count] for first in range(count)]
         tasks = [
             (partial(_map, function, [calls[i][1:] for i in share]), [blocks[i] for i in share])
@@ -177,9 +192,16 @@ class _StoredBlocks:
                 yield number, places, indices[places] - span.start
 
 
-def _chunk_edges(n: int, n_threads: int) -> list[int]:
+def _entries_a_task(client: Any) -> int:
+    workers = client.scheduler_info()["workers"].values()
+    limits = [each["memory_limit"] / each["nthreads"] for each in workers if each["memory_limit"]]
+    return int(min(limits, default=2**60) * _TASK_SHARE / 8)
+
+
+def _chunk_edges(n: int, n_threads: int, task_entries: int) -> list[int]:
     for_balance = math.ceil(math.sqrt(2 * _BLOCKS_A_THREAD * n_threads))
-    count = min(max(for_balance, math.ceil(n / _LONGEST_SIDE)), n)
+    side = min(_LONGEST_SIDE, math.sqrt(task_entries))
+    count = min(max(for_balance, math.ceil(n / side)), n)
     return [n * i // count for i in range(count + 1)]
 
 
@@ -187,9 +209,8 @@ def _submit(
     client: Any, function: Callable[..., object], calls: list[tuple[Any, ...]], priority: int = 0
 ) -> list[Future]:
     # Dask warns of data in a graph, and suggests scattering. Here it is there to survive a loss.
-    with require("dask", "dask").config.set(
-        {"distributed.admin.large-graph-warning-threshold": "1 PB"}
-    ):
+    quiet = {"distributed.admin.large-graph-warning-threshold": "1 PB"}
+    with _settings_lock, require("dask", "dask").config.set(quiet):
         name = f"rfkernels-{function.__name__.strip('_')}"
         arguments = zip(*calls, strict=True)
         return list(client.map(function, *arguments, key=name, pure=False, priority=priority))
@@ -206,12 +227,12 @@ def _place(client: Any, values: Iterable[object]) -> list[Future]:
 def _map(
     function: Callable[..., object], arguments: list[tuple[Any, ...]], blocks: list[FloatArray]
 ) -> list[object]:
-    with single_threaded_blas():
+    with single_threaded_blas(), blas_seat():
         return [function(block, *rest) for block, rest in zip(blocks, arguments, strict=True)]
 
 
 def _diagonal(chunk: Batch) -> FloatArray:
-    return gram_diagonal(chunk, n_jobs=1)
+    return gram_diagonal(chunk, n_jobs=1, progress=False)
 
 
 def _store(rows: Batch, columns: Batch | None) -> FloatArray:
@@ -225,7 +246,7 @@ def _evaluate(chunk: Batch, rows: IntArray, columns: Batch) -> FloatArray:
 def _summarise(
     chunk: Batch, rows: IntArray, columns: Batch, summary: Summary, data: FloatArray
 ) -> FloatArray:
-    with single_threaded_blas():
+    with single_threaded_blas(), blas_seat():
         return summary(_evaluate(chunk, rows, columns), data)
 
 

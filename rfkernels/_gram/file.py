@@ -17,24 +17,23 @@ import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from itertools import compress, islice
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from rfkernels import __version__
-from rfkernels._base.checks import FloatType
+from rfkernels._base.checks import FloatType, RealArray
 from rfkernels._gram.batch import Batch, gram_shape
-from rfkernels._gram.fingerprint import fingerprint_of
+from rfkernels._gram.fingerprint import fingerprint_of, still_agrees
 from rfkernels._gram.tiles import Tile, fill_tiles, plan_tiles
-from rfkernels._io.files import PathLike, blamed_on, output_path, publish
+from rfkernels._io.files import PathLike, blamed_on, locked, output_path, publish
+from rfkernels._io.npy import map_array
 from rfkernels._runtime.memory import format_bytes, format_shape
 from rfkernels._runtime.progress import Progress, check_progress
 from rfkernels._runtime.threads import thread_count
-
-Matrix = np.memmap[tuple[int, ...], FloatType]
 
 _CHECKSUM = np.dtype("<u8")
 
@@ -47,7 +46,7 @@ def write_gram(
     source: tuple[object, ...],
     n_jobs: int | None = None,
     progress: Progress = False,
-) -> Matrix:
+) -> RealArray:
     """Write a Gram matrix to a ``.npy`` file, and map it read-only.
 
     `source` is the kernel and the sequences behind x and y. A draft of the same source is resumed.
@@ -63,112 +62,106 @@ def write_gram(
     corners = [(rows.start, rows.stop, columns.start, columns.stop) for rows, columns in tiles]
     fingerprint = fingerprint_of(__version__, *source, x.dtype.str, np.array(corners, np.int64))
 
-    with blamed_on(path), _open_alone(draft_path) as file:
-        draft = _Draft(file, x, y, tiles)
+    with blamed_on(path), locked(draft_path, wait=False):
+        draft = _Draft(draft_path, x, y, tiles)
         try:
-            draft.start_or_resume(fingerprint)
-            out, unfinished = np.asarray(draft.matrix), draft.unfinished_tiles()
-            fill_tiles(x, y, out, unfinished, n_threads, progress, draft.record)
+            with open(draft_path, "r+b", buffering=0, opener=_keeping_contents) as file:
+                draft.complete(file, fingerprint, n_threads, progress)
         except BaseException:
             if not draft.holds_work:
-                draft_path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    draft_path.unlink()
             raise
-        return draft.finish(target)
+        # Windows renames and cuts no file that is open or mapped.
+        publish(draft_path, target, draft.matrix_end)
+        return map_array(target, "f")
 
 
 class _Draft:
-    """An open, locked draft; the module's docstring gives its layout."""
+    """A locked draft; the module's docstring gives its layout."""
 
-    def __init__(self, file: BinaryIO, x: Batch, y: Batch | None, tiles: list[Tile]) -> None:
-        self._file, self._tiles, self._mirrored = file, tiles, y is None
-        self._shape, self._dtype = shape, dtype = gram_shape(x, y), x.dtype
-        self._slots = {(tile.rows.start, tile.columns.start): i for i, tile in enumerate(tiles)}
-        self._header = _npy_header(shape, dtype)
-        self._matrix_end = len(self._header) + math.prod(shape) * dtype.itemsize
-        self.holds_work = os.fstat(file.fileno()).st_size > 0
+    def __init__(self, path: Path, x: Batch, y: Batch | None, tiles: list[Tile]) -> None:
+        self._x, self._y, self._tiles, self._shape = x, y, tiles, gram_shape(x, y)
+        self._header = _npy_header(self._shape, x.dtype)
+        self.matrix_end = len(self._header) + math.prod(self._shape) * x.dtype.itemsize
+        self.holds_work = os.path.lexists(path) and path.lstat().st_size > 0
 
-    def start_or_resume(self, fingerprint: bytes) -> None:
-        """Map the file, emptying it first unless it was begun with the same fingerprint."""
-        descriptor = self._file.fileno()
-        checksums_start = self._matrix_end + len(fingerprint)
-        size = checksums_start + len(self._tiles) * _CHECKSUM.itemsize
-        if os.pread(descriptor, len(fingerprint), self._matrix_end) != fingerprint:
+    def complete(
+        self, file: BinaryIO, fingerprint: bytes, n_threads: int, progress: Progress
+    ) -> None:
+        """Compute the missing tiles, and then write the header. A stop anywhere loses nothing."""
+        start = self.matrix_end + len(fingerprint)
+        places = {
+            (rows.start, columns.start): start + i * _CHECKSUM.itemsize
+            for i, (rows, columns) in enumerate(self._tiles)
+        }
+        unfinished = self._unfinished(file, fingerprint) if self.holds_work else None
+        if unfinished is None:
             if self.holds_work:
                 warnings.warn(
-                    f"{self._file.name} was not begun with these data and parameters, "
+                    f"{file.name} was not begun with these data and this kernel, "
                     "so the matrix starts from the beginning",
                     stacklevel=4,
                 )
-            os.ftruncate(descriptor, 0)
-            self.holds_work = False
-        _reserve(descriptor, size)
-        os.pwrite(descriptor, fingerprint, self._matrix_end)
-        self.matrix = np.memmap(self._file, self._dtype, "r+", len(self._header), self._shape)
-        self._checksums = np.memmap(self._file, np.uint8, "r+")[checksums_start:size].view(
-            _CHECKSUM
-        )
+            file.truncate(0)
+            unfinished, self.holds_work = self._tiles, False
+        _reserve(file, start + len(self._tiles) * _CHECKSUM.itemsize)
+        _write_at(file, self.matrix_end, fingerprint)
+        matrix = np.memmap(file, self._x.dtype, "r+", len(self._header), self._shape)
 
-    def unfinished_tiles(self) -> list[Tile]:
-        return [
-            tile
-            for tile, recorded in zip(self._tiles, self._checksums.tolist(), strict=True)
-            if not recorded or recorded != self._checksum(tile)
+        def record(tile: Tile) -> None:
+            checksum = np.array(self._checksum(matrix, tile), _CHECKSUM)
+            _write_at(file, places[tile.rows.start, tile.columns.start], checksum.tobytes())
+            self.holds_work = True
+
+        fill_tiles(self._x, self._y, np.asarray(matrix), unfinished, n_threads, progress, record)
+        matrix.flush()
+        _write_at(file, 0, self._header)
+        os.fsync(file.fileno())
+
+    def _unfinished(self, file: BinaryIO, fingerprint: bytes) -> list[Tile] | None:
+        """The tiles that are still to do, or None if the draft is of another matrix."""
+        file.seek(self.matrix_end)
+        if file.read(len(fingerprint)) != fingerprint:
+            return None
+        size = len(self._tiles) * _CHECKSUM.itemsize
+        checksums = np.frombuffer(file.read(size).ljust(size, b"\0"), _CHECKSUM).tolist()
+        matrix = np.memmap(file, self._x.dtype, "r", len(self._header), self._shape)
+        done = [
+            recorded and recorded == self._checksum(matrix, tile)
+            for tile, recorded in zip(self._tiles, checksums, strict=True)
         ]
+        # A kernel's code can change behind its name and parameters.
+        for rows, columns in islice(compress(self._tiles, done), 1):
+            row = slice(rows.start, rows.start + 1)
+            fresh = self._x[row].block((self._x if self._y is None else self._y)[columns])
+            if not still_agrees(matrix[..., row, columns], fresh.astype(self._x.dtype)):
+                return None
+        return [tile for tile, is_done in zip(self._tiles, done, strict=True) if not is_done]
 
-    def record(self, tile: Tile) -> None:
-        self._checksums[self._slots[tile.rows.start, tile.columns.start]] = self._checksum(tile)
-        self.holds_work = True
-
-    def finish(self, target: Path) -> Matrix:
-        """Turn the draft into the finished file. A stop between any two steps loses nothing."""
-        descriptor = self._file.fileno()
-        self.matrix.flush()
-        os.pwrite(descriptor, self._header, 0)
-        os.fsync(descriptor)
-        publish(Path(self._file.name), target)
-        os.ftruncate(descriptor, self._matrix_end)
-        # Map our own file: by now another writer may have put a new one under that name.
-        matrix = np.memmap(self._file, self._dtype, "r", len(self._header), self._shape)
-        matrix.filename = os.fspath(target)
-        return matrix
-
-    def _checksum(self, tile: Tile) -> int:
-        matrix = np.asarray(self.matrix)
-        checksum = zlib.crc32(matrix[..., tile.rows, tile.columns].copy().data)
-        if self._mirrored:
-            checksum = zlib.crc32(matrix[..., tile.columns, tile.rows].copy().data, checksum)
+    def _checksum(self, matrix: RealArray, tile: Tile) -> int:
+        checksum = zlib.crc32(np.array(matrix[..., tile.rows, tile.columns], order="C").data)
+        if self._y is None:
+            mirrored = np.array(matrix[..., tile.columns, tile.rows], order="C")
+            checksum = zlib.crc32(mirrored.data, checksum)
         return checksum + 1  # 0 stands for a tile not yet computed
 
 
-@contextmanager
-def _open_alone(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that no other process or thread is writing. The lock ends with its process."""
-    import fcntl  # POSIX only; the rest of the package does not need it
+def _keeping_contents(name: str, flags: int) -> int:
+    return os.open(name, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
-    def keep_contents(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
-    busy = OSError(errno.EBUSY, "Another run is writing this matrix")
-    with open(path, "r+b", opener=keep_contents) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise busy from None
-        try:
-            # The other run may have finished, and renamed this very file, since we opened it.
-            if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
-                raise busy
-            yield file
-        finally:
-            # Closing is not enough: a memory map or a forked child shares the lock.
-            fcntl.flock(file, fcntl.LOCK_UN)
+def _write_at(file: BinaryIO, place: int, content: bytes) -> None:
+    file.seek(place)
+    file.write(content)
 
 
 def _require_space(draft_path: Path, shape: tuple[int, ...], dtype: FloatType) -> None:
     needed = math.prod(shape) * dtype.itemsize
     free = shutil.disk_usage(draft_path.parent).free
     with suppress(FileNotFoundError):
-        free += draft_path.stat().st_blocks * 512
+        status = draft_path.stat()
+        free += status.st_blocks * 512 if hasattr(status, "st_blocks") else status.st_size
     if needed > free:
         remedy = "another disk" if dtype == np.float32 else "another disk or dtype float32"
         raise OSError(
@@ -178,15 +171,15 @@ def _require_space(draft_path: Path, shape: tuple[int, ...], dtype: FloatType) -
         )
 
 
-def _reserve(descriptor: int, size: int) -> None:
+def _reserve(file: BinaryIO, size: int) -> None:
     """Claim the space now: a write to a memory map on a full disk kills the process."""
     if hasattr(os, "posix_fallocate"):
         try:
-            os.posix_fallocate(descriptor, 0, size)
+            os.posix_fallocate(file.fileno(), 0, size)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # a file system without it
                 raise
-    os.ftruncate(descriptor, size)
+    file.truncate(size)
 
 
 def _npy_header(shape: tuple[int, ...], dtype: FloatType) -> bytes:

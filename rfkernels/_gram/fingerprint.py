@@ -6,7 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from rfkernels._base.checks import numeric_array
+from rfkernels._base.checks import RealArray, numeric_array
 from rfkernels._base.sequences import Sequences
 
 
@@ -29,3 +29,9 @@ def fingerprint_of(*values: object) -> bytes:
             content = f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.data).digest()
         digest.update(hashlib.sha256(content).digest())
     return digest.digest()
+
+
+def still_agrees(stored: RealArray, fresh: RealArray) -> bool:
+    """Whether a file's entries are those that the kernel gives now, each row in its own scale."""
+    tolerance = 1e-9 if fresh.dtype == np.float64 else 1e-4
+    return bool(np.all(np.abs(stored - fresh) <= tolerance * np.abs(fresh).max(-1, keepdims=True)))

@@ -7,7 +7,7 @@ from rfkernels._base.parts import cut
 from rfkernels._gram.batch import Batch, gram_shape
 from rfkernels._gram.tiles import fill_tiles, plan_tiles
 from rfkernels._runtime.memory import allocate
-from rfkernels._runtime.progress import Progress
+from rfkernels._runtime.progress import Progress, progress_bar
 from rfkernels._runtime.threads import run_tasks, thread_count
 
 
@@ -28,13 +28,15 @@ def gram_matrix(
     return matrix
 
 
-def gram_diagonal(x: Batch, n_jobs: int | None = None) -> FloatArray:
-    diagonal = np.empty((*x.outputs, len(x)))
+def gram_diagonal(x: Batch, n_jobs: int | None = None, progress: Progress = "auto") -> FloatArray:
+    diagonal, loads = np.empty((*x.outputs, len(x))), x.loads
 
     def fill(part: slice) -> None:
         diagonal[..., part] = x[part].diagonal()
 
-    run_tasks(fill, cut(x.loads, capacity=1.0, longest=len(x)), thread_count(n_jobs))
+    parts = cut(loads, capacity=1.0, longest=len(x))
+    with progress_bar(float(loads @ loads), progress) as advance:
+        run_tasks(fill, parts, thread_count(n_jobs), lambda part: advance((loads[part] ** 2).sum()))
     return diagonal
 
 

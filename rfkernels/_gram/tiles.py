@@ -8,7 +8,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import cut
 from rfkernels._gram.batch import Batch
-from rfkernels._runtime.progress import Progress, progress_bar
+from rfkernels._runtime.progress import Progress, is_shown, progress_bar
 from rfkernels._runtime.threads import run_tasks
 
 # Tiles grow with the matrix: small ones waste less on the diagonal and balance threads better,
@@ -22,10 +22,6 @@ _LONGEST_THIN_SIDE = 8192
 class Tile(NamedTuple):
     rows: slice
     columns: slice
-
-    @property
-    def size(self) -> int:
-        return int((self.rows.stop - self.rows.start) * (self.columns.stop - self.columns.start))
 
 
 def plan_tiles(x: Batch, y: Batch | None = None) -> list[Tile]:
@@ -72,12 +68,16 @@ def fill_tiles(
         else:
             out[..., tile.rows, tile.columns] = rows.block(y[tile.columns])
 
-    def finish(tile: Tile) -> None:
-        advance(tile.size)
-        on_done(tile)
+    if not is_shown(progress):
+        run_tasks(fill, tiles, n_threads, on_done)
+        return
+    row_loads, column_loads = x.loads, (x if y is None else y).loads
 
-    with progress_bar(sum(tile.size for tile in tiles), progress) as advance:
-        run_tasks(fill, tiles, n_threads, finish)
+    def work(tile: Tile) -> float:
+        return float(row_loads[tile.rows].sum() * column_loads[tile.columns].sum())
+
+    with progress_bar(sum(map(work, tiles)), progress) as advance:
+        run_tasks(fill, tiles, n_threads, lambda tile: (advance(work(tile)), on_done(tile)))
 
 
 def write_mirrored(out: RealArray, tile: Tile, values: RealArray) -> None:

@@ -67,7 +67,12 @@ def read_arrays(
 def _read(
     streams: dict[str, tuple[IO[bytes], int]], kinds: str, check: Callable[[Headers], object]
 ) -> Arrays:
-    headers = {name: read_header(stream, size, kinds) for name, (stream, size) in streams.items()}
+    headers = {}
+    for name, (stream, size) in streams.items():
+        try:
+            headers[name] = read_header(stream, size, kinds)
+        except ValueError as error:
+            raise ValueError(f"{name[:40]!r}: {error}" if name else str(error)) from None
     check(headers)
     return {name: read_data(stream, headers[name]) for name, (stream, _) in streams.items()}
 
@@ -78,7 +83,7 @@ def _members(archive: zipfile.ZipFile, size: int, compressed: bool) -> dict[str,
         raise ValueError(f"it holds {len(listed):,} arrays, and the limit is {_MOST_ARRAYS}")
     methods = {member.compress_type for member in listed} - {zipfile.ZIP_STORED}
     if methods and not compressed:
-        raise ValueError("it is compressed, which such a file never is")
+        raise ValueError("it is compressed, which model files never are")
     if methods - {zipfile.ZIP_DEFLATED}:  # zipfile does not bound how far the others expand.
         raise ValueError("it is compressed by a method that NumPy does not write")
     if sum(member.file_size for member in listed) > size * (_DEFLATE_RATIO if methods else 1):

@@ -3,7 +3,7 @@
 import errno
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,11 +40,39 @@ def output_path(path: PathLike) -> Path:
     return target
 
 
-def publish(draft: Path, target: Path) -> None:
-    """Rename a finished draft to ``target``, keeping the permissions of a file it replaces."""
-    with suppress(FileNotFoundError):
-        shutil.copymode(target, draft)
+def publish(draft: Path, target: Path, size: int | None = None) -> None:
+    """Rename a closed draft to ``target`` and cut it to `size`, keeping the old file's mode."""
+    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+
+    def allow(path: Path, extra: int) -> None:
+        with suppress(OSError):  # Some network file systems have no modes to set.
+            if mode is not None:
+                path.chmod(mode | extra)
+
+    allow(draft, stat.S_IWUSR)
     os.replace(draft, target)
+    if size is not None:
+        os.truncate(target, size)
+    allow(target, 0)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool) -> Iterator[None]:
+    """Keep other threads and processes out, through ``path.lock``. It ends with its process."""
+    import filelock  # Few calls write to disk, and the others need not wait for this.
+
+    lock = filelock.FileLock(f"{path}.lock")
+    try:
+        lock.acquire(blocking=wait)
+    except filelock.Timeout:
+        raise OSError(errno.EBUSY, "Another run is writing this file") from None
+    try:
+        yield
+    finally:
+        if isinstance(lock, filelock.UnixFileLock):  # The other kinds remove their file themselves.
+            with suppress(OSError):
+                os.unlink(lock.lock_file)
+        lock.release()
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
     stream.seek(0)
     start = io.BytesIO(stream.read(_LONGEST_HEADER))
     if not start.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
-        raise ValueError("not a NumPy array file: it is no .npy and no .npz file")
+        raise ValueError("not a NumPy array file (.npy or .npz)")
     version = np.lib.format.read_magic(start)
     if version not in ((1, 0), (2, 0), (3, 0)):
         raise ValueError(f".npy format {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")

@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rfkernels._base.checks import FloatArray, FloatType, check_dtype
-from rfkernels._base.sequences import Sequences, as_sequences
+from rfkernels._base.checks import FloatArray, FloatType, check_dtype, numeric_array
+from rfkernels._base.sequences import Sequences, as_sequences, column_names, with_columns
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._runtime.progress import Progress
+from rfkernels._runtime.progress import check_progress
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -36,7 +36,7 @@ class Kernel(ABC):
         *,
         dtype: DTypeLike = np.float64,
         n_jobs: int | None = None,
-        progress: Progress = "auto",
+        progress: bool | str = "auto",
         out: NDArray[Any] | str | os.PathLike[str] | None = None,
     ) -> NDArray[Any]:
         """Compute the Gram matrix.
@@ -69,6 +69,7 @@ class Kernel(ABC):
         (5, 2)
         """
         dtype = check_dtype(dtype)
+        check_progress(progress)
         rows, columns = read_both(self, X, Y)
         x = self._bind(rows, "X", dtype)
         y = None if columns is None else self._bind(columns, "Y", dtype)
@@ -155,10 +156,25 @@ def read(kernel: Kernel, X: object, name: str = "X") -> Sequences:
 
 
 def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Sequences, Sequences | None]:
-    rows, columns = read(kernel, X), None if Y is None else read(kernel, Y, "Y")
-    if columns is not None:
-        check_match(kernel, rows, columns)
-    return rows, columns
+    if Y is not None and _is_mask(Y, X):
+        raise ValueError(
+            "The second argument is another batch of sequences, but looks like a mask of the "
+            "first. Write kernel(Sequences.from_padded(tokens, mask))."
+        )
+    rows = read(kernel, X)
+    return rows, None if Y is None else read_against(kernel, Y, rows)
+
+
+def read_against(kernel: Kernel, Y: object, X: Sequences) -> Sequences:
+    columns = read(kernel, Y, "Y")
+    check_match(kernel, X, columns)
+    return with_columns(columns, column_names(X), "Y", "X")
+
+
+def _is_mask(Y: object, X: object) -> bool:
+    shape = tuple(getattr(X, "shape", ()))
+    fits = len(shape) == 3 and shape[1] > 1 and tuple(getattr(Y, "shape", ())) == shape[:2]
+    return fits and bool(np.isin(numeric_array(Y, "Y"), (0, 1)).all())
 
 
 def check_match(kernel: Kernel, X: Sequences, Y: Sequences, name: str = "Y") -> None:

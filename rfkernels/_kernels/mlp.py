@@ -19,6 +19,7 @@ from rfkernels._simd.coefficients import KAPPA_32, OUTER_KAPPA
 from rfkernels._simd.functions import four_kappa
 from rfkernels._simd.jit import jit
 from rfkernels._simd.norms import normalise
+from rfkernels._simd.products import dot_products
 from rfkernels._simd.vectors import VECTOR_BYTES, by_precision, lanes, load, store
 
 _KAPPA_64 = OUTER_KAPPA[-1][1]
@@ -90,7 +91,7 @@ class FlatSequences(Batch):
         shape, count = (len(self), len(other)), len(self) * len(other)
         padded = np.empty(count + VECTOR_BYTES, self.dtype)
         padded[count:] = 0
-        cosines = np.matmul(self.units, other.units.T, out=padded[:count].reshape(shape))
+        cosines = dot_products(self.units, other.units, out=padded[:count].reshape(shape))
         block = cosines if cosines.dtype == np.float64 else np.empty(shape)
         _weigh_kappas(padded, self.sizes, other.sizes, block)
         return block

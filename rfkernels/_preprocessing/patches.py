@@ -1,13 +1,14 @@
 """Cut images into tokens."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rfkernels._base.checks import FloatArray, check_count, check_integer, real_array
-from rfkernels._base.containers import holds_objects
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.containers import holds_objects, opened
+from rfkernels._base.sequences import Sequences, from_packed
 from rfkernels._preprocessing.base import StatelessTransformer
 from rfkernels._runtime.memory import require_memory
 
@@ -55,7 +56,7 @@ class ImagePatches(StatelessTransformer):
         if stride > size:
             raise ValueError(f"stride={stride} exceeds size={size}, which would skip pixels.")
 
-        if not holds_objects(X):
+        if not holds_objects(X := opened(X)):
             images = real_array(X, "X")
             if images.ndim not in (3, 4) or 0 in images.shape[1:]:
                 raise ValueError(
@@ -78,7 +79,17 @@ class ImagePatches(StatelessTransformer):
                 raise ValueError(
                     f"Image {i} of X has {channels[1]} channels, but image 0 has {channels[0]}."
                 )
-        return Sequences(sequences)
+        tokens = np.concatenate(sequences) if sequences else np.empty((0, 0))
+        return from_packed(tokens, np.array([len(patches) for patches in sequences], np.int64))
+
+    def _names_of(self, X: Any) -> list[str]:
+        X = opened(X)
+        shape = np.shape(opened(next(iter(X), None))) if holds_objects(X) else np.shape(X)[1:]
+        return [f"x{channel}" for channel in range(shape[2] if len(shape) == 3 else 1)]
+
+    def _names_out(self, names: list[str]) -> list[str]:
+        places = product(range(self.size), range(self.size), names)
+        return [f"{name}_row{row}_column{column}" for row, column, name in places]
 
 
 def _cut(images: FloatArray, size: int, stride: int) -> FloatArray:

@@ -1,13 +1,21 @@
 """Transformers that change every token of a sequence."""
 
 from abc import abstractmethod
+from itertools import product
 from typing import Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import FloatArray, check_integer, check_real
-from rfkernels._base.sequences import Sequences, as_sequences, from_packed
+from rfkernels._base.columns import Columns
+from rfkernels._base.sequences import (
+    Sequences,
+    as_sequences,
+    column_names,
+    from_packed,
+    with_columns,
+)
 from rfkernels._preprocessing.base import SequenceTransformer, StatelessTransformer
 from rfkernels._simd.norms import normalise
 
@@ -16,6 +24,8 @@ _SHORTEST_WAVELENGTH = 4.0
 
 
 class _TokenTransformer(SequenceTransformer):
+    _columns: Columns = None  # The order in which it takes the columns of data frames.
+
     @abstractmethod
     def _new_tokens(self, sequences: Sequences) -> FloatArray: ...
 
@@ -30,11 +40,16 @@ class _TokenTransformer(SequenceTransformer):
         -------
         ndarray of shape (n, tokens, new d) if `X` is an array, and otherwise Sequences
         """
-        sequences = as_sequences(X)
-        tokens = self._new_tokens(sequences)
+        sequences = with_columns(as_sequences(X), self._columns, "X", "the training data")
+        tokens, columns = self._new_tokens(sequences), column_names(sequences)
         if isinstance(X, np.ndarray) and X.ndim == 3:
             return tokens.reshape(*X.shape[:2], tokens.shape[1])
-        return from_packed(tokens, sequences.lengths)
+        names = None if columns is None else tuple(self._names_out(list(columns)))
+        return from_packed(tokens, sequences.lengths, columns=names)
+
+    def _names_of(self, X: object) -> list[str]:
+        sequences = as_sequences(X)
+        return list(column_names(sequences) or (f"x{i}" for i in range(sequences.shape[2])))
 
 
 class UnitTokens(_TokenTransformer):
@@ -72,9 +87,11 @@ class UnitTokens(_TokenTransformer):
         """
         if not isinstance(self.center, bool | np.bool_):
             raise ValueError(f"center must be True or False, got {self.center!r}.")
-        tokens = as_sequences(X).tokens
+        sequences = as_sequences(X)
+        tokens = sequences.tokens
         if len(tokens) == 0:
             raise ValueError("X has no sequences to fit.")
+        self._columns, self._names_in = column_names(sequences), self._names_of(sequences)
         self.mean_ = np.zeros(tokens.shape[1])
         if self.center:
             # Exact for equal tokens, whose rounding errors would otherwise be scaled to length 1.
@@ -92,6 +109,9 @@ class UnitTokens(_TokenTransformer):
         tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
         normalise(tokens)
         return tokens
+
+    def _names_out(self, names: list[str]) -> list[str]:
+        return names
 
 
 class PositionalEncoding(_TokenTransformer, StatelessTransformer):
@@ -137,3 +157,7 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
         starts = np.repeat(sequences.offsets[:-1], sequences.lengths)
         positions = np.arange(len(starts)) - starts
         return np.hstack([sequences.tokens, codes[positions]])
+
+    def _names_out(self, names: list[str]) -> list[str]:
+        waves = product(("cos", "sin"), range(self.n_frequencies))
+        return names + [f"position_{wave}{i}" for wave, i in waves]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _ROOT = Path("/sys/fs/cgroup")
+# Shared memory, as in /dev/shm, is listed among the cached files but cannot be dropped.
+_NOT_RECLAIMED = (("anon", "shmem"), ("total_rss", "total_shmem"))  # In versions 2 and 1.
 
 
 def cpu_quotas() -> list[int]:
@@ -26,7 +28,8 @@ def memory_left() -> list[int]:
         if limit and limit[0].isdigit():
             words = _read(folder, "memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=False))
-            left.append(max(int(limit[0]) - int(usage.get("anon", usage.get("total_rss", 0))), 0))
+            held = sum(int(usage.get(kind, 0)) for kind in _NOT_RECLAIMED["anon" not in usage])
+            left.append(max(int(limit[0]) - held, 0))
     return left
 
 

@@ -1,6 +1,7 @@
 """Refuse work that cannot fit in memory before the operating system kills it."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,7 +21,14 @@ def available_bytes() -> int:
 def _free_bytes() -> int:
     import psutil  # Small matrices never ask, and need not wait for it.
 
-    return int(psutil.virtual_memory().available)
+    free = [psutil.virtual_memory().available]
+    with suppress(ImportError):  # Windows has no such limits.
+        import resource
+
+        for limit, usage in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+            if (most := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:  # As by ulimit.
+                free.append(most - getattr(psutil.Process().memory_info(), usage, 0))
+    return max(int(min(free)), 0)
 
 
 def format_bytes(n_bytes: float) -> str:

@@ -4,7 +4,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Progress = bool | str
+Advance = Callable[[float], object]
+# True always shows a bar, and "auto" shows it for long work in a terminal or notebook. A part of a
+# larger job gets the function that advances that job's bar.
+Progress = bool | str | Advance
 
 _SECONDS_BEFORE_SHOWING = 1.0
 _SECONDS_BETWEEN_UPDATES = 0.1
@@ -16,16 +19,15 @@ def check_progress(mode: object) -> None:
         raise ValueError(f"progress must be True, False or 'auto', got {mode!r}.")
 
 
-@contextmanager
-def progress_bar(total: float, mode: Progress) -> Iterator[Callable[[float], object]]:
-    """Yield a function that advances a bar on standard error.
+def is_shown(mode: Progress) -> bool:
+    return _is_watched() if mode == "auto" else mode not in (False, _ignore)
 
-    True always shows the bar, and "auto" shows it for long work in a terminal or notebook.
-    """
-    check_progress(mode)
-    watched = mode and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()))
-    if not (watched if mode == "auto" else mode):
-        yield lambda amount: None
+
+@contextmanager
+def progress_bar(total: float, mode: Progress) -> Iterator[Advance]:
+    """Yield a function that advances a bar on standard error."""
+    if callable(mode) or not is_shown(mode):
+        yield mode if callable(mode) else _ignore
         return
 
     from tqdm import tqdm
@@ -33,8 +35,16 @@ def progress_bar(total: float, mode: Progress) -> Iterator[Callable[[float], obj
     with tqdm(
         total=total,
         delay=_SECONDS_BEFORE_SHOWING if mode == "auto" else 0,
-        mininterval=_SECONDS_BETWEEN_UPDATES if watched else _SECONDS_BETWEEN_LOGGED_UPDATES,
+        mininterval=_SECONDS_BETWEEN_UPDATES if _is_watched() else _SECONDS_BETWEEN_LOGGED_UPDATES,
         leave=mode != "auto",
         bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     ) as bar:
-        yield bar.update
+        yield lambda amount: bar.update(min(amount, total - bar.n))  # Rounding must not overshoot.
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _ignore(amount: float) -> None:
+    pass

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from rfkernels._base.checks import RealArray
+from rfkernels._base.checks import FloatType, RealArray
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.vectors import VECTOR_BYTES, Vector, filled, fma, lanes, load, store
 
 # Up to this inner dimension a vector of columns stays in the first-level cache, with no packing.
 BLAS_DEPTH = 160
+_LONGEST_FLOAT32_SUM = 400
 
 
 @jit
@@ -63,3 +64,18 @@ def two_rows(
         upper = fma(left[top, k], factor, upper)
         lower = fma(left[bottom, k], factor, lower)
     return upper, lower
+
+
+def dot_products(x: RealArray, y: RealArray, out: RealArray | None = None) -> RealArray:
+    """``x @ y.T``, outside the loops. Long sums in float32 go by halves, to keep their accuracy."""
+    if not is_too_long(x.shape[1], x.dtype):
+        return np.matmul(x, y.T, out=out)
+    half = x.shape[1] // 2
+    products = dot_products(x[:, :half], y[:, :half], out)
+    products += dot_products(x[:, half:], y[:, half:])
+    return products
+
+
+def is_too_long(depth: int, dtype: FloatType) -> bool:
+    """Whether a plain sum of `depth` products could lose more than the promised accuracy."""
+    return dtype == np.float32 and depth > _LONGEST_FLOAT32_SUM

@@ -8,7 +8,7 @@ precision. The functions here exist only in compiled code.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -42,7 +42,14 @@ def _define(
     result: Callable[..., Any], emit: Callable[..., Any], key: Any = None, first: Any = types.Any
 ) -> Any:
     """Teach Numba a function: `result` maps argument types to a type, and `emit` writes IR."""
-    key = key or (lambda *arguments: NotImplemented)
+
+    def in_python(*arguments: object) -> NoReturn:
+        raise RuntimeError(
+            "The kernels' loops run only compiled, but Numba's compiler is off. "
+            "Unset NUMBA_DISABLE_JIT."
+        )
+
+    key = key or in_python
 
     class Template(AbstractTemplate):  # type: ignore[misc]
         def generic(self, arguments: Any, keywords: Any) -> Any:

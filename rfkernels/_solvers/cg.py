@@ -7,12 +7,12 @@ import numpy as np
 from numpy.random import RandomState
 from sklearn.exceptions import ConvergenceWarning
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import BoolArray, FloatArray
 from rfkernels._solvers.arrays import column_dots
-from rfkernels._solvers.normal import NormalEquations, cross_products
+from rfkernels._solvers.normal import NormalEquations, Sums, cross_products
 from rfkernels._solvers.operator import StoredOperator
 from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky
-from rfkernels._solvers.problem import Problem, Solution, rounding_level, warn_singular
+from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
 
 _DEFAULT_MAX_ITER = 1000
 _LARGEST_DEFAULT_RANK = 2000
@@ -21,7 +21,7 @@ _LARGEST_DEFAULT_FACTOR = 2**28  # Entries.
 # Scoring a ridge takes few digits, and a pass over the matrix costs about the same for one
 # right-hand side as for several.
 _SEARCH_TOL = 1e-4
-_RIDGES_A_BATCH = 9
+_RIDGES_A_PASS = 9
 _CLEAR_RISE = 1.1
 _CLEAR_FALL = 0.999  # A near tie goes to the larger ridge, whose system is better conditioned.
 
@@ -51,20 +51,23 @@ class _System:
     """
 
     def __init__(
-        self, matrix: StoredOperator, low_rank: LowRank, weights: FloatArray, fit_intercept: bool
+        self, matrix: StoredOperator, low_rank: LowRank, problem: Problem, kept: BoolArray | bool
     ) -> None:
-        self.matrix, self.factor = matrix, low_rank.factor
-        self.weights, self.fit_intercept = weights, fit_intercept
+        self.matrix, self.factor, self.sizes = matrix, low_rank.factor, problem.sizes
+        self.weights = weights = problem.weights * problem.sizes.relief * kept
+        self.fit_intercept = problem.fit_intercept
         self.scale = np.sqrt(weights)[:, np.newaxis]
-        self.unit = self.scale / np.sqrt(weights.sum()) * fit_intercept
-        sums = cross_products(self.factor, weights[:, np.newaxis])
-        self.equations = NormalEquations(sums, self.factor.shape[1], fit_intercept)
+        self.unit = self.scale / np.sqrt(weights.sum()) * self.fit_intercept
+        products = cross_products(self.factor, weights[:, np.newaxis])
+        self.equations = NormalEquations(Sums(products, products[:0]), self.fit_intercept)
         # What the factor leaves out acts like a further ridge, of about its mean diagonal.
         self.shift = weights @ low_rank.unexplained / np.count_nonzero(weights)
         self.shift += _LEAST_SHIFT * (self.equations.trace or 1.0)
 
-    def intercept(self, residuals: FloatArray) -> FloatArray:
-        mean: FloatArray = self.weights @ residuals / self.weights.sum()
+    def intercept(self, residuals: FloatArray, coef: FloatArray, alpha: FloatArray) -> FloatArray:
+        """From y − Ka. Only the ridges of heavy samples keep Σ w (y − Ka − b) from being zero."""
+        excess = column_dots(self.sizes.ridges(alpha) - alpha, coef)
+        mean: FloatArray = (self.weights @ residuals - excess) / self.weights.sum()
         return mean * self.fit_intercept
 
     def solve(
@@ -122,7 +125,7 @@ class _System:
 
     def _apply(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
         image = self.scale * self.matrix.product(self.scale * vectors)
-        return self._project(image + alpha * vectors)
+        return self._project(image + self.sizes.ridges(alpha) * vectors)
 
     def _precondition(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
         shift, basis = alpha + self.shift, self.equations.vectors
@@ -140,22 +143,21 @@ def solve_cg(
     rng: RandomState,
 ) -> Solution:
     n, max_iter = len(matrix), max_iter or _DEFAULT_MAX_ITER
-    targets, weights = problem.targets, problem.weights
-    diagonal = matrix.diagonal()
-    trace = float(weights @ np.abs(diagonal))
-    low_rank = pivoted_cholesky(matrix, np.arange(n), diagonal, weights, rank, rng)
+    targets, sizes = problem.targets, problem.sizes
+    weights = problem.weights * sizes.relief
+    low_rank = pivoted_cholesky(matrix, np.arange(n), problem.diagonal, weights, rank, rng)
 
-    candidates = problem.candidates(trace)
-    alpha, start, holdout_error = candidates[0], np.zeros_like(targets), None
-    if len(candidates) > 1:
+    choice, start = Choice(problem.candidates()[0], None), np.zeros_like(targets)
+    if len(problem.candidates()) > 1:
         held = problem.hold_out(rng)
-        trial = _System(matrix, low_rank, weights - held, problem.fit_intercept)
-        holdout_error, alpha, start = _search(trial, targets, held, candidates, max_iter)
+        search = _Search(_System(matrix, low_rank, problem, ~held), problem, held, max_iter)
+        choice = problem.choose(search.errors)
+        start = search.coefs.get(choice.alpha[0], start)
 
-    system = _System(matrix, low_rank, weights, problem.fit_intercept)
+    system, alpha = _System(matrix, low_rank, problem, True), choice.alpha
     result = system.solve(targets, alpha, start, tol, max_iter)
-    if (singular := (result.residuals > tol) & (alpha <= rounding_level(trace))).any():
-        vanishing = _VANISHING_RIDGE * (trace or 1.0) / np.count_nonzero(weights)
+    if (singular := (result.residuals > tol) & (alpha <= sizes.cutoff)).any():
+        vanishing = _VANISHING_RIDGE * sizes.level
         warn_singular(f"the least-squares solution as approached by alpha={vanishing:.3g}")
         alpha, tol = np.where(singular, vanishing, alpha), max(tol, _VANISHING_TOL)
         result = system.solve(targets, alpha, np.zeros_like(targets), tol, max_iter)
@@ -168,40 +170,47 @@ def solve_cg(
     return Solution(
         support,
         result.coef[support],
-        system.intercept(targets - fitted),
+        system.intercept(targets - fitted, result.coef, alpha),
         alpha,
         column_dots(result.coef, fitted),
-        holdout_error=holdout_error,
+        holdout_error=choice.error,
         residual=residual,
         n_iter=max(result.n_iter, 1),
+        better_ridge=choice.better,
     )
 
 
-def _search(
-    system: _System, targets: FloatArray, held: FloatArray, candidates: FloatArray, max_iter: int
-) -> tuple[float, FloatArray, FloatArray]:
-    """Return the least hold-out error, its ridge and its coefficients.
+class _Search:
+    """Scores ridges on the hold-out, and keeps the best one's coefficients to start from."""
 
-    Small ridges are the slow ones, so go down the grid and stop once the error has clearly risen.
-    """
-    t = targets.shape[1]
-    coef = np.zeros_like(targets)
-    best = np.inf, candidates[0], coef
-    for first in range(0, len(candidates), _RIDGES_A_BATCH):
-        batch = candidates[first : first + _RIDGES_A_BATCH]
-        repeated = np.tile(targets, len(batch))
-        start = np.tile(coef, len(batch))
-        result = system.solve(repeated, batch.ravel(), start, _SEARCH_TOL, max_iter)
-        misses = repeated - system.matrix.product(result.coef)
-        misses -= system.intercept(misses)
-        errors = (held @ misses**2).reshape(-1, t).mean(axis=1) / held.sum()
-        for i, alpha in enumerate(batch):
-            coef = result.coef[:, i * t : (i + 1) * t]
-            if errors[i] < _CLEAR_FALL * best[0]:
-                best = float(errors[i]), alpha, coef
-        if errors[-1] > _CLEAR_RISE * best[0] or result.residuals.max() > _SEARCH_TOL:
-            break
-    return best
+    def __init__(self, system: _System, problem: Problem, held: BoolArray, max_iter: int) -> None:
+        self.system, self.problem, self.held, self.max_iter = system, problem, held, max_iter
+        self.coefs: dict[float, FloatArray] = {}
+
+    def errors(self, candidates: FloatArray) -> FloatArray:
+        """The best candidate's error, and inf for the others.
+
+        Small ridges are the slow ones, so go down the grid and stop once the error has clearly
+        risen.
+        """
+        system, targets = self.system, self.problem.targets
+        coef = np.zeros_like(targets)
+        best, least, best_coef = 0, np.inf, coef
+        for first in range(0, len(candidates), _RIDGES_A_PASS):
+            ridges = candidates[first : first + _RIDGES_A_PASS]
+            repeated, start = np.tile(targets, len(ridges)), np.tile(coef, len(ridges))
+            result = system.solve(repeated, ridges.ravel(), start, _SEARCH_TOL, self.max_iter)
+            misses = repeated - system.matrix.product(result.coef)
+            misses -= system.intercept(misses, result.coef, ridges.ravel())
+            for i, columns in enumerate(np.arange(ridges.size).reshape(ridges.shape)):
+                coef = result.coef[:, columns]
+                error = self.problem.mean_error(misses[:, columns], self.held)
+                if error < _CLEAR_FALL * least:
+                    best, least, best_coef = first + i, error, coef
+            if error > _CLEAR_RISE * least or result.residuals.max() > _SEARCH_TOL:
+                break
+        self.coefs[candidates[best, 0]] = best_coef
+        return np.where(np.arange(len(candidates)) == best, least, np.inf)
 
 
 def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int) -> None:

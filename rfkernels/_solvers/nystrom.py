@@ -6,14 +6,14 @@ import numpy as np
 from numpy.random import RandomState
 from scipy import linalg
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.parts import row_parts
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import column_dots
-from rfkernels._solvers.normal import NormalEquations, cross_products, mean_squared_error
+from rfkernels._solvers.normal import NormalEquations, Sums, cross_products, weighted_rows
 from rfkernels._solvers.operator import Entries, Operator
 from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky, whiten
-from rfkernels._solvers.problem import Problem, Solution, warn_singular
+from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
 
 DEFAULT_RANK = 1000
 
@@ -36,7 +36,7 @@ def choose_landmarks(
     most = max(_FACTOR_ENTRIES // rank, _LEAST_SAMPLES_A_LANDMARK * rank)
     if len(rows) > most:
         rows = np.sort(rng.permutation(rows)[:most])
-    require_memory(8 * rank * (len(rows) + 8 * rank), f"Rank {rank:,}", "Lower rank.")
+    require_memory(8 * rank * (len(rows) + 10 * rank), f"Rank {rank:,}", "Lower rank.")
     low_rank = pivoted_cholesky(matrix, rows, diagonal[rows], weights[rows], rank, rng)
     if len(low_rank.pivots) == 0:
         raise ValueError("The kernel is zero on every sample, so there are no landmarks to pick.")
@@ -46,27 +46,27 @@ def choose_landmarks(
 def solve_nystrom(
     operator: Operator, problem: Problem, rank: int | None, rng: RandomState
 ) -> Solution:
-    diagonal = operator.diagonal()
-    trace = float(problem.weights @ np.abs(diagonal))
-    candidates = problem.candidates(trace)
-    low_rank = choose_landmarks(operator, diagonal, problem.weights, rank or DEFAULT_RANK, rng)
+    weights = problem.weights * problem.sizes.relief
+    low_rank = choose_landmarks(operator, problem.diagonal, weights, rank or DEFAULT_RANK, rng)
     landmarks, triangle = low_rank.landmarks, low_rank.triangle
 
-    # The held-out samples get sums of their own, which serve to score each ridge and then join
-    # the others for the final fit.
-    alpha, holdout_error = candidates[0], None
-    if len(candidates) == 1:
-        total = _sum_products(operator, low_rank, problem.weights, problem.targets)
-    else:
-        held_weights = problem.hold_out(rng)
-        held = _sum_products(operator, low_rank, held_weights, problem.targets)
-        total = _sum_products(operator, low_rank, problem.weights - held_weights, problem.targets)
-        trial = NormalEquations(total, len(landmarks), problem.fit_intercept)
-        errors = [mean_squared_error(held, *trial.solve(alpha)) for alpha in candidates]
-        alpha, holdout_error = candidates[np.argmin(errors)], min(errors)
-        total += held
+    # Each kind of sample gets sums of its own. Those held out serve to score each ridge, and then
+    # join the others for the final fit.
+    choosing = len(problem.candidates()) > 1
+    held = problem.hold_out(rng) if choosing else np.zeros(len(weights), dtype=bool)
+    sums = functools.partial(_sums, operator, low_rank, problem)
+    kept, unscored = sums(~held & problem.scored), sums(~held & ~problem.scored)
+    tested, untested = sums(held & problem.scored), sums(held & ~problem.scored)
+    choice = Choice(problem.candidates()[0], None)
+    if choosing:
+        trial = NormalEquations(kept.plus(unscored), problem.fit_intercept)
+        weight = problem.weights @ (held & problem.scored)
+        choice = problem.choose(lambda ridges: tested.squared_errors(trial, ridges) / weight)
 
-    equations = NormalEquations(total, len(landmarks), problem.fit_intercept)
+    alpha, scored = choice.alpha, kept.plus(tested)
+    equations = NormalEquations(scored.plus(unscored).plus(untested), problem.fit_intercept)
+    counted = problem.weights * (problem.scored & ~problem.sizes.heavy)
+    explained = scored.products.diagonal()[: len(landmarks)].sum()
     if alpha.min() <= equations.cutoff and len(landmarks) < np.count_nonzero(problem.weights):
         warn_singular()
     feature_coef, intercept = equations.solve(alpha)
@@ -78,22 +78,33 @@ def solve_nystrom(
         intercept,
         alpha,
         column_dots(feature_coef, feature_coef),
-        holdout_error=holdout_error,
-        trace_left_out=max(1 - equations.trace / trace, 0.0),
+        holdout_error=choice.error,
+        trace_left_out=max(1 - float(explained / (counted @ np.abs(problem.diagonal))), 0.0),
+        better_ridge=choice.better,
     )
 
 
-def _sum_products(
-    operator: Operator, low_rank: LowRank, weights: FloatArray, targets: FloatArray
+def _sums(operator: Operator, low_rank: LowRank, problem: Problem, chosen: BoolArray) -> Sums:
+    heavy = chosen & problem.sizes.heavy
+    data = np.column_stack([problem.weights, problem.targets])
+    features = np.empty((0, len(low_rank.pivots)))
+    if heavy.any():
+        block = operator.block(np.flatnonzero(heavy), low_rank.landmarks)
+        features = whiten(block, low_rank.triangle)
+    light = np.flatnonzero(chosen & ~heavy & (problem.weights > 0))
+    return Sums(_products(operator, low_rank, light, data), weighted_rows(features, data[heavy]))
+
+
+def _products(
+    operator: Operator, low_rank: LowRank, rows: IntArray, data: FloatArray
 ) -> FloatArray:
-    """Sum over the samples of positive weight. Those in the factor have their features already."""
-    data = np.column_stack([weights, targets])
+    """The `cross_products` of `rows`. Those in the factor have their features already."""
     rank = len(low_rank.pivots)
-    total = np.zeros((rank + data.shape[1],) * 2)
-    known = np.flatnonzero(weights[low_rank.rows])
+    total = np.zeros((rank + 2, rank + data.shape[1]))
+    known = np.flatnonzero(np.isin(low_rank.rows, rows))
     for part in row_parts(len(known), rank):
         total += cross_products(low_rank.factor[known[part]], data[low_rank.rows[known[part]]])
-    rest = np.setdiff1d(np.flatnonzero(weights), low_rank.rows, assume_unique=True)
+    rest = np.setdiff1d(rows, low_rank.rows, assume_unique=True)
     if len(rest) == 0:
         return total
     triangle = low_rank.triangle

@@ -13,6 +13,7 @@ from numpy.random import RandomState
 from scipy import linalg
 
 from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._solvers.arrays import inner_products
 from rfkernels._solvers.operator import Entries
 
 _PROPOSALS = 192
@@ -41,8 +42,7 @@ class LowRank:
     @cached_property
     def condition(self) -> float:
         """The condition number of the landmarks' Gram matrix."""
-        triangle = self.triangle
-        values = linalg.eigvalsh(triangle @ triangle.T, check_finite=False)
+        values = linalg.eigvalsh(inner_products(self.triangle.T), check_finite=False)
         return float(values[-1] / values[0]) if values[0] > 0 else np.inf
 
 

@@ -6,17 +6,28 @@ solving that system orthogonally to √w.
 """
 
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
 from scipy import linalg
 
-from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._solvers import groups
+from rfkernels._solvers.sizes import Sizes
 
 _GRID = np.logspace(-9, 3, 25)
-_ROUNDING = 64 * float(np.finfo(np.float64).eps)
-_MOST_HELD_OUT = 10_000
+# A ridge beyond the user's own is worth a word if it takes this share off the error. Below them it
+# must be a share of the targets' variance, since without noise a smaller ridge always gains.
+_CLEAR_GAIN = 0.1
+
+
+class Choice(NamedTuple):
+    alpha: FloatArray  # (t,)
+    error: float | None
+    better: float | None = None  # A ridge outside `alphas` that does clearly better.
 
 
 @dataclass(frozen=True)
@@ -24,28 +35,54 @@ class Problem:
     targets: FloatArray  # (n, t)
     weights: FloatArray  # (n,)
     fit_intercept: bool
-    alpha: FloatArray | None = None  # (t,), or None to choose among `alphas`
-    alphas: FloatArray | None = None  # None for a grid scaled to the kernel
+    alpha: FloatArray | None  # (t,), or None to choose among `alphas`
+    alphas: FloatArray | None  # None for a grid scaled to the kernel
+    diagonal: FloatArray  # (n,), of K
+    sizes: Sizes
+    groups: IntArray  # (n,): samples of one label are left out together
+    scored: BoolArray  # (n,): the samples whose errors judge a ridge
 
-    def candidates(self, trace: float) -> FloatArray:
-        """The ridges to try, one row each and largest first, given the trace of SKS."""
+    def candidates(self) -> FloatArray:
+        """The ridges to try, one row each and largest first."""
         if self.alpha is not None:
             return self.alpha[np.newaxis]
-        grid = self.alphas
-        if grid is None:
-            grid = _GRID * (trace or 1.0) / np.count_nonzero(self.weights)
-            grid = grid[grid > 2 * rounding_level(trace)]
-        return np.outer(np.unique(grid)[::-1], np.ones(self.targets.shape[1]))
+        return self._for_each_target(self._grid() if self.alphas is None else self.alphas)
 
-    def hold_out(self, rng: RandomState) -> FloatArray:
-        """Pick a fifth of the samples. Return their weights, with zeros for the others."""
-        weighted = np.flatnonzero(self.weights)
-        if len(weighted) < 2:
-            raise ValueError("A hold-out cannot choose alpha from 1 sample. Pass a number.")
-        held = rng.permutation(weighted)[: min(max(len(weighted) // 5, 1), _MOST_HELD_OUT)]
-        weights = np.zeros_like(self.weights)
-        weights[held] = self.weights[held]
-        return weights
+    def choose(self, errors_of: Callable[[FloatArray], FloatArray]) -> Choice:
+        """Find the best candidate. If it is at an end of the user's own, look past that end."""
+        candidates = self.candidates()
+        errors = errors_of(candidates)
+        best = int(errors.argmin())
+        alpha, error, beyond = candidates[best], float(errors[best]), np.empty(0)
+        if self.alphas is not None and len(candidates) > 1:
+            grid, gain = self._grid()[::2], _CLEAR_GAIN * error
+            if best == 0:
+                beyond = grid[grid > alpha[0]]
+            elif best == len(candidates) - 1:
+                gain = _CLEAR_GAIN * self.mean_error(self.targets)
+                beyond = grid[(grid < alpha[0]) & (error > gain)]
+        if len(beyond):
+            errors = errors_of(self._for_each_target(beyond))
+            if errors.min() < error - gain or errors.min() < error == np.inf:
+                return Choice(alpha, error, float(beyond[::-1][errors.argmin()]))
+        return Choice(alpha, error)
+
+    def hold_out(self, rng: RandomState) -> BoolArray:
+        return groups.hold_out(self.groups, self.weights, self.scored, rng)
+
+    def mean_error(self, residuals: FloatArray, among: BoolArray | bool = True) -> float:
+        """The weighted mean square of the scored rows of `residuals`, averaged over targets."""
+        rows = self.scored & among
+        weights = self.weights[rows] / self.weights[rows].max()
+        with np.errstate(over="ignore"):
+            return float(np.average(np.mean(residuals[rows] ** 2, axis=1), weights=weights))
+
+    def _grid(self) -> FloatArray:
+        grid = _GRID * self.sizes.level
+        return grid[grid > 2 * self.sizes.cutoff]
+
+    def _for_each_target(self, grid: FloatArray) -> FloatArray:
+        return np.outer(np.unique(grid)[::-1], np.ones(self.targets.shape[1]))
 
 
 @dataclass(frozen=True)
@@ -64,11 +101,14 @@ class Solution:
     residual: float | None = None
     trace_left_out: float | None = None
     n_iter: int = 1
+    better_ridge: float | None = None  # As in `Choice`.
+    # Norms, amplitudes and errors are in the square of this unit, which tiny targets need.
+    unit: float = 1.0
 
 
-def rounding_level(trace: float) -> float:
-    """The size below which an eigenvalue of a matrix of this trace cannot be told from zero."""
-    return _ROUNDING * (trace or 1.0)
+def by_ridge(alpha: FloatArray) -> Iterator[tuple[float, IntArray]]:
+    """Each different ridge, with the targets that have it."""
+    return ((float(ridge), np.flatnonzero(alpha == ridge)) for ridge in np.unique(alpha))
 
 
 def warn_singular(answer: str = "the least-squares solution") -> None:
@@ -80,7 +120,12 @@ def warn_singular(answer: str = "the least-squares solution") -> None:
     )
 
 
-def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) -> float:
-    """The log density of y, summed over targets, at the amplitude that maximises it."""
+def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) -> float | None:
+    """The log density of y, summed over targets, at the amplitude that maximises it.
+
+    `log_det` is that of K + α/w, and NaN where this is not positive definite.
+    """
+    if np.isnan(log_det).any():
+        return None
     with np.errstate(divide="ignore"):  # A constant target has amplitude 0 and density inf.
         return float(-0.5 * np.sum(n * (1 + np.log(2 * np.pi * amplitude)) + log_det))

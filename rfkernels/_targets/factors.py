@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._targets.wide import ONE, expanded_square
+from rfkernels._targets.wide import ONE, dot, expanded_square, unit_dot
 
 Degrees = tuple[int, int]  # In the query, and in the key.
 
@@ -27,6 +27,7 @@ class Projection:
 
     side: Literal["query", "key"]
     direction: FloatArray
+    exact: tuple[Decimal, ...]  # The same to all digits, since two targets may differ in the last.
 
     @property
     def degrees(self) -> Degrees:
@@ -37,6 +38,9 @@ class Projection:
 
     def dense(self, d: int) -> FloatArray:
         return self.direction
+
+    def __str__(self) -> str:
+        return f"<beta, x_{0 if self.side == 'query' else 'i'}> / |beta|"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,9 @@ class Correlation:
     def dense(self, d: int) -> FloatArray:
         return np.eye(d) if self.matrix is None else self.matrix
 
+    def __str__(self) -> str:
+        return "<x_0, x_i>" if self.matrix is None else "<x_0, S x_i> / |S|"
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -66,6 +73,9 @@ class Tensor:
 
     def dense(self, d: int) -> FloatArray:
         return self.entries
+
+    def __str__(self) -> str:
+        return f"a unit tensor of degrees {self.degrees}"
 
 
 Factor = Projection | Correlation | Tensor
@@ -135,7 +145,14 @@ class TaylorTensors:
     def _contract_anew(self, first: Product, second: Product) -> Decimal:
         if all(isinstance(f, Correlation) and f.matrix is None for f, _ in first + second):
             return Decimal(self._d)
-        return Decimal(float(np.vdot(self._dense(first), self._dense(second))))
+        if all(isinstance(f, Projection) and power == 1 for f, power in first + second):
+            return dot(*(f.exact for f, _ in first + second if isinstance(f, Projection)))
+        a, b = self._dense(first), self._dense(second)
+        # Every factor has norm 1, but for the identity.
+        identities = sum(
+            p for f, p in first + second if isinstance(f, Correlation) and f.matrix is None
+        )
+        return unit_dot(a, b) * Decimal(self._d).sqrt() ** identities
 
     def _dense(self, product: Product) -> FloatArray:
         """The tensor as a matrix, with the query axes down and the key axes across."""

@@ -12,7 +12,7 @@ from rfkernels._targets.factors import Correlation, Monomial, Projection, Tensor
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
 from rfkernels._targets.terms import HermiteTerm, SeriesTerm
-from rfkernels._targets.wide import ONE, ZERO
+from rfkernels._targets.wide import ONE, ZERO, dot
 
 
 def one_power(exponent: object, name: str) -> Series:
@@ -23,8 +23,11 @@ def projection_target(side: Literal["query", "key"], beta: ArrayLike, series: Se
     vector = real_array(beta, "beta")
     if vector.ndim != 1 or vector.size == 0:
         raise ValueError(f"beta must have shape (d,), got {vector.shape}.")
-    size, direction = _split_size(vector)
-    return Target(len(vector), (SeriesTerm(series.stretched(size), Projection(side, direction)),))
+    direction, exact = _split_size(vector)[1], [Decimal(x) for x in vector.tolist()]
+    size = dot(exact, exact).sqrt()
+    unit = tuple(x / size for x in exact) if size else tuple(map(Decimal, direction.tolist()))
+    term = SeriesTerm(series.stretched(size), Projection(side, direction, unit))
+    return Target(len(vector), (term,))
 
 
 def correlation_target(

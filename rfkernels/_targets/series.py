@@ -22,6 +22,7 @@ Coefficients = Iterable[float | Fraction] | Callable[[int], float | Fraction]
 HORIZON = 2048
 
 _EPSILON = sys.float_info.epsilon
+_LIBRARIES_OF_FUNCTIONS = {"cmath", "jax", "math", "mpmath", "numpy", "torch"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +96,14 @@ class Series:
 
 def read_series(a: Coefficients) -> Series:
     if callable(a):
+        library = (getattr(a, "__module__", None) or "").partition(".")[0]
+        if isinstance(a, np.ufunc) or library in _LIBRARIES_OF_FUNCTIONS:
+            name = getattr(a, "__name__", "g")
+            raise ValueError(
+                f"a must give the coefficient of each degree k, but {name} looks like the function "
+                f"g itself. Pass g's Taylor coefficients, as targets.exp and targets.cos do. For "
+                f"the series of {name}(k) z**k, write lambda k: {name}(k)."
+            )
         return _read_function(a)
     if isinstance(a, str | bytes | dict | set) or not np.iterable(a):
         raise ValueError(

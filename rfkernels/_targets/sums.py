@@ -13,11 +13,28 @@ from rfkernels._targets.wide import INFINITY, ZERO, log_abs, total
 NEGLIGIBLE = Decimal("1e-13")
 TOLERABLE = Decimal("1e-7")
 
+# Terms with smaller coefficients may cancel to nothing: what is left is then plainly rounding.
+LARGE_COEFFICIENT = 10**6
+_LEAST_SHARE = Decimal("1e-11")  # Leaves five digits.
+
 _FEWEST_POINTS = 12
 
 
 class DivergenceError(Exception):
     """The sum is infinite. Public functions turn this into ``inf``."""
+
+
+class UndecidedError(ValueError):
+    """The known terms do not tell whether it is."""
+
+
+def require_digits(result: Decimal, parts: Decimal, what: str) -> None:
+    """Refuse a `result` that is lost in the rounding of terms whose sizes add up to `parts`."""
+    if result < parts * _LEAST_SHARE:
+        raise ValueError(
+            f"Digits are lost: the target's terms cancel, so that {what} is below "
+            f"{parts * _LEAST_SHARE:.1e} but not known. Write the target without the subtraction."
+        )
 
 
 def require_convergence(terms: Sequence[Decimal], what: str) -> None:
@@ -68,7 +85,7 @@ def diverges(terms: Sequence[Decimal], *, settled_from: int = 0) -> bool:
 
 
 def undecided(what: str, known: int) -> ValueError:
-    return ValueError(
+    return UndecidedError(
         f"Cannot decide {what}: over the {known} degrees that are known well enough, its terms "
         "neither become negligible nor clearly diverge. Pass a list of coefficients to cut the "
         "series yourself. If the coefficients are floats, exact ones (fractions.Fraction) reach "

@@ -10,6 +10,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, check_real, first_non_finite
 from rfkernels._base.sequences import Sequences, as_sequences
+from rfkernels._targets import sums
 from rfkernels._targets.terms import HermiteTerm, SeriesTerm
 from rfkernels._targets.wide import wide_arithmetic
 
@@ -57,7 +58,8 @@ class Target:
         """
         sequences = self._read(X)
         tokens, offsets = sequences.tokens, sequences.offsets
-        values = np.zeros(len(sequences))
+        values, parts = np.zeros((2, len(sequences)))
+        may_cancel = any(term.size > sums.LARGE_COEFFICIENT for term in self._terms)
         step = _WORKSPACE // max(tokens.shape[1], 1) + 2
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(tokens), step):
@@ -67,11 +69,15 @@ class Target:
                 owners = owners[is_key]
                 queries, keys = tokens[offsets[owners]], tokens[rows[is_key]]
                 for term in self._terms:
-                    np.add.at(values, owners, term(queries, keys))
+                    np.add.at(values, owners, summands := term(queries, keys))
+                    if may_cancel:
+                        np.add.at(parts, owners, np.abs(summands))
         if (position := first_non_finite(values)) is not None:
             raise OverflowError(
                 f"The target overflows on sequence {position[0]} of X. Use shorter tokens."
             )
+        if may_cancel and len(self._terms) > 1 and len(values):
+            sums.require_digits(Decimal(np.abs(values).max()), Decimal(parts.max()), "its value")
         return values / (sequences.lengths - 1)
 
     def __add__(self, other: Target) -> Target:
@@ -105,7 +111,8 @@ class Target:
         return self * (1 / check_real(divisor, "A target's divisor"))
 
     def __repr__(self) -> str:
-        return f"<Target: d={self.d}, {len(self._terms)} term{'s' * (len(self._terms) != 1)}>"
+        terms = [*map(str, self._terms[:3]), *["..."] * (len(self._terms) > 3)]
+        return f"<Target: d={self.d}, F = {' plus '.join(terms) or 0}>"
 
     def _read(self, X: object) -> Sequences:
         sequences = as_sequences(X)

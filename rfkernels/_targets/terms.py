@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import islice
 
 import numpy as np
 from scipy import special
@@ -13,6 +14,7 @@ from scipy import special
 from rfkernels._base.checks import FloatArray
 from rfkernels._targets.factors import Factor, Monomial, Product, contract
 from rfkernels._targets.series import Series
+from rfkernels._targets.wide import ZERO
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,21 @@ class SeriesTerm:
         for factor, power in self.cofactor:
             values = values * factor(queries, keys) ** power
         return values
+
+    @property
+    def size(self) -> Decimal:
+        """The largest of the first coefficients."""
+        return max(map(abs, islice(self.series.coefficients.values(), 8)), default=ZERO)
+
+    def __str__(self) -> str:
+        known = self.series.coefficients
+        powers = [
+            f"{float(a):.3g}" + {0: "", 1: " z"}.get(k, f" z^{k}")
+            for k, a in islice(known.items(), 3)
+        ]
+        more = ["..."] * (self.series.infinite or len(known) > 3)
+        series = " + ".join(powers + more).replace("+ -", "- ") or "0"
+        return f"({series}){' G' * bool(self.cofactor)} at z = {self.argument}"
 
     def scaled(self, factor: Decimal) -> SeriesTerm:
         return replace(self, series=self.series.scaled(factor))
@@ -63,6 +80,13 @@ class HermiteTerm:
         query, key = (np.column_stack([x, np.ones(len(x))]) for x in (queries, keys))
         projection = contract(self.entries, [query, key] * self.degree + [key])
         return np.asarray(float(self.coefficient) * weight * projection)
+
+    @property
+    def size(self) -> Decimal:
+        return abs(self.coefficient)
+
+    def __str__(self) -> str:
+        return f"{float(self.coefficient):.3g} <u_{self.degree}, D>"
 
     def scaled(self, factor: Decimal) -> HermiteTerm:
         return replace(self, coefficient=self.coefficient * factor)

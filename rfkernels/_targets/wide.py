@@ -12,6 +12,10 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import ParamSpec, TypeVar
 
+import numpy as np
+
+from rfkernels._base.checks import FloatArray
+
 DIGITS = 200
 ZERO, ONE, INFINITY = Decimal(0), Decimal(1), Decimal("Infinity")
 
@@ -70,6 +74,19 @@ def expanded_square(products: list[Decimal]) -> Decimal:
     """Add up the products that a squared norm expands to, giving zero where they cancel."""
     result = total(products)
     return result if result > total(map(abs, products)).scaleb(20 - DIGITS) else ZERO
+
+
+def dot(a: Iterable[Decimal], b: Iterable[Decimal]) -> Decimal:
+    return total(x * y for x, y in zip(a, b, strict=True))
+
+
+def unit_dot(a: FloatArray, b: FloatArray) -> Decimal:
+    """The cosine of two arrays. Near ±1 it comes from their distance, which keeps its digits."""
+    a, b = a / np.linalg.norm(a), b / np.linalg.norm(b)
+    if abs(cosine := float(np.vdot(a, b))) < 0.5:
+        return Decimal(cosine)
+    sign = 1 if cosine > 0 else -1
+    return sign * (1 - Decimal(float(np.sum((a - sign * b) ** 2))) / 2)
 
 
 def to_float(number: Decimal, what: str) -> float:

@@ -4,12 +4,10 @@ import math
 from collections import defaultdict
 from decimal import Decimal
 
-import numpy as np
-
 from rfkernels._targets import sums
 from rfkernels._targets.factors import Correlation, Monomial, TaylorTensors, degrees_of
 from rfkernels._targets.terms import HermiteTerm, SeriesTerm
-from rfkernels._targets.wide import ZERO, expanded_square, from_log, total
+from rfkernels._targets.wide import ZERO, expanded_square, from_log, total, unit_dot
 
 _HIGHEST_DEGREES = (2, 3)  # Of G in (16), in the query and in the key.
 
@@ -19,7 +17,7 @@ def hermite_shares(terms: list[HermiteTerm]) -> dict[int, Decimal]:
     products: dict[int, list[Decimal]] = defaultdict(list)
     for x in terms:
         for y in (y for y in terms if y.degree == x.degree):
-            overlap = Decimal(float(np.vdot(x.entries, y.entries)))
+            overlap = unit_dot(x.entries, y.entries)
             products[x.degree].append(x.coefficient * y.coefficient * overlap)
     return {k: math.factorial(k) * 4**k * expanded_square(products[k]) for k in products}
 

@@ -11,6 +11,7 @@ from rfkernels._targets.terms import HermiteTerm
 from rfkernels._targets.wide import to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions
 from rfkernels._theory.biased_complexity import CorrelationForm, hermite_shares
+from rfkernels._theory.summands import checked_shares
 from rfkernels._theory.taylor_complexity import TaylorComplexity
 
 
@@ -136,11 +137,12 @@ def _shares(
             "order is the L of the paper's (18), for a power series under "
             "BiasedAttentionKernel(1.0). This complexity has none: leave it out."
         )
+    what = "the root of the complexity"
     if is_hermite:
-        return hermite_shares(hermite)
+        return checked_shares(hermite_shares, hermite, what)
     terms = assumptions.series_terms(f, "This complexity")
     if family == "biased":
-        form = CorrelationForm(terms, d)
-        return form.shares(check_integer(order, "Under the biased kernel, order", minimum=1))
+        checked = check_integer(order, "Under the biased kernel, order", minimum=1)
+        return checked_shares(lambda some: CorrelationForm(some, d).shares(checked), terms, what)
     model = TaylorComplexity(family, d, keys)
-    return model.infimum(terms) if infimum else model.as_written(terms)
+    return model.infimum(terms) if infimum else checked_shares(model.as_written, terms, what)

@@ -4,11 +4,14 @@ import math
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import lapack
 
 from rfkernels._base.checks import FloatArray, check_real
 from rfkernels._base.sequences import Sequences
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
+from rfkernels._solvers.arrays import cholesky, eigh
+from rfkernels._solvers.sizes import Sizes
 from rfkernels._targets.target import Target
 from rfkernels._theory.assumptions import check_target
 
@@ -50,13 +53,16 @@ def rkhs_norm_lower_bound(f: Target, kernel: Kernel, X: object) -> float:
     diagonal = gram.diagonal().copy()
     if not diagonal.any():
         return math.inf
+    # A sample far larger than the others has rounding errors of its own, and keeps them to itself.
+    sizes = Sizes.of(diagonal, np.ones(len(y)))
     for share in (4e-15, 1e-12):  # Typical rounding, then the worst that the kernels allow.
-        np.fill_diagonal(gram, diagonal + share * diagonal.sum())
+        factor = gram.copy().T
+        np.fill_diagonal(factor, diagonal + share * sizes.trace / sizes.relief)
         try:
-            factor = linalg.cholesky(gram, lower=True, check_finite=False)
+            cholesky(factor)
         except linalg.LinAlgError:
             continue
-        return float(linalg.norm(linalg.solve_triangular(factor, y, lower=True)))
+        return float(linalg.norm(linalg.solve_triangular(factor, y, trans="T")))
     raise ValueError(f"The Gram matrix of {kernel!r} is too inaccurate on X to give a bound.")
 
 
@@ -83,9 +89,12 @@ def empirical_spectrum(kernel: Kernel, X: object) -> FloatArray:
     sequences = _read(kernel, X)
     if not len(sequences):
         return np.empty(0)
+    gram = kernel(sequences)
+    if Sizes.of(gram.diagonal(), np.ones(len(gram))).heavy.any():
+        return _graded_eigenvalues(gram) / len(gram)
     # The transpose is the same matrix in the order in which LAPACK can overwrite it.
-    rising = linalg.eigvalsh(kernel(sequences).T, overwrite_a=True, check_finite=False)
-    return np.asarray(np.maximum(rising[::-1], 0) / len(sequences))
+    rising = linalg.eigvalsh(gram.T, overwrite_a=True, check_finite=False)
+    return np.asarray(np.maximum(rising[::-1], 0) / len(gram))
 
 
 def effective_dimension(kernel: Kernel, X: object, *, alpha: float) -> float:
@@ -114,6 +123,23 @@ def effective_dimension(kernel: Kernel, X: object, *, alpha: float) -> float:
     spectrum = empirical_spectrum(kernel, X)
     eigenvalues = spectrum * len(spectrum)
     return float(np.sum(eigenvalues / (eigenvalues + ridge)))
+
+
+def _graded_eigenvalues(gram: FloatArray) -> FloatArray:
+    """Falling eigenvalues, the small ones of which the usual routine would lose beside the large.
+
+    They are the squared singular values of a factor, which Jacobi's method finds to relative
+    accuracy however unequal its rows are.
+    """
+    n = len(gram)
+    require_memory(5 * 8 * n * n, f"Decomposing {n:,} very unequal sequences", "Use a subsample.")
+    lengths = np.sqrt(np.abs(gram.diagonal()))[:, np.newaxis]
+    gram /= np.where(lengths > 0, lengths, 1.0)
+    gram /= np.where(lengths > 0, lengths, 1.0).T
+    values, vectors = eigh(gram.T)
+    factor = lengths * vectors * np.sqrt(values * (values > np.finfo(float).eps * values[-1]))
+    singular, _, _, work, _, _ = lapack.dgejsv(factor, joba=2, jobu=3, jobv=3, jobr=0, jobp=1)
+    return np.asarray(np.sort(singular * (work[0] / work[1]))[::-1] ** 2)
 
 
 def _read(kernel: Kernel, X: object) -> Sequences:

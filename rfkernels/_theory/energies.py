@@ -19,6 +19,7 @@ from rfkernels._targets.terms import SeriesTerm
 from rfkernels._targets.wide import ZERO, from_log, total
 from rfkernels._theory.polynomials import Polynomials
 from rfkernels._theory.sphere import low_pass
+from rfkernels._theory.summands import checked_shares
 from rfkernels._theory.zonal import Separated, separate, zonal_energies
 
 Shares = dict[Degrees, Decimal]
@@ -42,6 +43,9 @@ class EnergySum:
         """Each non-zero e_ab w_ab. Raises DivergenceError if their sum is infinite."""
         for term in terms:
             _check_defined(term)
+        return checked_shares(self._shares, terms, self.name)
+
+    def _shares(self, terms: list[SeriesTerm]) -> Shares:
         closed = [(term, form) for term in terms if (form := separate(term)) is not None]
         general = [term for term in terms if separate(term) is None]
         forms = [form for _, form in closed]
@@ -77,9 +81,13 @@ class EnergySum:
         if not infinite:
             return []
         known = min(form.g.known or form.h.known or 0 for form in infinite)
+        # A divergent part can lie hidden under a larger one for many degrees, so look at them all.
+        deepest = _DEGREES_TRIED[-1]
+        if self.can_diverge and self._diverges(self._trusted_shells(infinite, min(deepest, known))):
+            raise sums.DivergenceError
         for count in _DEGREES_TRIED:
             shells = self._trusted_shells(infinite, min(count, known))
-            if self.can_diverge and sums.diverges(shells, settled_from=2 * self.d):
+            if self.can_diverge and self._diverges(shells):
                 raise sums.DivergenceError
             last_try = len(shells) < count or count == _DEGREES_TRIED[-1]
             allowed = sums.TOLERABLE if last_try else sums.NEGLIGIBLE
@@ -88,6 +96,9 @@ class EnergySum:
             if last_try:
                 break
         raise sums.undecided(self.name, len(shells))
+
+    def _diverges(self, shells: list[Decimal]) -> bool:
+        return sums.diverges(shells, settled_from=2 * self.d)
 
     def _trusted_shells(self, forms: list[Separated], count: int) -> list[Decimal]:
         """The first `count` shells, or fewer if the errors of the coefficients take over."""
@@ -107,7 +118,7 @@ class EnergySum:
         try:
             shells = self._shells([Separated(term.series.stretched(_reach(term)))])
         except sums.DivergenceError:
-            raise ValueError(
+            raise sums.UndecidedError(
                 f"Cannot decide {self.name}: it diverges for this series in ‖S‖ <x_0, x_i>, but "
                 "has no closed form for this S or G. Pass a list of coefficients to cut the series."
             ) from None

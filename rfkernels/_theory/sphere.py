@@ -62,12 +62,12 @@ def log_triple_product(a: int, b: int, c: int, d: int) -> float:
     return sum(sides) + rising(2 * half, s) - rising(half + 1, s)
 
 
-def gegenbauer(a: int, t: float, d: int) -> float:
-    """P_a(t). SciPy's scaling overflows for large d and vanishes at d = 2."""
-    lower, value = 1.0, t
-    for k in range(1, a):
-        lower, value = value, ((2 * k + d - 2) * t * value - k * lower) / (k + d - 2)
-    return value if a else 1.0
+def gegenbauers(max_degree: int, t: Decimal, d: int) -> list[Decimal]:
+    """P_a(t) for each degree a from 0."""
+    values = [ONE, t]
+    for k in range(1, max_degree):
+        values.append(((2 * k + d - 2) * t * values[k] - k * values[k - 1]) / (k + d - 2))
+    return values
 
 
 def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:

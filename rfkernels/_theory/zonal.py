@@ -18,7 +18,7 @@ from rfkernels._base.checks import FloatArray
 from rfkernels._targets.factors import Correlation, Degrees, Factor, Projection, Tensor
 from rfkernels._targets.series import Series
 from rfkernels._targets.terms import SeriesTerm
-from rfkernels._targets.wide import ONE, ZERO, expanded_square, from_log, total
+from rfkernels._targets.wide import ONE, ZERO, dot, expanded_square, from_log, total, unit_dot
 from rfkernels._theory import sphere
 from rfkernels._theory.polynomials import Polynomials
 from rfkernels._theory.sphere import Harmonic
@@ -76,7 +76,7 @@ def zonal_energies(
 
     @functools.cache
     def cosine(i: int, j: int, m: int) -> Decimal:
-        return Decimal(one_token[i].cosine(one_token[j], m))
+        return one_token[i].cosine(one_token[j], m)
 
     count = functools.cache(lambda a: Decimal(sphere.harmonic_count(a, d)))
     energies: dict[Degrees, Decimal] = defaultdict(Decimal)
@@ -103,6 +103,7 @@ class _OneToken:
         self._factor, self._polynomials, self._d = term.factor, polynomials, d
         self._blocks: dict[int, FloatArray] = {}
         self.amplitudes: dict[int, Harmonic] = {}
+        self._cosines: dict[Projection, list[Decimal]] = {}
         if isinstance(term.factor, Tensor):
             self._split_tensor(term.factor)
             return
@@ -110,16 +111,17 @@ class _OneToken:
             root = Decimal(sphere.harmonic_count(m, d)).sqrt()
             self.amplitudes[m] = Harmonic(value * root, error * root)
 
-    def cosine(self, other: "_OneToken", m: int) -> float:
+    def cosine(self, other: "_OneToken", m: int) -> Decimal:
         """The inner product of two of the functions of norm 1."""
         if m == 0 or self is other:
-            return 1.0
+            return ONE
         first, second = self._factor, other._factor
         if isinstance(first, Projection) and isinstance(second, Projection):
-            # From the distance, so that equal directions give exactly 1.
-            gap = float(np.sum((first.direction - second.direction) ** 2))
-            return sphere.gegenbauer(m, 1 - gap / 2, self._d)
-        return 1 - float(np.sum((self._unit_block(m) - other._unit_block(m)) ** 2)) / 2
+            if second not in self._cosines:
+                t, top = dot(first.exact, second.exact), max(self.amplitudes)
+                self._cosines[second] = sphere.gegenbauers(top, t, self._d)
+            return self._cosines[second][m]
+        return unit_dot(self._unit_block(m), other._unit_block(m))
 
     def _split_tensor(self, tensor: Tensor) -> None:
         self._polynomials.require_room({tensor.degrees})

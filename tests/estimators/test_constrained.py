@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import check_estimator
 
 import rfkernels as rk
-from rfkernels._estimators import reference
+from rfkernels._kernels.sampling import layer
 from rfkernels._runtime import memory
 from rfkernels._solvers.constrained import Balls
 
@@ -170,7 +170,7 @@ def test_projection_and_support_certify_each_other(rng, total, radius):
 def test_prediction_is_the_papers_sum_in_any_batches(data, monkeypatch):
     X, y = data
     model = make().fit(X, y)
-    monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 5 * model.values_.size)
+    monkeypatch.setattr(layer, "_FEATURES_HELD", 5 * model.values_.size)
     expected = head_outputs(model, X) @ model.values_.ravel()
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-13)
     assert model.predict(X[:1]).shape == (1,)

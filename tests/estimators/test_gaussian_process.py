@@ -8,6 +8,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import rfkernels as rk
+from rfkernels._base import parts
 from rfkernels._estimators import reference
 
 KERNEL = rk.AttentionKernel()
@@ -47,7 +48,7 @@ def their_process(K, y, noise, amplitude):
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_matches_scikit_learn(monkeypatch, kernel, alpha, fit_intercept):
     monkeypatch.setattr(reference, "_BLOCK_ENTRIES", 200)
-    monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 200)
+    monkeypatch.setattr(parts, "_BLOCK_ENTRIES", 200)
     X, y = twin.sample(50, 2)
     K, weights, y = kernel(X), twin.uneven_weights(30), y[:30] * [1, 50]
     model = rk.KernelRidge(kernel, alpha=alpha, fit_intercept=fit_intercept).fit(X[:30], y, weights)
@@ -108,6 +109,7 @@ def test_without_a_ridge_unseen_features_keep_their_prior(alpha):
     assert_allclose(primal.predict(X[50:], return_std=True)[1], expected, rtol=1e-7)
 
 
+@pytest.mark.filterwarnings("ignore:.* is no kernel")
 def test_a_matrix_that_is_negative_only_along_the_intercept_has_no_likelihood():
     model = rk.KernelRidge("precomputed", alpha=0.1).fit(np.eye(4) - 0.5, np.arange(4))
     with pytest.raises(ValueError, match="not positive definite"):

@@ -146,7 +146,7 @@ def test_foreign_files(path):
     refusal(path.parent, "not a regular file")
     for content in (b"", b"label text\n", b"\x80\x04N."):
         path.write_bytes(content)
-        refusal(path, "no .npz file")
+        refusal(path, "not a NumPy array file")
     np.savez(path, tokens=np.ones((2, 2)))
     refusal(path, "not an rfkernels model file")
     with zipfile.ZipFile(path, "w") as archive:

@@ -29,7 +29,8 @@ REPEATS_DIFFER = {"check_sample_weight_equivalence_on_dense_data"}
 
 
 # The checks' tables have a mean of 100, which does make the Gram matrix nearly constant.
-@pytest.mark.filterwarnings("ignore:The Gram matrix is nearly")
+# One of them subtracts that mean from a Gram matrix.
+@pytest.mark.filterwarnings("ignore:The Gram matrix is nearly", "ignore:.* is no kernel")
 @pytest.mark.parametrize(
     ("estimator", "exceptions"),
     [

@@ -3,7 +3,10 @@
 import os
 import pickle
 import signal
+import threading
 from contextlib import suppress
+from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from rfkernels._kernels.base import bind
 from rfkernels._solvers import nystrom
 
 distributed = pytest.importorskip("distributed")
+config = pytest.importorskip("dask.config")
 
 X = rk.datasets.sphere_sequences(150, n_keys=3, d=4)
 RAGGED = [x[: 2 + i % 3] for i, x in enumerate(X)]
@@ -145,6 +149,52 @@ def test_a_model_with_a_client_can_be_cloned_and_pickled(client):
     model = clone(rk.KernelRidge(alpha=0.1, client=client, **SOLVERS[1]))
     assert model.client is client
     close(pickle.loads(pickle.dumps(model.fit(X, y))).predict(X), model.predict(X), 0)
+
+
+def test_a_client_that_a_pickle_dropped_is_missed_aloud(client):
+    model = pickle.loads(pickle.dumps(rk.KernelRidge(alpha=0.1, client=client, **SOLVERS[1])))
+    for each in (model, clone(model), pickle.loads(pickle.dumps(model))):
+        with pytest.warns(UserWarning, match="client stayed behind.*fitted locally"):
+            each.fit(X, y)
+    model.set_params(client=None).fit(X, y)
+
+
+def test_no_task_holds_more_than_its_share_of_a_worker_s_memory(client, monkeypatch):
+    held_at_once, submit = [], cluster._submit
+
+    def watched(client, function, calls, **options):
+        held_at_once.extend(len(call[-1]) for call in calls if isinstance(call[-1], list))
+        return submit(client, function, calls, **options)
+
+    room = min(each["memory_limit"] for each in client.scheduler_info()["workers"].values())
+    monkeypatch.setattr(cluster, "_TASK_SHARE", 8 * 230 / room)  # One block of 15 x 15.
+    monkeypatch.setattr(cluster, "_submit", watched)
+    with operator_of(client, rk.AttentionKernel(), X) as operator:
+        close(operator.store().product(y[:, None]), rk.AttentionKernel()(X) @ y[:, None])
+    assert held_at_once == [1] * (10 * 11 // 2)
+
+
+def test_overlapping_submissions_leave_dask_s_settings_alone():
+    second_inside, first_done = threading.Event(), threading.Event()
+
+    def overlap(*_, **__):
+        if threading.current_thread() is second:
+            second_inside.set()
+            first_done.wait(PATIENCE)
+        else:
+            second.start()
+            second_inside.wait(0.2)
+        return []
+
+    arguments = SimpleNamespace(map=overlap), len, [((),)]
+    second, before = (
+        threading.Thread(target=cluster._submit, args=arguments),
+        deepcopy(config.config),
+    )
+    cluster._submit(*arguments)
+    first_done.set()
+    second.join()
+    assert config.config == before
 
 
 def test_an_error_on_a_worker_reaches_the_caller(client):

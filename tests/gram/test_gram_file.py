@@ -3,17 +3,20 @@ import io
 import os
 import shutil
 import signal
+import sys
 import threading
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from child_process import PATIENCE, python, started
-from probes import watched
+from probes import subclass_with_offset, watched
 
 import rfkernels as rk
 from rfkernels._gram import file as gram_file
 from rfkernels._gram import tiles as tiling
+from rfkernels._io.files import locked
 
 X = rk.datasets.sphere_sequences(23, n_keys=3, d=4)
 Y = rk.datasets.sphere_sequences(11, n_keys=5, d=4, seed=1)
@@ -42,6 +45,8 @@ def compute(kernel, *arguments, on_tile=None, **options):
 
     def counted(x, y):
         nonlocal count
+        if len(x) == 1 and sys._getframe(2).f_code.co_name == "_unfinished":
+            return  # One row of a finished tile, by which a draft is checked.
         if on_tile is not None:
             on_tile(count)
         count += 1
@@ -166,19 +171,28 @@ def test_a_second_thread_is_refused_too(path):
     assert path.read_bytes() == saved(rk.AttentionKernel()(X))
 
 
-def test_a_writer_that_locks_too_late_leaves_the_finished_file_alone(path, monkeypatch):
+def test_a_writer_that_locks_a_removed_lock_file_does_not_pass_another(path, monkeypatch):
+    """The lock file goes when its holder leaves, so a late writer may have opened a dead one."""
     import fcntl
 
-    def let_the_other_finish_first(*arguments):
+    def let_one_finish_and_another_begin(*arguments):
         monkeypatch.setattr(fcntl, "flock", flock)
         rk.AttentionKernel()(X, out=path)
+        another.enter_context(locked(path.with_name("gram.npy.partial"), wait=False))
         flock(*arguments)
 
     flock = fcntl.flock
-    monkeypatch.setattr(fcntl, "flock", let_the_other_finish_first)
-    with pytest.raises(OSError, match="Another run"):
+    monkeypatch.setattr(fcntl, "flock", let_one_finish_and_another_begin)
+    with ExitStack() as another, pytest.raises(OSError, match="Another run"):
         rk.AttentionKernel()(Y, out=path)
     assert path.read_bytes() == saved(rk.AttentionKernel()(X))
+
+
+def test_a_draft_of_a_kernel_that_was_edited_since_starts_afresh(path):
+    interrupt(subclass_with_offset(1.0), X, out=path)
+    with pytest.warns(UserWarning, match="starts from the beginning"):
+        result = subclass_with_offset(1.001)(X, out=path)
+    np.testing.assert_array_equal(result, rk.AttentionKernel(offset=1.001)(X))
 
 
 def nudged(array):

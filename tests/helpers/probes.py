@@ -1,5 +1,6 @@
 """Look in on a kernel at work, through the protocol that the library itself uses."""
 
+import rfkernels as rk
 from rfkernels._gram.batch import Batch
 
 
@@ -37,3 +38,13 @@ def watched(kernel, **reports):
     """Make `kernel` bind its input to a `Spy`. It keeps its class, and so its fingerprint."""
     kernel._bind = lambda *arguments: Spy(type(kernel)._bind(kernel, *arguments), **reports)
     return kernel
+
+
+def subclass_with_offset(offset):
+    """Versions of a user's kernel, alike in name and parameters."""
+
+    class Edited(rk.AttentionKernel):
+        def _bind(self, *arguments):
+            return rk.AttentionKernel(offset=offset)._bind(*arguments)
+
+    return Edited()

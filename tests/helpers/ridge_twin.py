@@ -7,7 +7,8 @@ import rfkernels as rk
 from rfkernels._base import parts
 from rfkernels._estimators import reference
 from rfkernels._gram import local
-from rfkernels._solvers import normal, nystrom
+from rfkernels._kernels.sampling import layer
+from rfkernels._solvers import normal, nystrom, primal
 
 
 def sample(n, n_targets=None, *, seed=0, noise=0.1):
@@ -28,7 +29,8 @@ def use_small_blocks(monkeypatch):
     """Make small problems stream as large ones do."""
     monkeypatch.setattr(nystrom, "_FACTOR_ENTRIES", 2000)
     monkeypatch.setattr(normal, "_ENTRIES", 500)
-    monkeypatch.setattr(reference, "_FEATURE_ENTRIES", 700)
+    monkeypatch.setattr(primal, "_ENTRIES", 700)
+    monkeypatch.setattr(layer, "_FEATURES_HELD", 2000)
     monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
     for module in (parts, local, reference):
         monkeypatch.setattr(module, "_BLOCK_ENTRIES", 1000)
@@ -46,13 +48,14 @@ def fit(K, y, alpha, weights, fit_intercept):
     return solution[:-1], solution[-1]
 
 
-def loo_error(K, y, alpha, weights, fit_intercept):
-    residuals = np.empty(len(y))
-    for i in range(len(y)):
-        rest = np.arange(len(y)) != i
+def loo_error(K, y, alpha, weights, fit_intercept, groups=None, scored=True):
+    """By one refit for each group."""
+    residuals, groups = np.empty(len(y)), np.arange(len(y)) if groups is None else np.array(groups)
+    for group in np.unique(groups):
+        out, rest = groups == group, groups != group
         coef, intercept = fit(K[rest][:, rest], y[rest], alpha, weights[rest], fit_intercept)
-        residuals[i] = y[i] - K[i, rest] @ coef - intercept
-    return np.average(residuals**2, weights=weights)
+        residuals[out] = y[out] - K[out][:, rest] @ coef - intercept
+    return np.average(residuals**2, weights=weights * scored)
 
 
 class CountingKernel(rk.AttentionKernel):

@@ -69,6 +69,7 @@ def cases(draw, make, query):
         (rk.MLPKernel, None),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The heads are all but silent")
 @given(data=st.data())
 def test_promised_accuracy(make, query, data):
     kernel, x, y = data.draw(cases(make, query))

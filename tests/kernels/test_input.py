@@ -28,6 +28,9 @@ class Tensor:
     def detach(self):
         return Tensor(self.array, detached=True)
 
+    def cpu(self):
+        return self
+
     def double(self):
         return self
 

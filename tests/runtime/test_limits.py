@@ -1,13 +1,17 @@
 """Thread counts and free memory follow the limits that the process runs under."""
 
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+from child_process import python, reported
+from threadpoolctl import threadpool_limits
 
+from rfkernels._runtime import blas as guard
 from rfkernels._runtime import cgroups, memory, threads
 
 
@@ -38,7 +42,7 @@ CONTAINER = {
     "membership": "0::/\n",
     "cpu.max": "250000 100000\n",
     "memory.max": "5000\n",
-    "memory.stat": "anon 1000\nfile 3000\n",
+    "memory.stat": "anon 400\nfile 3600\nshmem 600\n",
 }
 BATCH_JOB = {
     "membership": "0::/slurm/job/step\n",
@@ -56,7 +60,7 @@ VERSION_1 = {
     "cpu/job/cpu.cfs_quota_us": "300000\n",
     "cpu/job/cpu.cfs_period_us": "100000\n",
     "memory/job/memory.limit_in_bytes": "5000\n",
-    "memory/job/memory.stat": "total_cache 3000\ntotal_rss 1000\n",
+    "memory/job/memory.stat": "total_cache 3600\ntotal_rss 400\ntotal_shmem 600\n",
 }
 
 
@@ -64,7 +68,7 @@ VERSION_1 = {
 def test_control_groups_are_obeyed(control_groups, files):
     control_groups(files)
     assert threads.thread_count(None) == 3
-    assert threads.thread_count(-1) == 16
+    assert threads.thread_count(-1) == threads.thread_count(256) == 16
     assert memory.available_bytes() == 4000
 
 
@@ -101,12 +105,9 @@ class FakeBlas:
 @pytest.fixture(params=[SimpleNamespace, threading.local], ids=["process", "thread"])
 def blas(request, monkeypatch):
     library = FakeBlas(request.param())
-    monkeypatch.setattr(threads._blas_controller(), "lib_controllers", [library])
-    monkeypatch.setattr(threads._blas_controller(), "select", lambda **_: NO_LIBRARIES)
+    monkeypatch.setattr(guard, "_libraries", lambda: [library])
+    monkeypatch.setattr(guard, "_guard", guard._Guard())
     return library
-
-
-NO_LIBRARIES = SimpleNamespace(limit=ExitStack)
 
 
 def test_blas_is_limited_in_every_thread_of_a_pool(blas):
@@ -130,3 +131,57 @@ def test_the_first_user_of_the_guard_may_leave_before_the_second(blas):
         _, second_alone = limits()
         other.submit(theirs.close).result()
         assert (both, second_alone, limits()) == ((1, 1), 1, (8, 8))
+
+
+def test_no_more_threads_call_blas_than_it_was_built_for(blas, monkeypatch):
+    monkeypatch.setattr(guard, "_most_callers", lambda: 3)
+    inside, most, full = [], [], threading.Barrier(3, timeout=60)
+
+    def work(_):
+        inside.append(None)
+        threads.run_tasks(lambda _: full.wait(), [0], n_threads=1)  # A task may run tasks itself.
+        most.append(len(inside))
+        inside.pop()
+
+    with ThreadPoolExecutor(2) as callers:
+        list(callers.map(lambda _: threads.run_tasks(work, range(6), n_threads=6), range(2)))
+    assert (len(most), max(most)) == (12, 3)
+
+
+def test_the_limit_on_callers_is_read_from_openblas():
+    libraries = [each for each in guard._libraries() if each.internal_api == "openblas"]
+    if not libraries:
+        pytest.skip("needs OpenBLAS")
+    assert guard._ALWAYS_ALLOWED < guard._most_callers() < guard._UNLIMITED
+
+
+def test_a_caller_s_own_limit_does_not_disable_the_guard_in_other_threads():
+    def counts():
+        return {library.num_threads for library in guard._libraries()}
+
+    def guarded():
+        with guard.single_threaded_blas():
+            return counts()
+
+    before = counts()
+    with threadpool_limits(2), ThreadPoolExecutor(1) as other:
+        limited = counts()
+        assert other.submit(guarded).result() == {1}
+        assert counts() == limited
+    assert counts() == before
+
+
+@pytest.mark.parametrize(("name", "usage"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_ulimit_is_obeyed(name, usage):
+    source = f"""
+        import psutil, resource
+        X = np.ones((20_000, 1))
+        rk.MLPKernel()(X[:2])
+        limit = psutil.Process().memory_info().{usage} + 10**9
+        resource.setrlimit(resource.{name}, (limit, limit))
+        try:
+            rk.MLPKernel()(X)
+        except MemoryError as error:
+            report(message=str(error))
+    """
+    assert re.search(r"needs 3\.2 GB .* only (1 GB|9.. MB)", reported(python(source))["message"])

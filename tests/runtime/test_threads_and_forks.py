@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 from child_process import python, reported
@@ -99,7 +100,7 @@ def test_one_allowed_core_means_no_threads(prefix, variables):
     )
     """
     outcome = reported([*prefix, *python(COUNT_THREADS + source)], **UNLIMITED | variables)
-    assert outcome == {"threaded": [], "when_asked": 2, "blas": [1]}
+    assert outcome == {"threaded": [], "when_asked": 0 if prefix else 2, "blas": [1]}
 
 
 def test_a_parallel_grid_search_shares_the_cores_out():
@@ -134,3 +135,21 @@ def test_a_parallel_grid_search_shares_the_cores_out():
     assert outcome["shared"]["threads"] == [outcome["half"]] * 2
     assert outcome["shared"]["r2"] == pytest.approx(outcome["alone"]["r2"], abs=1e-9)
     assert outcome["restored"]
+
+
+@pytest.mark.parametrize("import_first", [True, False])
+@pytest.mark.parametrize("own_limit", [None, 1])
+def test_a_local_cluster_leaves_the_thread_count_as_it_was(own_limit, import_first):
+    pytest.importorskip("distributed")
+    source = f"""if True:
+        import json, os
+        {"import rfkernels" if import_first else ""}
+        from distributed import LocalCluster
+        quiet = dict(dashboard=False, dashboard_address="127.0.0.1:0")
+        local = dict(host="127.0.0.1", dashboard_address=None, scheduler_kwargs=quiet)
+        LocalCluster(n_workers=1, **local).close()
+        from rfkernels._runtime.threads import thread_count
+        print(json.dumps([os.environ["OMP_NUM_THREADS"], thread_count(None)]))
+    """
+    outcome = reported([sys.executable, "-c", source], **UNLIMITED | {"OMP_NUM_THREADS": own_limit})
+    assert outcome == ["1", own_limit or min([len(CORES), *cpu_quotas()])]

@@ -7,7 +7,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.linear_model import RidgeClassifier, RidgeCV
 
 import rfkernels as rk
-from rfkernels._estimators import fitting
+from rfkernels._estimators import options
 from rfkernels._runtime import memory
 
 KERNEL = rk.AttentionKernel()
@@ -131,7 +131,7 @@ def test_leave_one_out_on_a_singular_matrix_is_the_limit_of_small_ridges(fit_int
     X[1] = X[0]
     with pytest.warns(LinAlgWarning):
         model = rk.KernelRidge(alpha=0, fit_intercept=fit_intercept).fit(X, y)
-    limit = twin.loo_error(KERNEL(X), y, 1e-9, np.ones(7), fit_intercept)
+    limit = twin.loo_error(KERNEL(X), y, 1e-9, np.ones(7), fit_intercept, [0, 0, 2, 3, 4, 5, 6])
     assert_allclose(model.loo_error_, limit, rtol=1e-5)
     with pytest.raises(ValueError, match="not positive definite"):
         model.log_marginal_likelihood()
@@ -147,6 +147,7 @@ def test_no_ridge_on_a_regular_matrix_interpolates_without_a_warning(fit_interce
 
 
 @either_intercept
+@pytest.mark.filterwarnings("ignore:.* is no kernel")
 def test_an_indefinite_matrix_falls_back_from_cholesky(rng, fit_intercept):
     K = rng.standard_normal((8, 8))
     K, y, weights = K + K.T, rng.standard_normal(8), twin.uneven_weights(8)
@@ -193,7 +194,7 @@ def test_too_large_a_direct_solve_is_refused_before_any_entry_is_computed(monkey
         patch.setattr(memory, "available_bytes", lambda: 200_000)
         with pytest.raises(MemoryError, match=r'100 samples, needs 240 kB.*solver="cg"'):
             model.fit(X, y)
-    monkeypatch.setattr(fitting, "_LARGEST_DIRECT", 99)
+    monkeypatch.setattr(options, "_LARGEST_DIRECT", 99)
     with pytest.raises(MemoryError, match=r"LAPACK's limit of 99.*solver=\"cg\""):
         model.fit(X, y)
     assert twin.CountingKernel.shapes == []
@@ -209,6 +210,6 @@ def test_auto_turns_to_the_other_exact_solver(monkeypatch):
         patch.setattr(memory, "available_bytes", lambda: 70_000)
         with pytest.raises(MemoryError, match=r"80 kB.*cache_dir"):
             model.fit(X, y)
-    monkeypatch.setattr(fitting, "_LARGEST_AUTO_DIRECT", 99)
+    monkeypatch.setattr(options, "_LARGEST_AUTO_DIRECT", 99)
     assert model.fit(X, y).solver_ == "cg"
     assert_allclose(model.predict(X), expected, atol=1e-7)

@@ -13,7 +13,8 @@ from sklearn.linear_model import Ridge
 
 import rfkernels as rk
 from rfkernels._base import parts
-from rfkernels._gram import local
+from rfkernels._gram import cache
+from rfkernels._io.files import locked
 from rfkernels._runtime import memory
 from rfkernels._solvers import cg, problem
 from rfkernels._solvers.matrix import MatrixOperator
@@ -110,6 +111,7 @@ def test_cg_warns_when_it_runs_out_of_iterations():
     assert model.residual_ > 1e-8
 
 
+@pytest.mark.filterwarnings("ignore:.* is no kernel")
 def test_cg_gives_up_early_on_what_it_cannot_reach(rng):
     X, y = twin.sample(50)
     K = rng.standard_normal((50, 50))
@@ -209,10 +211,11 @@ def test_cache_dir_keeps_one_file_for_each_data_and_kernel(tmp_path, monkeypatch
     assert_array_equal(np.load(file), KERNEL(X))
 
     with monkeypatch.context() as patch:
-        patch.setattr(local, "write_gram", None)
+        patch.setattr(cache, "write_gram", None)
         assert model.set_params(alpha=0.5).fit(X, -y).solver_ == "cg"
     file.write_bytes(file.read_bytes()[:1000])
-    model.fit(X, y)
+    with pytest.warns(UserWarning, match="damaged"):
+        model.fit(X, y)
     assert_array_equal(np.load(file), KERNEL(X))
     model.fit(X[::-1], y)
     model.set_params(kernel__offset=0.5).fit(X, y)
@@ -228,12 +231,13 @@ def test_a_fit_waits_for_another_that_is_writing_the_same_file(tmp_path, monkeyp
         assert turned_away.wait(60)
 
     kernel = watched(rk.AttentionKernel(), on_block=slow_block)
-    monkeypatch.setattr(local, "sleep", lambda seconds: turned_away.set())
     first, second = (rk.KernelRidge(kernel, alpha=0.1, cache_dir=tmp_path) for _ in range(2))
     thread = threading.Thread(target=first.fit, args=(X, y))
     thread.start()
     assert writing.wait(60)
+    monkeypatch.setattr(cache, "locked", lambda *a, **k: turned_away.set() or locked(*a, **k))
     second.fit(X, y)
+    assert len(list(tmp_path.iterdir())) == 1
     thread.join()
     assert_array_equal(first.dual_coef_, second.dual_coef_)
 

@@ -32,6 +32,10 @@ class ShiftedReLU(Activation):
     def expand(self, table: RealArray) -> RealArray:
         return hermite.tabulate(table.ravel(), TABLE_TERMS[table.dtype])
 
+    def loudness(self, table: RealArray) -> FloatArray:
+        # Below zero, J(a, a, 1) falls as the normal density does.
+        return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
+
 
 class BoundedGram(NamedTuple):
     """A Gram matrix from a cut series, and a bound on each entry's distance from the exact one."""
@@ -119,8 +123,8 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
 
         def bind(sequences: Sequences, name: str) -> Batch:
             tokens, law = self._inputs(sequences, name)
-            results = [Output(summand, law) for summand in summands]
-            return bind_pairs(tokens, results, self._activation.advice, name, np.dtype(np.float64))
+            sums = [Output(summand, law) for summand in summands]
+            return bind_pairs(tokens, sums, self._activation.advice, name, np.dtype(np.float64))
 
         rows, columns = read_both(self, X, Y)
         x, y = bind(rows, "X"), None if columns is None else bind(columns, "Y")

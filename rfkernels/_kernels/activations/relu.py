@@ -89,6 +89,7 @@ class ReLU(Activation):
         return Weighing(scores.log_sigmas)
 
     def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
+        assert not law.bias.any(), "A bias needs ShiftedReLU."
         if tokens.queries is tokens.keys:
             return SelfAttention.of(tokens, law.variance, self.advice, name, dtype)
         return super().bind(tokens, law, name, dtype)

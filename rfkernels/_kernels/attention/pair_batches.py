@@ -1,9 +1,9 @@
 """The batches that sum over pairs of (query, key) pairs, a panel at a time."""
 
+import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,10 +19,11 @@ from rfkernels._kernels.attention.geometry import (
     one_query_pairs,
 )
 from rfkernels._kernels.attention.pair_loop import Cosines, Factors
-from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.attention.terms import Extent, Output
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.scales import require_in_range
 from rfkernels._runtime.threads import checkpoint
+from rfkernels._simd.products import is_too_long
 
 # A panel has about this many pairs a side: enough to hide the cost of Python, and few enough to
 # bound the workspace and the wait for Ctrl-C. Outputs that share cosines hold all of a panel's.
@@ -31,21 +32,35 @@ _SHARED_PANEL_PAIRS = 1024
 _PANEL_NUMBERS = 2**20
 # To save fewer multiply-adds than this, a loop does better to take its own cosines, in cache.
 _LEAST_SAVING = 64
+# That of a ReLU 6 deviations below zero. Beyond, a matrix is no longer semidefinite to 1e-9.
+_LEAST_LOUDNESS = 1e-4
 
 
 def bind_pairs(
-    tokens: QueriesAndKeys, results: list[Output], advice: Advice, name: str, dtype: FloatType
+    tokens: QueriesAndKeys, sums: list[Output], advice: Advice, name: str, dtype: FloatType
 ) -> Batch:
-    """Bind `tokens`, which are overwritten. Several `results` share their dot products."""
+    """Bind `tokens`, which are overwritten. Several `sums` share their dot products."""
     if tokens.queries is tokens.keys:
         geometry = AllPairs(Directions.of(tokens.keys, tokens.key_offsets))
-        batch = EveryQuery(results, dtype, advice, geometry)
-        require_in_range(batch.bounds_on_entries(), dtype, name, advice.overflow)
-        return batch
+        every = EveryQuery(sums, dtype, advice, geometry)
+        _check_extents(every.extents(), advice, name, dtype)
+        return every
     pairs, sizes = one_query_pairs(tokens)
-    factors, bounds = zip(*(each.factors(pairs, sizes, dtype) for each in results), strict=True)
-    require_in_range(reduce(np.maximum, bounds), dtype, name, advice.overflow)
-    return OneQuery(results, dtype, advice, _Side(pairs.astype(dtype), list(factors)))
+    factors, extents = zip(*(each.factors(pairs, sizes, dtype) for each in sums), strict=True)
+    _check_extents(extents, advice, name, dtype)
+    return OneQuery(sums, dtype, advice, _Side(pairs.astype(dtype), list(factors)))
+
+
+def _check_extents(extents: Iterable[Extent], advice: Advice, name: str, dtype: FloatType) -> None:
+    for ceilings, largest, loudest in extents:
+        require_in_range(ceilings, dtype, name, advice.overflow)
+        if loudest < _LEAST_LOUDNESS * largest:
+            warnings.warn(
+                f"The heads are all but silent on {name}: every score lies so far below zero that "
+                "the kernel's values may be smaller than their rounding errors. Bring the bias "
+                "nearer to 0, or raise weight_variance.",
+                stacklevel=2,
+            )
 
 
 class _Side(NamedTuple):
@@ -67,13 +82,13 @@ class _Side(NamedTuple):
 
 @dataclass
 class _PairBatch(Batch):
-    results: list[Output]
+    sums: list[Output]
     dtype: FloatType
     advice: Advice
 
     @property
     def outputs(self) -> tuple[int, ...]:
-        return (len(self.results),) if len(self.results) > 1 else ()
+        return (len(self.sums),) if len(self.sums) > 1 else ()
 
     @property
     @abstractmethod
@@ -84,13 +99,14 @@ class _PairBatch(Batch):
     def _between(self, start: int, stop: int) -> _Side: ...
 
     def block(self, other: Self) -> FloatArray:
-        out = np.zeros((len(self.results), len(self), len(other)))
-        sharing = (len(self.results) - 1) * self._shape[1] >= _LEAST_SAVING
+        out = np.zeros((len(self.sums), len(self), len(other)))
+        depth = self._shape[1]
+        sharing = (len(self.sums) - 1) * depth >= _LEAST_SAVING or is_too_long(depth, self.dtype)
         side = _SHARED_PANEL_PAIRS if sharing else _PANEL_PAIRS
         for y in other._sides(side):
             for x in self._sides(side**2 // len(y.pairs.keys)):
                 shared = Cosines.between(x.pairs, y.pairs) if sharing else None
-                for k, (summand, _) in enumerate(self.results):
+                for k, (summand, _) in enumerate(self.sums):
                     checkpoint()
                     summand.loop(x.pairs, x.factors[k], y.pairs, y.factors[k], shared, out[k])
         return out if self.outputs else out[0]
@@ -98,12 +114,12 @@ class _PairBatch(Batch):
     def _sides(self, most: int) -> Iterator[_Side]:
         """Yield the rows, or the columns, of one panel after another."""
         count, depth = self._shape
-        width = depth + sum(summand.expanded_width for summand, _ in self.results)
+        width = depth + sum(summand.expanded_width for summand, _ in self.sums)
         for part in row_parts(count, 1, max(min(most, _PANEL_NUMBERS // width), 32)):
             pairs, factors = self._between(part.start, part.stop)
             expanded = [
                 Factors(roots, weights, summand.expand(table))
-                for (summand, _), (roots, weights, table) in zip(self.results, factors, strict=True)
+                for (summand, _), (roots, weights, table) in zip(self.sums, factors, strict=True)
             ]
             yield _Side(pairs, expanded)
 
@@ -128,7 +144,7 @@ class OneQuery(_PairBatch):
 
     def __getitem__(self, selection: Selection) -> Self:
         whole = self.whole.part(selection, *select_rows(self.whole.pairs.bounds, selection), 0)
-        return type(self)(self.results, self.dtype, self.advice, whole)
+        return type(self)(self.sums, self.dtype, self.advice, whole)
 
     def _between(self, start: int, stop: int) -> _Side:
         if stop - start == len(self.whole.pairs.keys):
@@ -159,14 +175,16 @@ class EveryQuery(_PairBatch):
 
     def _between(self, start: int, stop: int) -> _Side:
         pairs, sizes = self.geometry.between(start, stop)
-        factors = [each.factors(pairs, sizes, self.dtype)[0] for each in self.results]
+        factors = [each.factors(pairs, sizes, self.dtype)[0] for each in self.sums]
         return _Side(pairs.astype(self.dtype), factors)
 
-    def bounds_on_entries(self) -> FloatArray:
-        totals = np.zeros((len(self.results), len(self)))
-        for part in row_parts(*self._shape, _PANEL_NUMBERS // 2):
-            pairs, sizes = self.geometry.between(part.start, part.stop)
-            for total, each in zip(totals, self.results, strict=True):
-                shares = each.factors(pairs, sizes, self.dtype)[1]
-                np.add.at(total, pairs.owners, np.minimum(shares, 1e200))
-        return np.asarray(totals.max(axis=0))
+    def extents(self) -> Iterator[Extent]:
+        """For each output, with one ceiling for each sequence."""
+        for output in self.sums:
+            ceilings, largest, loudest = np.zeros(len(self)), 0.0, 0.0
+            for part in row_parts(*self._shape, _PANEL_NUMBERS // 2):
+                pairs, sizes = self.geometry.between(part.start, part.stop)
+                extent = output.factors(pairs, sizes, self.dtype)[1]
+                np.add.at(ceilings, pairs.owners, np.minimum(extent.ceilings, 1e200))
+                largest, loudest = max(largest, extent.largest), max(loudest, extent.loudest)
+            yield Extent(ceilings, largest, loudest)

@@ -15,7 +15,13 @@ from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._kernels.attention.geometry import Pairs
 from rfkernels._simd.functions import group_of
 from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.products import BLAS_DEPTH, multiply, padded_transpose, padded_zeros
+from rfkernels._simd.products import (
+    BLAS_DEPTH,
+    dot_products,
+    multiply,
+    padded_transpose,
+    padded_zeros,
+)
 from rfkernels._simd.vectors import Vector, lanes, load, store
 
 # A longer sum in float32 would lose accuracy; sums of these sums are float64.
@@ -32,14 +38,14 @@ class Factors(NamedTuple):
 
 
 class Cosines(NamedTuple):
-    """All the dot products of a panel, taken once for several loops."""
+    """All the dot products of a panel, taken outside the loops."""
 
     queries: RealArray
     keys: RealArray
 
     @classmethod
     def between(cls, x: Pairs, y: Pairs) -> Self:
-        return cls(x.queries @ y.queries.T, x.keys @ y.keys.T)
+        return cls(dot_products(x.queries, y.queries), dot_products(x.keys, y.keys))
 
 
 class Strip(NamedTuple):

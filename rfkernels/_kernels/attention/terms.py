@@ -33,6 +33,18 @@ class Summand(ABC):
         """Widen a part of the table just before the loop, if all of it would be too large."""
         return table
 
+    def loudness(self, table: RealArray) -> FloatArray | None:
+        """Each pair's true size as a share of its weight, where that can be far below 1."""
+        return None
+
+
+class Extent(NamedTuple):
+    """How large some pairs' terms are."""
+
+    ceilings: FloatArray  # (queries,): each one's share of what `require_in_range` takes.
+    largest: float  # The largest full weight of a pair, which sets the size of the errors.
+    loudest: float  # The largest of those weights times its loudness.
+
 
 class Output(NamedTuple):
     """One of the results that share a geometry."""
@@ -40,10 +52,8 @@ class Output(NamedTuple):
     summand: Summand
     law: WeightLaw
 
-    def factors(
-        self, pairs: Pairs, sizes: PairSizes, dtype: FloatType
-    ) -> tuple[Factors, FloatArray]:
-        """The loop's factors, and each query's share of the bound that `require_in_range` takes."""
+    def factors(self, pairs: Pairs, sizes: PairSizes, dtype: FloatType) -> tuple[Factors, Extent]:
+        """The loop's factors, and their extent."""
         starts = pairs.bounds[:-1]
         with np.errstate(all="ignore"):  # The caller reports overflow.
             log_weights, table, reaches = self.summand.weigh(self.law.scores(pairs, sizes))
@@ -57,4 +67,8 @@ class Output(NamedTuple):
             weights[weights < np.sqrt(np.finfo(dtype).tiny)] = 0  # Products would be denormal.
             table = np.empty((len(weights), 0)) if table is None else table
             cast = (array.astype(dtype, copy=False) for array in (weights, table))
-            return Factors(roots, *cast), shares
+            loudest = largest = float(np.max(roots, initial=0) ** 2)
+            if (loudness := self.summand.loudness(table)) is not None:
+                peaks = np.maximum.reduceat(weights * loudness, starts)
+                loudest = float(np.max(peaks * roots**2, initial=0))
+            return Factors(roots, *cast), Extent(shares, largest, loudest)

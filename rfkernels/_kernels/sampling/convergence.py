@@ -12,6 +12,7 @@ from rfkernels._kernels.sampling.finite import FiniteKernel, sampled_layer
 from rfkernels._kernels.sampling.layer import by_heads
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
+from rfkernels._solvers.arrays import inner_products
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
@@ -102,7 +103,7 @@ def convergence(
         first, last = seen, seen + heads.shape[1]
         for stop in sorted({width for width in checked if first < width < last} | {last}):
             features = heads[:, seen - first : stop - first].reshape(n, -1)
-            total += features @ features.T
+            total += inner_products(features.T)
             seen = stop
             if seen in checked:
                 distances[seen] = np.linalg.norm(total / seen - exact)

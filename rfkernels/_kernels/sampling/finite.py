@@ -115,7 +115,7 @@ class FiniteKernel(Samplable):
         if not (isinstance(self.kernel, Samplable) and self.kernel._sampled):
             raise ValueError(
                 f"{self.kernel!r} has no finite-width features. Only an exact kernel has them, "
-                "if its own class says how to sample it."
+                "if its own class is declared with sampled=True."
             )
         width = check_integer(self.width, "width", minimum=1)
         draw = Draw(width, check_seed(self.seed), check_count(self.head_dim, "head_dim"))

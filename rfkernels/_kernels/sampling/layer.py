@@ -15,8 +15,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
-from rfkernels._base.parts import row_parts
-from rfkernels._gram.batch import Advice, Batch, Features
+from rfkernels._base.parts import Selection, row_parts
+from rfkernels._gram.batch import Advice, Batch, Features, work_of
 from rfkernels._gram.tiles import Tile, plan_tiles, write_mirrored
 from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW
 from rfkernels._kernels.scales import overflow
@@ -108,12 +108,20 @@ class Layer(Batch):
     def shape(self) -> tuple[int, int]:
         return len(self), self.width * self.head.features
 
-    def rows(self, part: slice, n_threads: int) -> FloatArray:
-        chosen = self[part]
+    def rows(self, selection: Selection, n_threads: int) -> FloatArray:
+        chosen = self[selection]
         remedy = "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it."
         features = allocate(chosen.shape, "feature matrix", remedy)
         _write_features([chosen], range(self.width), features, n_threads)
         return features
+
+    def pieces(self, n_threads: int) -> Iterator[tuple[slice, slice, FloatArray]]:
+        # Many rows and few heads at a time, since every part of the rows draws the weights anew.
+        for rows in row_parts(len(self), self.head.fewest * self.head.features, _FEATURES_HELD):
+            left = 0
+            for values in by_heads([self[rows]], n_threads):
+                yield rows, slice(left, left + values.shape[1]), values
+                left += values.shape[1]
 
     def block(self, other: Self) -> FloatArray:
         block = np.empty((len(self), len(other)))
@@ -137,8 +145,9 @@ class Layer(Batch):
         fewest = sum(map(len, layers)) * min(self.head.fewest, self.width) * self.head.features
         if fewest > 2 * max(_FEATURES_HELD, sum(layer.input_size for layer in layers)):
             return False
-        with progress_bar(self.shape[1] * out.size, progress) as advance:
-            _add_up_products(self, other, out, n_threads, advance)
+        work = work_of(self, other)
+        with progress_bar(work, progress) as advance:
+            _add_up_products(self, other, out, n_threads, lambda share: advance(share * work))
         return True
 
 
@@ -204,7 +213,7 @@ def _add_up_products(
     n_threads: int,
     advance: Callable[[float], object] = lambda amount: None,
 ) -> None:
-    """Fill `out` with the Gram matrix. `advance` is told of entries times features."""
+    """Fill `out` with the Gram matrix. `advance` is told of each share that is done."""
     if not (tiles := plan_tiles(x, y)):
         return
 
@@ -223,7 +232,7 @@ def _add_up_products(
             cast = features.astype(out.dtype, copy=False)
         rows, columns = cast[: len(x)], cast[0 if y is None else len(x) :]
         run_tasks(partial(add, rows, columns), tiles, n_threads)
-        advance(out.size * features.shape[1])
+        advance(features.shape[1] / x.shape[1])
     run_tasks(finish, tiles, n_threads)
 
 

@@ -1,0 +1,191 @@
+"""Every check of a fit: what would leave a model wrong or useless without any error."""
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.sequences import Sequences
+from rfkernels._estimators.reference import Reference
+from rfkernels._gram.batch import Advice
+from rfkernels._gram.local import LocalOperator
+from rfkernels._solvers.groups import equal_rows, merge
+from rfkernels._solvers.operator import Entries
+from rfkernels._solvers.problem import Solution
+from rfkernels._solvers.sizes import outlying
+
+_SAMPLE_SIZE = 256
+_FEWEST_SAMPLES = 5
+_NEARLY_DIAGONAL = 0.01  # The typical sample's cosine with its nearest neighbour.
+_NEARLY_CONSTANT = 0.001  # The share of the diagonal that centring leaves.
+_CLEARLY_NEGATIVE = 1e-4  # An eigenvalue over the largest; leaves room for float32.
+_OUTWEIGHING = 1e4  # Balancing rare classes gives far smaller ratios.
+_SPELT_MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null", "missing"}
+
+_FOR_PRECOMPUTED = Advice(
+    nearly_diagonal="Use a wider kernel, or rescale its input.",
+    nearly_constant="Use a narrower kernel, or rescale its input.",
+    uneven="Scale the matrix to a unit diagonal, or drop such samples.",
+)
+
+
+def warn(finding: str) -> None:
+    warnings.warn(finding, UserWarning, stacklevel=3)
+
+
+@dataclass(frozen=True)
+class Review:
+    """Looks at one fit, and tells `report` what it finds."""
+
+    reference: Reference | None  # None with a precomputed matrix.
+    report: Callable[[str], object] = warn
+
+    def targets(self, targets: FloatArray) -> None:
+        if self.reference is None or targets.ndim != 2:
+            return
+        parameters = self.reference.kernel.get_params()
+        modes = [value for name, value in parameters.items() if name.split("__")[-1] == "query"]
+        if "all" in modes and targets.shape[1] == self.reference.sequences.shape[1] > 1:
+            self.report(
+                f"y has shape {targets.shape}, as if it held one label for each token. But "
+                f'query="all" pools a sequence into one sample, so these are fitted as '
+                f"{targets.shape[1]} separate targets of the whole sequence."
+            )
+
+    def classes(self, classes: NDArray[Any]) -> None:
+        names = [name.decode("latin-1") if isinstance(name, bytes) else name for name in classes]
+        odd = [str(name) for name in names if str(name).strip().lower() in _SPELT_MISSING]
+        if odd:
+            self.report(
+                f"y has the label {odd[0]!r}, which looks like a missing one but is fitted as a "
+                "class. Drop such samples, or rename the class."
+            )
+
+    def batch(self, n_jobs: int | None) -> FloatArray:
+        """Judge the kernel of a fit that solves no ridge problem, and return its diagonal."""
+        assert self.reference is not None
+        operator = LocalOperator(self.reference.batch, n_jobs)
+        diagonal = operator.diagonal()
+        self.matrix(operator, diagonal, np.ones(len(diagonal)), np.arange(len(diagonal)))
+        return diagonal
+
+    def matrix(
+        self, entries: Entries, diagonal: FloatArray, weights: FloatArray, numbers: IntArray
+    ) -> BoolArray:
+        """Judge the Gram matrix of the samples `numbers`. Return which may judge a ridge."""
+        ordinary = weights > 0
+        if np.count_nonzero(ordinary) >= _FEWEST_SAMPLES:
+            ordinary &= ~self._dominant(np.abs(diagonal) * ordinary, weights, numbers)
+        rows = np.flatnonzero(ordinary)
+        sample = rows[:: -(-len(rows) // _SAMPLE_SIZE)]
+        matrix = entries.block(sample, sample)
+        matrix = matrix / (np.abs(matrix).max() or 1.0)
+        is_kernel = self.reference is not None or self._is_kernel(matrix, diagonal)
+        if is_kernel and len(matrix) >= _FEWEST_SAMPLES:
+            self._degenerate(matrix)
+        return ordinary
+
+    def groups(
+        self, given: IntArray | None, rows: IntArray, weighted: BoolArray, matrix: RealArray | None
+    ) -> IntArray:
+        """Label `rows` so that equal samples, and `given` groups, are left out together.
+
+        `matrix` is their Gram matrix if that is at hand. It also shows the samples that only the
+        kernel takes for equal, such as those with the same keys in another order.
+        """
+        own = (rows if given is None else given[rows])[weighted]
+        copies = [] if matrix is None else [equal_rows(matrix)[weighted]]
+        if self.reference is not None:
+            copies.append(_equal_sequences(self.reference.sequences, rows[weighted]))
+        labels, merged = np.zeros(len(rows), dtype=np.int64), merge(own, *copies)
+        swallowed = given is not None and _largest_share(merged) > 0.5 >= _largest_share(own)
+        labels[weighted] = own if swallowed or not merged.any() else merged
+        if given is not None and np.ptp(own) > 0 and (swallowed or not merged.any()):
+            self.report(
+                "Identical samples tie most of the groups together, so only the groups are left "
+                "out whole, and the error that chooses alpha is optimistic. Drop the copies."
+            )
+        return labels
+
+    def solution(self, solution: Solution) -> None:
+        if solution.better_ridge is not None:
+            end = "largest" if solution.better_ridge > solution.alpha[0] else "smallest"
+            self.report(
+                f"The best of alphas is its {end}, {solution.alpha[0]:.3g}, and "
+                f"alpha={solution.better_ridge:.3g} does clearly better. Extend alphas, or leave "
+                "it out for a grid that follows the kernel's scale."
+            )
+
+    @property
+    def _advice(self) -> Advice:
+        return _FOR_PRECOMPUTED if self.reference is None else self.reference.batch.advice
+
+    def _dominant(self, diagonal: FloatArray, weights: FloatArray, numbers: IntArray) -> BoolArray:
+        large = outlying(diagonal)
+        weighty = outlying(weights * ~large, _OUTWEIGHING)
+        kind = "Sample" if self.reference is None else "Sequence"
+        for found, values, what, remedy in (
+            (large, diagonal, "kernel value with itself", self._advice.uneven),
+            (weighty, weights, "sample_weight", "Lower such weights if that is not meant."),
+        ):
+            if found.any():
+                others = np.count_nonzero(found) - 1
+                more = f", with {others:,} more" if others else ""
+                worst = int(np.argmax(values * found))
+                usual = np.median(values[~found & (values > 0)])
+                self.report(
+                    f"{kind} {numbers[worst]} dominates the fit{more}: its {what} is "
+                    f"{values[worst]:.3g}, where {usual:.3g} is usual. Such samples are fitted, "
+                    "but count in no error that is reported or chooses a ridge, and predictions "
+                    f"for their like are unreliable. {remedy}"
+                )
+        return large | weighty
+
+    def _is_kernel(self, matrix: FloatArray, diagonal: FloatArray) -> bool:
+        values = np.linalg.eigvalsh(matrix)
+        if diagonal.min() < -_CLEARLY_NEGATIVE * np.abs(diagonal).max():
+            evidence = "its diagonal has a negative entry"
+        elif values[0] < -_CLEARLY_NEGATIVE * values[-1]:
+            evidence = "it has a clearly negative eigenvalue"
+        else:
+            return True
+        self.report(
+            f"The precomputed matrix is no kernel, since it is not positive semidefinite: "
+            f"{evidence}. If it holds distances D, pass np.exp(-gamma * D**2)."
+        )
+        return False
+
+    def _degenerate(self, matrix: FloatArray) -> None:
+        diagonal = np.abs(matrix.diagonal())
+        varying = 1 - matrix.mean() / diagonal.mean() if diagonal.any() else 0.0
+        norms = np.sqrt(np.where(diagonal > 0, diagonal, 1.0))
+        cosines = np.abs(matrix) / norms / norms[:, np.newaxis]
+        np.fill_diagonal(cosines, 0)
+        nearest = float(np.median(cosines.max(axis=1)))
+        if abs(varying) < _NEARLY_CONSTANT:
+            self.report(
+                f"The Gram matrix is nearly constant: only {abs(varying):.1g} of its trace varies "
+                f"between samples, so they all look alike. {self._advice.nearly_constant}"
+            )
+        elif nearest < _NEARLY_DIAGONAL:
+            self.report(
+                f"The Gram matrix is nearly diagonal: a typical sample has cosine {nearest:.1g} "
+                "with its nearest neighbour, so a model can only memorise. "
+                + self._advice.nearly_diagonal
+            )
+
+
+def _equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
+    firsts: dict[bytes, int] = {}
+    # Adding 0 turns -0.0 into 0.0.
+    keys = (hashlib.sha256((sequences[row] + 0.0).data).digest() for row in rows.tolist())
+    return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
+
+
+def _largest_share(labels: IntArray) -> float:
+    return float(np.bincount(labels).max() / len(labels))

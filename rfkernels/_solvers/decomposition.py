@@ -1,0 +1,182 @@
+"""The inverse of the ridge system, in a form that serves fits, left-out errors and variances."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import LinAlgError, blas, lapack
+
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._solvers.arrays import cholesky, eigh, pseudo_inverse
+from rfkernels._solvers.sizes import Sizes, rounding_level
+
+# A sample lies partly in the null space if its squared component there is more than rounding.
+_NULL_SHARE = 1e-12
+
+
+class Decomposition:
+    """M = SKS + diag(ridges), orthogonally to √w if there is an intercept. Overwrites `matrix`.
+
+    The inverse of M + shift·I is B diag(g) Bᵀ, where B holds eigenvectors and g = 1/(λ + shift).
+    With `factor`, B is an inverse Cholesky factor instead, at a tenth of the cost; then g = 1, and
+    the only shift is 0.
+    """
+
+    def __init__(
+        self,
+        matrix: FloatArray,
+        weights: FloatArray,
+        fit_intercept: bool,
+        ridges: FloatArray | float = 0.0,
+        *,
+        factor: bool = False,
+    ) -> None:
+        self.fit_intercept, self.factored = fit_intercept, factor
+        self.total_weight = float(weights.sum())
+        self.scale = np.sqrt(weights)[:, np.newaxis]
+        # By symmetry, either layout gives LAPACK's without a copy.
+        matrix = np.asfortranarray(matrix.T if matrix.flags.c_contiguous else matrix)
+        matrix *= self.scale
+        matrix *= self.scale.T
+        trace = float(np.abs(matrix.diagonal()).sum())
+        self.size, self.cutoff = trace or 1.0, 0.0 if factor else rounding_level(trace)
+        np.fill_diagonal(matrix, matrix.diagonal() + ridges)
+
+        # Centring leaves √w an eigenvector. Lifting its eigenvalue above all others keeps it
+        # from mixing with a null space, and makes it the last.
+        self.unit = np.sqrt(weights / self.total_weight)
+        self.unit_image = matrix @ self.unit
+        lift = 2 * max(self.size, blas.dnrm2(matrix.ravel(order="F")))
+        if fit_intercept:
+            half = self.unit_image - (self.unit @ self.unit_image + lift) / 2 * self.unit
+            _subtract_outer(matrix, self.unit, half)
+            _subtract_outer(matrix, half, self.unit)
+
+        self.log_det = -float(np.log(weights).sum())  # The part that does not depend on the shift.
+        if factor:
+            cholesky(matrix)
+            self.log_det += 2 * np.log(matrix.diagonal()).sum() - fit_intercept * np.log(lift)
+            self.basis: FloatArray = lapack.dtrtri(matrix, overwrite_c=True)[0]
+            self.values = np.ones(len(matrix))
+            if fit_intercept:
+                _subtract_outer(self.basis, self.unit, self.unit @ self.basis)
+        else:
+            values, vectors = eigh(matrix)
+            kept = slice(len(values) - fit_intercept)
+            self.values, self.basis = values[kept], vectors[:, kept]
+
+
+class Inverse(NamedTuple):
+    """The inverse at one ridge."""
+
+    of: Decomposition
+    shift: float
+
+    @property
+    def gains(self) -> FloatArray:
+        return pseudo_inverse(self.of.values + self.shift, self.of.cutoff)
+
+    def log_determinant(self) -> float:
+        """log det(K + α/w), or NaN unless that matrix is positive definite."""
+        of, gains, complement = self.of, self.gains, 1.0
+        if of.fit_intercept:
+            complement = float(of.unit @ of.unit_image - self._explained(of.unit_image))
+            complement += self.shift
+        if (gains <= 0).any() or complement <= 0:
+            return np.nan
+        return float(of.log_det - np.log(gains).sum() + np.log(complement))
+
+    def variance(self, cross: FloatArray, diagonal: FloatArray) -> FloatArray:
+        """The posterior variance at unit amplitude, from K(train, new) and K(new, new)."""
+        of, cross, prior = self.of, self.of.scale * cross, diagonal
+        if of.fit_intercept:  # What is left to predict is f(x) minus the weighted mean of y.
+            root = np.sqrt(of.total_weight)
+            prior = prior - 2 * (of.unit @ cross) / root
+            prior = prior + (of.unit @ of.unit_image + self.shift) / of.total_weight
+            cross -= of.unit_image[:, np.newaxis] / root
+        return prior - self._explained(cross.T)
+
+    def left_out(
+        self, projected: FloatArray, groups: list[IntArray], squares: FloatArray | None
+    ) -> FloatArray:
+        """Each sample's residual when its group is left out, given BᵀSy, and B² if it is at hand.
+
+        With G the inverse and c = GSy, the scaled residuals r of a group solve G[g, g] r = c[g].
+        """
+        basis, gains = self.of.basis, self.gains
+
+        def system(gains: FloatArray, members: IntArray, diagonal: FloatArray | None) -> FloatArray:
+            if diagonal is not None and members.shape[1] == 1:
+                return diagonal[members, np.newaxis]
+            rows = basis[members]
+            return (rows * gains) @ rows.swapaxes(1, 2)
+
+        coef = basis @ (gains[:, np.newaxis] * projected)
+        null = (gains == 0).astype(np.float64)
+        null_coef = basis @ (null[:, np.newaxis] * projected) if null.any() else None
+        diagonal = None if squares is None else squares @ gains
+        if self.of.factored:
+            diagonal = np.einsum("ij,ij->i", basis, basis)
+        residuals = np.zeros_like(coef)
+        for members in groups:
+            left, right = system(gains, members, diagonal), coef[members]
+            if null_coef is not None:  # As α → 0 the null space, where g grows as 1/α, takes over.
+                null_left = system(null, members, None)
+                shares, directions = np.linalg.eigh(null_left)
+                taken = (directions * (shares > _NULL_SHARE)[:, None]) @ directions.swapaxes(1, 2)
+                left = left - taken @ left + taken @ null_left
+                right = right - taken @ right + taken @ null_coef[members]
+            try:
+                residuals[members] = np.linalg.solve(left, right)
+            except LinAlgError:  # The others cannot predict these at all.
+                residuals[members] = np.inf
+        return residuals / self.of.scale
+
+    def _explained(self, rows: FloatArray) -> FloatArray:
+        """kᵀ B diag(g) Bᵀ k for each row k, scaled so that an exp kernel's squares stay finite."""
+        size = self.of.size
+        values: FloatArray = (rows @ self.of.basis / np.sqrt(size)) ** 2 @ (size * self.gains)
+        return values
+
+
+class Inverses:
+    """The inverses of one system at the ridges that are asked for. Takes over `matrix`.
+
+    One eigendecomposition serves them all, unless a sample is heavy: then its ridge differs from
+    the others', and each α needs a Cholesky factor of its own. So does a lone α, to save time.
+    """
+
+    def __init__(
+        self,
+        matrix: FloatArray,
+        weights: FloatArray,
+        sizes: Sizes,
+        fit_intercept: bool,
+        alphas: FloatArray,
+    ) -> None:
+        self._settings, self._sizes = (weights * sizes.relief, fit_intercept), sizes
+        self.matrix: FloatArray | None = matrix
+        self._shared = None
+        if not sizes.heavy.any() and (np.ptp(alphas) > 0 or alphas.max() <= sizes.cutoff):
+            self.matrix, self._shared = None, Decomposition(matrix, *self._settings)
+        self._last: dict[float, Decomposition] = {}
+
+    def at(self, alpha: float) -> Inverse:
+        if self._shared is not None:
+            return Inverse(self._shared, alpha)
+        if alpha not in self._last:
+            self._last.clear()
+            self._last[alpha] = self._build_in(alpha)
+        return Inverse(self._last[alpha], 0.0)
+
+    def _build_in(self, alpha: float) -> Decomposition:
+        assert self.matrix is not None
+        settings = *self._settings, self._sizes.ridges(np.array([alpha]))[:, 0]
+        if alpha > self._sizes.cutoff:
+            with suppress(LinAlgError):  # The matrix is indefinite.
+                return Decomposition(self.matrix.copy("K"), *settings, factor=True)
+        return Decomposition(self.matrix.copy("K"), *settings)
+
+
+def _subtract_outer(matrix: FloatArray, left: FloatArray, right: FloatArray) -> None:
+    blas.dger(-1.0, left, right, a=matrix, overwrite_a=True)

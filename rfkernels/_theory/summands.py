@@ -1,0 +1,43 @@
+"""What the norm of a sum can hide: a small term that diverges, or large ones that cancel."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import TypeVar
+
+from rfkernels._targets import sums
+from rfkernels._targets.terms import HermiteTerm, SeriesTerm
+from rfkernels._targets.wide import total
+
+Term = TypeVar("Term", bound=SeriesTerm | HermiteTerm)
+Key = TypeVar("Key")
+
+
+def checked_shares(
+    shares_of: Callable[[list[Term]], dict[Key, Decimal]], terms: Sequence[Term], what: str
+) -> dict[Key, Decimal]:
+    """``shares_of(terms)``, for shares that add up to a squared norm."""
+    infinite = [term for term in terms if _is_series(term)]
+    if len(infinite) > 1:
+        # No term of finite norm can make up for the others, yet it can hide them for any length.
+        doubtful = [term for term in infinite if not _has_finite_norm(shares_of, term)]
+        if 0 < len(doubtful) < len(infinite):
+            shares_of(doubtful)
+    shares = shares_of(list(terms))
+    # Each factor has norm 1, so only a large coefficient can blow rounding errors up.
+    if len(terms) > 1 and any(term.size > sums.LARGE_COEFFICIENT for term in terms):
+        with suppress(sums.DivergenceError, sums.UndecidedError):
+            parts = total(total(shares_of([term]).values()).sqrt() for term in terms)
+            sums.require_digits(total(shares.values()).sqrt(), parts, what)
+    return shares
+
+
+def _is_series(term: object) -> bool:
+    return isinstance(term, SeriesTerm) and term.series.infinite
+
+
+def _has_finite_norm(shares_of: Callable[[list[Term]], object], term: Term) -> bool:
+    with suppress(sums.DivergenceError, sums.UndecidedError):
+        shares_of([term])
+        return True
+    return False

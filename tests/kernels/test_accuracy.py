@@ -105,3 +105,24 @@ def test_exp_stays_finite_when_a_negative_bias_hides_huge_scores(rng):
     X = rng.normal(2000, 1e-2, size=(300, 2, 1))
     kernel = rk.ExpAttentionKernel(-1e8, offset=0)
     assert not kernel(X, dtype=np.float32).any()
+
+
+@pytest.mark.parametrize("value", [0.1, 0.3, 0.7, 1.1])
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [(rk.MLPKernel(), (2, 2048, 768)), (rk.AttentionKernel(), (2, 3, 100_000))],
+    ids=["mlp", "attention"],
+)
+def test_long_float32_sums(kernel, shape, value):
+    X = np.full(shape, value)
+    np.testing.assert_allclose(kernel(X, dtype=np.float32), kernel(X), rtol=1e-5)
+
+
+@pytest.mark.parametrize("query", ["first", "all"])
+@pytest.mark.parametrize("bias", [-2, -5, -7, -9, -12, -20])
+def test_a_floor_of_noise_comes_with_a_warning(bias, query, rng, recwarn):
+    X = np.array([1, 0, 0]) + 0.1 * rng.normal(size=(40, 3, 3))
+    values = np.linalg.eigvalsh(rk.BiasedAttentionKernel(bias, query=query)(X))
+    warned = any("all but silent" in str(each.message) for each in recwarn)
+    assert warned or values[0] >= -1e-9 * values[-1]
+    assert not warned or bias < -5

@@ -79,7 +79,7 @@ def test_the_example_classifies_a_file(
         for label, letters in [("early", "abcdé"), ("late", "vwxyz")] * 25
     ]
     (tmp_path / "train").write_text("\n".join(lines), encoding="utf-8")
-    (tmp_path / "test").write_text("early abba\nlate xyz zy\nlate dad\nlate wax wy", "utf-8")
+    (tmp_path / "test").write_text("early abba\nlate xyz zy\nlate dad\nlate wax wy", "utf-8-sig")
     test = ["--test", str(tmp_path / "test")] if separate_test_file else []
     example.main([str(tmp_path / "train"), *test])
     expected = "4 held-out texts: 75.0%" if separate_test_file else "10 held-out texts: 100.0%"

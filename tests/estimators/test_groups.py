@@ -1,0 +1,109 @@
+"""Samples that give each other away are left out together."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import ridge_twin as twin
+
+import rfkernels as rk
+from rfkernels._solvers.groups import hold_out
+
+KERNEL = rk.AttentionKernel()
+GROUPINGS = {
+    "uneven": np.random.default_rng(0).integers(12, size=60),
+    "two": np.arange(60) % 2,
+    "one large": np.maximum(np.arange(60), 44),
+}
+
+
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("ridges", [{"alpha": 0.02}, {"alphas": np.logspace(-6, 3, 7)}])
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.parametrize(("kernel", "solver"), [(KERNEL, "direct"), (KERNEL.finite(5), "primal")])
+def test_leaving_groups_out_equals_refitting(kernel, solver, grouping, ridges, fit_intercept):
+    (X, y), weights, groups = (
+        twin.sample(60, noise=0.3),
+        twin.uneven_weights(60),
+        GROUPINGS[grouping],
+    )
+    model = rk.KernelRidge(kernel, fit_intercept=fit_intercept, **ridges)
+    model.fit(X, y, weights, groups=groups)
+    assert model.solver_ == solver
+    errors = {
+        alpha: twin.loo_error(kernel(X), y, alpha, weights, fit_intercept, groups)
+        for alpha in ridges.get("alphas", [0.02])
+    }
+    assert model.alpha_ == min(errors, key=errors.get)
+    assert model.loo_error_ == pytest.approx(min(errors.values()), rel=1e-8)
+
+
+def test_groups_beside_a_dominant_sample_and_zero_weights():
+    (X, y), weights, groups = twin.sample(60), twin.uneven_weights(60), GROUPINGS["uneven"]
+    X[7] *= 12
+    weights[:3] = 0
+    with pytest.warns(UserWarning, match="Sequence 7 dominates"):
+        model = rk.KernelRidge(KERNEL).fit(X, y, weights, groups=groups)
+    rest = KERNEL(X[3:]), y[3:], model.alpha_, weights[3:], True, groups[3:]
+    expected = twin.loo_error(*rest, scored=np.arange(3, 60) != 7)
+    assert model.loo_error_ == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("spell", [list, lambda g: g.astype(str), lambda g: pd.Categorical(g / 2)])
+def test_any_labels_name_groups(spell):
+    (X, y), groups = twin.sample(60), GROUPINGS["uneven"]
+    model = rk.KernelRidge(KERNEL, alpha=0.1).fit(X, y, groups=spell(groups))
+    expected = twin.loo_error(KERNEL(X), y, 0.1, np.ones(60), True, groups)
+    assert model.loo_error_ == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("groups", "cause"),
+    [([1, 2], "groups"), (["a"] * 60, "group"), ([None, *range(59)], "missing")],
+)
+def test_bad_groups_are_refused(groups, cause):
+    with pytest.raises(ValueError, match=cause):
+        rk.KernelRidge().fit(*twin.sample(60), groups=groups)
+
+
+@pytest.mark.parametrize("copy", [np.copy, lambda X: X[:, [0, 3, 1, 2]]], ids=["same", "reordered"])
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_copies_are_left_out_together(copy, precomputed):
+    X, y = twin.sample(40, noise=0.3)
+    X, y = np.concatenate([X, copy(X)]), np.tile(y, 2)
+    model = rk.KernelRidge("precomputed" if precomputed else KERNEL)
+    model.fit(KERNEL(X) if precomputed else X, y)
+    expected = twin.loo_error(KERNEL(X), y, model.alpha_, np.ones(80), True, np.arange(80) % 40)
+    assert model.loo_error_ == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom", "primal"])
+@pytest.mark.parametrize("blur", [0, 1e-3], ids=["copies", "near copies in groups"])
+def test_repeated_noisy_samples_do_not_overfit(solver, blur, rng):
+    kernel = KERNEL.finite(40) if solver == "primal" else KERNEL
+    (X, y), test = twin.sample(150, noise=0.2), twin.sample(200, seed=1, noise=0)
+    model = rk.KernelRidge(kernel, solver=solver.replace("primal", "direct"))
+    once = model.fit(X, y).score(*test)
+    repeated = np.tile(X, (4, 1, 1)) + blur * rng.normal(size=(600, 4, 3))
+    model.fit(repeated, np.tile(y, 4), groups=np.arange(600) % 150 if blur else None)
+    assert model.solver_ == solver
+    assert model.score(*test) > once - 0.1 > 0.5
+    error = model.loo_error_ if solver in ("direct", "primal") else model.holdout_error_
+    assert error > 0.2**2 / 2
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_a_hold_out_splits_no_group(grouping):
+    groups, everyone = GROUPINGS[grouping], np.ones(60, dtype=bool)
+    for seed in range(10):
+        held = hold_out(groups, np.ones(60), everyone, np.random.RandomState(seed))
+        assert 0 < held.sum() <= 30
+        assert not set(groups[held]) & set(groups[~held])
+
+
+def test_selection_takes_weights_and_groups():
+    (X, y), weights, groups = twin.sample(60), twin.uneven_weights(60), GROUPINGS["uneven"]
+    best = rk.select_kernel(
+        rk.KernelRidge(), [KERNEL, rk.MLPKernel()], X, y, sample_weight=weights, groups=groups
+    )
+    expected = twin.loo_error(best.kernel(X), y, best.alpha_, weights, True, groups)
+    assert best.loo_error_ == pytest.approx(expected, rel=1e-7)

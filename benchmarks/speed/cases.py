@@ -117,7 +117,11 @@ class Bench:
         yield self.race("Finite MLP features", ours, rivals, 1.5, count=count, unit="unit")
 
     def approximation(self):
-        X = self.tokens(4096)
+        yield self.against_heads(4096, 16, must=1)
+        yield from (self.against_heads(512, n_keys, must=None) for n_keys in (16, 32, 64))
+
+    def against_heads(self, n, n_keys, must):
+        X = self.tokens(n, n_keys)
 
         def from_features():
             features = RELU.finite(1000).features(X)
@@ -127,9 +131,10 @@ class Bench:
         calls["`F @ F.T`"] = from_features
         RELU(X[:2]), RELU.finite(1000)(X[:2])
         times = contest(calls, min(self.repeats, 3))
-        measured = ", ".join(f"{name} {time:.2f} s" for name, time in times.items())
+        measured = ", ".join(f"{name} {time:.3g} s" for name, time in times.items())
         exact = times.pop("exact")
-        yield Row("Exact against width 1,000, n = 4,096", measured, min(times.values()) / exact, 1)
+        case = f"Exact against width 1,000, n = {n:,}, N = {n_keys}"
+        return Row(case, measured, min(times.values()) / exact, must)
 
     def rates(self):
         """Multiply-adds a second, as a share of DGEMM's."""

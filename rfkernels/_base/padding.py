@@ -7,17 +7,19 @@ import numpy as np
 from rfkernels._base.checks import FloatArray
 
 _LEAST_ODDS = 1000  # Against as many zero tokens lying all at one end by chance.
+_MOST = 0.9  # The other zero tokens may be unknown words.
 
 
 def warn_if_padded(tokens: FloatArray, name: str) -> None:
-    """Judge an array of shape (n, tokens, d). Blank tokens also inside a sequence are data."""
+    """Judge an array of shape (n, tokens, d). Scattered blank tokens are data."""
     if tokens.size == 0 or (tokens[:, 0].any(axis=1) & tokens[:, -1].any(axis=1)).all():
         return
     real = np.asarray(tokens.any(axis=2))
     real = real[real.any(axis=1)]
-    steps = np.diff(real.astype(np.int8), axis=1)
-    at_one_end = (steps <= 0).all() or (steps >= 0).all()
-    if at_one_end and np.count_nonzero(~real) * np.log(real.shape[1]) > np.log(_LEAST_ODDS):
+    real = real[:, 0 if real[:, 0].any() else 1 :]  # A blank query throughout is a design.
+    at_ends = [np.sum(~np.logical_or.accumulate(each, axis=1)) for each in (real, real[:, ::-1])]
+    at_one_end = max(at_ends) > _MOST * np.count_nonzero(~real)
+    if at_one_end and max(at_ends) * np.log(real.shape[1]) > np.log(_LEAST_ODDS):
         warnings.warn(
             f"{np.count_nonzero(~real.all(axis=1)):,} of the sequences of {name} look padded with "
             "zeros, which count as tokens. To leave them out, pass "

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -65,6 +65,9 @@ class KernelEstimator(BaseEstimator):
 class RidgeBase(KernelEstimator, ABC):
     """Ridge regression on the targets that a subclass makes of y."""
 
+    # With metadata routing, groups go to the splitter alone until the model requests them.
+    __metadata_request__fit: ClassVar = {"groups": False}
+
     def __init__(
         self,
         kernel: Kernel | str | None = None,
@@ -112,7 +115,8 @@ class RidgeBase(KernelEstimator, ABC):
             Each sample's weight in the squared loss and in the choice of the ridge.
         groups : array of shape (n,), optional
             Samples with the same label depend on each other, so the choice of the ridge leaves them
-            out together. It always does so with identical samples.
+            out together. It also does so with identical samples, unless every sample has a
+            label of its own.
 
         Returns
         -------

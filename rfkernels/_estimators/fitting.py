@@ -67,7 +67,7 @@ def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
         feature_coef = solution.feature_coef
         if feature_coef is None and isinstance(data, Reference) and features is not None:
             feature_coef = _feature_coef(data, solution, options.n_jobs)
-    review.solution(solution)
+    review.solution(problem, solution, grouped=task.groups is not None)
 
     shares = problem.weights / problem.weights.sum()
     unscored = (shares * ~problem.scored) @ np.mean(problem.targets**2, axis=1)
@@ -146,8 +146,7 @@ def _pose(
     scored: BoolArray = review.matrix(entries, diagonal, weights, rows)
     groups = np.arange(len(rows))
     if leaves_out:
-        matrix = entries.matrix if isinstance(entries, MatrixOperator) else None
-        groups = review.groups(task.groups, rows, weights > 0, matrix)
+        groups = review.groups(task.groups, rows, weights > 0, entries)
     return Problem(
         task.targets[rows],
         weights,

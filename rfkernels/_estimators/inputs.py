@@ -100,7 +100,7 @@ def read_targets(y: object, n: int) -> FloatArray:
 
 
 def read_labels(y: object, n: int) -> NDArray[Any]:
-    labels = _whole(y, "y")
+    labels = whole_labels(y, "y")
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
         raise ValueError(f"y must hold one label a sample, but has shape {labels.shape}.")
     labels = np.asarray(column_or_1d(labels, warn=True))
@@ -115,7 +115,7 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
     """Number the groups from 0."""
     if groups is None:
         return None
-    names = _whole(groups, "groups")
+    names = whole_labels(groups, "groups")
     if names.shape not in (weights.shape, (*weights.shape, 1)):
         raise ValueError(f"groups must have shape {weights.shape}, got {names.shape}.")
     numbers: dict[object, int] = {}
@@ -125,7 +125,7 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
     return labels
 
 
-def _whole(labels: Any, name: str) -> NDArray[Any]:
+def whole_labels(labels: Any, name: str) -> NDArray[Any]:
     """Labels as an array, none of which is missing."""
     array = np.asarray(opened(labels))
     # Among text, NumPy would spell a NaN out.

@@ -1,6 +1,5 @@
 """Every check of a fit: what would leave a model wrong or useless without any error."""
 
-import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._estimators.copies import equal_sequences, equal_to_kernel, repeat_by_chance
 from rfkernels._estimators.reference import Reference
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.local import LocalOperator
 from rfkernels._solvers.groups import equal_rows, merge
+from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.operator import Entries
-from rfkernels._solvers.problem import Solution
+from rfkernels._solvers.problem import Problem, Solution
 from rfkernels._solvers.sizes import outlying
 
 _SAMPLE_SIZE = 256
@@ -25,6 +25,7 @@ _NEARLY_DIAGONAL = 0.01  # The typical sample's cosine with its nearest neighbou
 _NEARLY_CONSTANT = 0.001  # The share of the diagonal that centring leaves.
 _CLEARLY_NEGATIVE = 1e-4  # An eigenvalue over the largest; leaves room for float32.
 _OUTWEIGHING = 1e4  # Balancing rare classes gives far smaller ratios.
+_POOR_SHARE = 0.5  # Of the targets' variance, for a left-out error.
 _SPELT_MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null", "missing"}
 
 _FOR_PRECOMPUTED = Advice(
@@ -60,7 +61,7 @@ class Review:
     def classes(self, classes: NDArray[Any]) -> None:
         names = [name.decode("latin-1") if isinstance(name, bytes) else name for name in classes]
         odd = [str(name) for name in names if str(name).strip().lower() in _SPELT_MISSING]
-        if odd:
+        if odd := [name for name in odd if name != "none"]:  # As in none, mild and severe.
             self.report(
                 f"y has the label {odd[0]!r}, which looks like a missing one but is fitted as a "
                 "class. Drop such samples, or rename the class."
@@ -91,17 +92,12 @@ class Review:
         return ordinary
 
     def groups(
-        self, given: IntArray | None, rows: IntArray, weighted: BoolArray, matrix: RealArray | None
+        self, given: IntArray | None, rows: IntArray, weighted: BoolArray, entries: Entries
     ) -> IntArray:
-        """Label `rows` so that equal samples, and `given` groups, are left out together.
-
-        `matrix` is their Gram matrix if that is at hand. It also shows the samples that only the
-        kernel takes for equal, such as those with the same keys in another order.
-        """
+        """Label `rows` so that copies, and `given` groups, are left out together."""
         own = (rows if given is None else given[rows])[weighted]
-        copies = [] if matrix is None else [equal_rows(matrix)[weighted]]
-        if self.reference is not None:
-            copies.append(_equal_sequences(self.reference.sequences, rows[weighted]))
+        independent = given is not None and np.bincount(own).max() == 1
+        copies = [] if independent else self._copies(rows, weighted, entries)
         labels, merged = np.zeros(len(rows), dtype=np.int64), merge(own, *copies)
         swallowed = given is not None and _largest_share(merged) > 0.5 >= _largest_share(own)
         labels[weighted] = own if swallowed or not merged.any() else merged
@@ -112,7 +108,16 @@ class Review:
             )
         return labels
 
-    def solution(self, solution: Solution) -> None:
+    def solution(self, problem: Problem, solution: Solution, grouped: bool) -> None:
+        labels = problem.groups[problem.weights > 0]
+        if problem.alpha is None and not grouped and len(labels) >= 3 * len(np.unique(labels)):
+            error = solution.loo_error or solution.holdout_error or 0.0
+            if error > _POOR_SHARE * problem.mean_error(problem.targets):
+                self.report(
+                    "Most samples have several copies, which were left out together. So alpha "
+                    "suits inputs that were never seen, and those are predicted poorly. If new "
+                    "inputs will repeat the old ones, pass groups=np.arange(n)."
+                )
         if solution.better_ridge is not None:
             end = "largest" if solution.better_ridge > solution.alpha[0] else "smallest"
             self.report(
@@ -125,9 +130,25 @@ class Review:
     def _advice(self) -> Advice:
         return _FOR_PRECOMPUTED if self.reference is None else self.reference.batch.advice
 
+    def _copies(self, rows: IntArray, weighted: BoolArray, entries: Entries) -> list[IntArray]:
+        found = []
+        if self.reference is not None:
+            sequences = self.reference.sequences
+            found.append(equal := equal_sequences(sequences, rows[weighted]))
+            if repeat_by_chance(sequences, rows[weighted], equal):
+                return []
+            if not isinstance(entries, MatrixOperator):  # Then `rows` are all the samples.
+                found.append(equal_to_kernel(sequences, equal, entries, rows[weighted]))
+        if isinstance(entries, MatrixOperator):
+            found.append(equal_rows(entries.matrix)[weighted])
+        return found
+
     def _dominant(self, diagonal: FloatArray, weights: FloatArray, numbers: IntArray) -> BoolArray:
         large = outlying(diagonal)
         weighty = outlying(weights * ~large, _OUTWEIGHING)
+        shares = weights * ~large / weights[~large].max()
+        # Enough weighty samples can choose a ridge by themselves, as their user means them to.
+        weighty &= shares.sum() ** 2 < _FEWEST_SAMPLES * (shares @ shares)
         kind = "Sample" if self.reference is None else "Sequence"
         for found, values, what, remedy in (
             (large, diagonal, "kernel value with itself", self._advice.uneven),
@@ -141,7 +162,7 @@ class Review:
                 self.report(
                     f"{kind} {numbers[worst]} dominates the fit{more}: its {what} is "
                     f"{values[worst]:.3g}, where {usual:.3g} is usual. Such samples are fitted, "
-                    "but count in no error that is reported or chooses a ridge, and predictions "
+                    "but count in no left-out error, and predictions "
                     f"for their like are unreliable. {remedy}"
                 )
         return large | weighty
@@ -178,13 +199,6 @@ class Review:
                 "with its nearest neighbour, so a model can only memorise. "
                 + self._advice.nearly_diagonal
             )
-
-
-def _equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
-    firsts: dict[bytes, int] = {}
-    # Adding 0 turns -0.0 into 0.0.
-    keys = (hashlib.sha256((sequences[row] + 0.0).data).digest() for row in rows.tolist())
-    return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
 
 
 def _largest_share(labels: IntArray) -> float:

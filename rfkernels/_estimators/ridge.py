@@ -3,13 +3,13 @@
 from typing import Any, Literal, overload
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.inputs import read_labels, read_targets
+from rfkernels._estimators.inputs import read_labels, read_targets, whole_labels
 from rfkernels._estimators.options import blas_threads
 from rfkernels._estimators.review import Review
 
@@ -206,6 +206,16 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         if scores.ndim == 1:
             scores = np.column_stack([-scores, scores])
         return np.asarray(self.classes_[scores.argmax(axis=1)])
+
+    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the weighted share of correct predictions. A missing label is refused.
+
+        Parameters
+        ----------
+        X : as for `decision_function`
+        y, sample_weight : array of shape (m,)
+        """
+        return float(super().score(X, whole_labels(y, "y"), sample_weight))
 
     def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
         classes, codes = np.unique(read_labels(y, len(weights)), return_inverse=True)

@@ -78,7 +78,8 @@ class Problem:
             return float(np.average(np.mean(residuals[rows] ** 2, axis=1), weights=weights))
 
     def _grid(self) -> FloatArray:
-        grid = _GRID * self.sizes.level
+        level = np.mean((self.weights * np.abs(self.diagonal))[self.scored])
+        grid = _GRID * max(float(level), self.sizes.level)
         return grid[grid > 2 * self.sizes.cutoff]
 
     def _for_each_target(self, grid: FloatArray) -> FloatArray:

@@ -13,11 +13,12 @@ from rfkernels._base.checks import BoolArray, FloatArray
 
 _ROUNDING = 64 * float(np.finfo(np.float64).eps)
 _OVER_HALF = 1e6
+_GAP, _APART = 4.0, 50.0  # Between two groups' nearest values, and between their medians.
 _ROOM = 100.0  # The factor by which large samples may raise the rounding level: two digits.
 
 
 def outlying(values: FloatArray, ratio: float | None = None) -> BoolArray:
-    """Which values are `ratio` times nine tenths of the other positive ones, or far beyond half."""
+    """Which values are `ratio` times nine tenths of the other positive ones, or far from half."""
     rising = np.sort(values[values > 0])
     if (n := len(rising)) == 0:
         return np.zeros(len(values), dtype=bool)
@@ -25,6 +26,10 @@ def outlying(values: FloatArray, ratio: float | None = None) -> BoolArray:
     ratio = ratio or min(max(n / 20, 1000 / n, 20), 100)
     middle = (n - 1) // 2
     kept, before = int(np.sum(rising / _OVER_HALF <= rising[middle])), n + 1
+    # More than a tenth stand out if a gap sets them apart, as it does a batch in other units.
+    for last in middle + np.flatnonzero(rising[middle + 1 :] / _GAP > rising[middle:-1]):
+        if last < 0.9 * n and rising[(last + n + 1) // 2] / max(ratio, _APART) > rising[last // 2]:
+            kept = min(kept, int(last) + 1)
     while kept < before:  # The largest can hide the next.
         most = rising[max(9 * (kept - 1) // 10, middle)]
         kept, before = int(np.sum(rising[:kept] / ratio <= most)), kept

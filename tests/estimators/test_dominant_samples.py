@@ -120,3 +120,24 @@ def test_selection_prefers_the_kernel_that_fits_the_others():
         best = rk.select_kernel(rk.KernelRidge(), [rk.MLPKernel(), EXP], enlarged(3), Y[TRAIN])
     assert len(caught) == 1
     assert best.score(CLEAN[TEST], Y[TEST]) > 0.95
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("kernel", "factor"), [(RELU, 10), (EXP, 1.6)], ids=str)
+@pytest.mark.parametrize("count", [30, 100])
+def test_a_whole_batch_in_other_units(kernel, factor, count, solver):
+    model = rk.KernelRidge(kernel, solver=solver)
+    fit_warned(model, enlarged(factor, slice(count)), f"with {count - 1} more")
+    assert model.score(CLEAN[TEST], Y[TEST]) > 0.85
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_tiny_weights_act_as_zero_ones(solver):
+    trusted = np.arange(240) < 20
+    y = np.where(trusted, CLEAN[TRAIN, 1:, 0].mean(axis=1), CLEAN[TRAIN, 0, 1])
+    model = rk.KernelRidge(solver=solver)
+    scores = [
+        model.fit(CLEAN[TRAIN], y, np.where(trusted, 1, rest)).score(CLEAN, CLEAN[:, 1:, 0].mean(1))
+        for rest in (0, 1e-5)
+    ]
+    assert scores[1] > scores[0] - 0.1 > 0.5

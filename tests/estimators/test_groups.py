@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import ridge_twin as twin
+import sklearn
+from sklearn.model_selection import GroupKFold, cross_validate
 
 import rfkernels as rk
 from rfkernels._solvers.groups import hold_out
@@ -107,3 +109,65 @@ def test_selection_takes_weights_and_groups():
     )
     expected = twin.loo_error(best.kernel(X), y, best.alpha_, weights, True, groups)
     assert best.loo_error_ == pytest.approx(expected, rel=1e-7)
+
+
+@pytest.mark.parametrize("solver", ["cg", "nystrom", "direct"])
+@pytest.mark.parametrize(
+    "copy",
+    [lambda X: X[:, [0, 3, 1, 2]], lambda X: X.astype(np.float32), lambda X: X.round(6)],
+    ids=["reordered", "float32", "rounded"],
+)
+def test_inexact_copies_are_found_without_the_matrix(copy, solver):
+    X, y = twin.sample(100, noise=0.3)
+    X, y, pairs = np.concatenate([X, copy(X)]), np.tile(y, 2), np.arange(200) % 100
+    found, told = (
+        rk.KernelRidge(KERNEL.finite(30), solver=solver).fit(X, y, groups=groups)
+        for groups in (None, pairs)
+    )
+    assert (found.loo_error_ or found.holdout_error_) > 0.3**2 / 2
+    assert (found.alpha_, found.loo_error_) == (told.alpha_, told.loo_error_)
+
+
+def test_a_kernel_that_sees_order_has_no_reordered_copies():
+    (X, y), kernel = twin.sample(30), rk.MLPKernel().finite(10)
+    X, y = np.concatenate([X, X[:, ::-1]]), np.tile(y, 2)
+    expected = twin.loo_error(kernel(X), y, 0.1, np.ones(60), True)
+    assert rk.KernelRidge(kernel, alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
+@pytest.mark.parametrize("symbols", [2, 5])
+def test_repeats_by_chance_are_a_fair_test(symbols, solver, rng):
+    words = rng.integers(symbols, size=(600, 2))
+    X, y = np.eye(symbols)[words], words.sum(axis=1) % symbols
+    model = rk.KernelRidgeClassifier(solver=solver).fit(X[:400], y[:400])
+    assert model.score(X[400:], y[400:]) == 1
+
+
+def test_a_resample_is_no_chance(rng):
+    (X, y), draws = twin.sample(40, noise=0.2), rng.integers(40, size=100)
+    model = rk.KernelRidge(alpha=0.01).fit(X[draws], y[draws])
+    expected = twin.loo_error(KERNEL(X[draws]), y[draws], 0.01, np.ones(100), True, draws)
+    assert model.loo_error_ == pytest.approx(expected)
+
+
+def test_replicates_can_be_declared_independent(rng):
+    X, means, draws = twin.sample(20)[0], rng.normal(size=20), rng.integers(20, size=200)
+    y = means[draws] + 0.1 * rng.normal(size=200)
+    with pytest.warns(UserWarning, match=r"groups=np.arange\(n\)"):
+        rk.KernelRidge().fit(X[draws], y)
+    assert rk.KernelRidge().fit(X[draws], y, groups=np.arange(200)).score(X, means) > 0.99
+
+
+def test_routed_groups_reach_the_model_on_request():
+    (X, y), groups = twin.sample(60), GROUPINGS["uneven"]
+    model = rk.KernelRidge(alpha=0.1)
+    with sklearn.config_context(enable_metadata_routing=True):
+        for requested in (False, True):
+            options = {"cv": GroupKFold(2), "return_estimator": True, "return_indices": True}
+            result = cross_validate(model, X, y, params={"groups": groups}, **options)
+            rows = result["indices"]["train"][0]
+            problem = KERNEL(X[rows]), y[rows], 0.1, np.ones(len(rows)), True
+            expected = twin.loo_error(*problem, groups[rows] if requested else None)
+            assert result["estimator"][0].loo_error_ == pytest.approx(expected)
+            model.set_fit_request(groups=True)

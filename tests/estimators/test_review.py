@@ -66,6 +66,8 @@ def test_missing_labels_are_refused(missing, container):
     labels[5] = missing
     with pytest.raises(ValueError, match=r"y\[5\].*missing"):
         rk.KernelRidgeClassifier().fit(X, container(labels))
+    with pytest.raises(ValueError, match=r"y\[5\].*missing"):
+        rk.KernelRidgeClassifier().fit(X, ["none", "mild"] * 60).score(X, container(labels))
 
 
 @pytest.mark.parametrize("spelling", ["", "nan", "NA", " n/a", "None", "?"])

@@ -23,8 +23,7 @@ from rfkernels.preprocessing import GramTransformer, NystromFeatures, UnitTokens
 KERNEL = rk.AttentionKernel()
 MLP = rk.MLPKernel()
 
-# Leaving out one copy of a repeated sample is not leaving out the sample, so alpha="auto" may
-# choose differently for weights and for repeats. With a fixed alpha the check passes.
+# The default grid of ridges follows a mean over samples, which differs for weights and repeats.
 REPEATS_DIFFER = {"check_sample_weight_equivalence_on_dense_data"}
 
 
@@ -36,6 +35,7 @@ REPEATS_DIFFER = {"check_sample_weight_equivalence_on_dense_data"}
     [
         (rk.KernelRidge(MLP), REPEATS_DIFFER),
         (rk.KernelRidge(MLP, alpha=1.0), set()),
+        (rk.KernelRidge(MLP, alphas=(1e-3, 1.0, 1e6)), set()),
         (rk.KernelRidge("precomputed"), set()),
         (rk.KernelRidgeClassifier(MLP), REPEATS_DIFFER),
         (rk.KernelRidgeClassifier(MLP, alpha=1.0), set()),

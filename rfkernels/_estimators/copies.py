@@ -1,0 +1,83 @@
+"""Find the training sequences that are copies of each other. Groups are labels, as in solvers."""
+
+import hashlib
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.sequences import Sequences
+from rfkernels._solvers.groups import merge
+from rfkernels._solvers.operator import Entries
+
+_PROBES = 8
+_ROUNDING = 2e-6  # Of a copy that went through float32, or through six decimals.
+_SHARE_OF_USUAL = 0.01
+_FEW_REPEATS = 0.05  # Then it hardly matters where they come from.
+_CHANCE_FACTOR = 1.5
+
+
+def equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
+    firsts: dict[bytes, int] = {}
+    # Adding 0 turns -0.0 into 0.0.
+    keys = (hashlib.sha256((sequences[row] + 0.0).data).digest() for row in rows.tolist())
+    return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
+
+
+def repeat_by_chance(sequences: Sequences, rows: IntArray, equal: IntArray) -> bool:
+    """Whether tokens come from so small a vocabulary that independent draws repeat as these do.
+
+    New sequences will then repeat them too, and a repeat is a fair test of a model.
+    """
+    counts = np.bincount(equal)
+    if len(counts) > (1 - _FEW_REPEATS) * len(rows) or np.ptp(counts) == 0:
+        return False
+    expected, lengths = 0.0, sequences.lengths[rows]
+    for length in np.unique(lengths):
+        among = lengths == length
+        pairs, starts = among.sum() * (among.sum() - 1.0), sequences.offsets[rows[among]]
+        n_different = len(np.unique(equal[among]))
+        for position in range(length):
+            tokens = sequences.tokens[starts + position] + 0.0
+            uses = np.unique(tokens.view(f"V{tokens[0].nbytes}"), return_counts=True)[1]
+            # A token that all but names its sequence repeats because the sequence does.
+            pairs *= np.sum((uses / len(starts)) ** 2) * (2 * len(uses) <= n_different)
+            if pairs < 1:
+                break
+        expected += pairs
+    return bool(1 / _CHANCE_FACTOR < expected / (counts @ (counts - 1)) < _CHANCE_FACTOR)
+
+
+def equal_to_kernel(
+    sequences: Sequences, equal: IntArray, entries: Entries, rows: IntArray
+) -> IntArray:
+    """Group the `rows` that differ by rounding, or by an order of tokens that the kernel ignores.
+
+    Only sequences that seem to hold the same tokens cost kernel entries, and only a few each.
+    """
+    directions = np.random.default_rng(0).normal(size=(sequences.shape[2], 4))
+    sums = np.add.reduceat(np.abs(sequences.tokens @ directions), sequences.offsets[:-1])
+    alike = _neighbours(sums[rows], np.inf)
+    mixed = alike[equal != equal[np.unique(alike, return_index=True)[1]][alike]]
+    labels = np.arange(len(rows))
+    if len(suspects := np.flatnonzero(np.isin(alike, mixed))):
+        probes = rows[:: -(-len(rows) // _PROBES)]
+        among_probes = entries.block(probes, probes)
+        norms = np.sqrt(np.where(among_probes.diagonal() > 0, among_probes.diagonal(), 1.0))
+        views = entries.block(rows[suspects], probes) / norms
+        labels[suspects] = len(rows) + _neighbours(views, _spread(among_probes / norms))
+    return labels
+
+
+def _spread(points: FloatArray) -> float:
+    return float(np.median(np.abs(points - np.median(points, axis=0)).max(axis=1)))
+
+
+def _neighbours(points: FloatArray, usual: float) -> IntArray:
+    """Group the rows that agree to rounding. Two orders, lest a third row come between a pair."""
+    limits = np.minimum(_ROUNDING * np.abs(points).max(axis=1), _SHARE_OF_USUAL * usual)
+    labellings = np.zeros((2, len(points)), dtype=np.int64)
+    for labels, key in zip(labellings, (points[:, 0], points.sum(axis=1)), strict=True):
+        order = np.argsort(key)
+        steps = np.abs(np.diff(points[order], axis=0)).max(axis=1)
+        labels[order[1:]] = np.cumsum(steps > limits[order[1:]])
+    return merge(*labellings)

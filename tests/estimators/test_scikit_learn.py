@@ -28,8 +28,9 @@ REPEATS_DIFFER = {"check_sample_weight_equivalence_on_dense_data"}
 
 
 # The checks' tables have a mean of 100, which does make the Gram matrix nearly constant.
-# One of them subtracts that mean from a Gram matrix.
+# One of them subtracts that mean from a Gram matrix, and one repeats samples with random labels.
 @pytest.mark.filterwarnings("ignore:The Gram matrix is nearly", "ignore:.* is no kernel")
+@pytest.mark.filterwarnings("ignore:Most samples have several copies")
 @pytest.mark.parametrize(
     ("estimator", "exceptions"),
     [

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.groups import merge
 from rfkernels._solvers.operator import Entries
@@ -12,7 +12,6 @@ from rfkernels._solvers.operator import Entries
 _PROBES = 8
 _ROUNDING = 2e-6  # Of a copy that went through float32, or through six decimals.
 _SHARE_OF_USUAL = 0.01
-_FEW_REPEATS = 0.05  # Then it hardly matters where they come from.
 _CHANCE_FACTOR = 1.5
 
 
@@ -23,28 +22,36 @@ def equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
     return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
 
 
-def repeat_by_chance(sequences: Sequences, rows: IntArray, equal: IntArray) -> bool:
-    """Whether tokens come from so small a vocabulary that independent draws repeat as these do.
+def repeat_by_chance(sequences: Sequences, rows: IntArray, equal: IntArray) -> BoolArray:
+    """Which `rows` have so small a vocabulary that independent draws repeat as they do.
 
     New sequences will then repeat them too, and a repeat is a fair test of a model.
     """
-    counts = np.bincount(equal)
-    if len(counts) > (1 - _FEW_REPEATS) * len(rows) or np.ptp(counts) == 0:
-        return False
-    expected, lengths = 0.0, sequences.lengths[rows]
+    lengths, expected = sequences.lengths[rows], 0.0
+    short = np.zeros(len(rows), dtype=bool)  # Of the lengths at which chance plays any part.
     for length in np.unique(lengths):
         among = lengths == length
-        pairs, starts = among.sum() * (among.sum() - 1.0), sequences.offsets[rows[among]]
-        n_different = len(np.unique(equal[among]))
-        for position in range(length):
-            tokens = sequences.tokens[starts + position] + 0.0
-            uses = np.unique(tokens.view(f"V{tokens[0].nbytes}"), return_counts=True)[1]
-            # A token that all but names its sequence repeats because the sequence does.
-            pairs *= np.sum((uses / len(starts)) ** 2) * (2 * len(uses) <= n_different)
-            if pairs < 1:
-                break
-        expected += pairs
-    return bool(1 / _CHANCE_FACTOR < expected / (counts @ (counts - 1)) < _CHANCE_FACTOR)
+        if pairs := _pairs_by_chance(sequences, rows[among], len(np.unique(equal[among]))):
+            short[among], expected = True, expected + pairs
+    counts = np.unique(equal[short], return_counts=True)[1]
+    if not short.any() or counts.min() == counts.max() > 1:  # The same set, several times over.
+        return np.zeros_like(short)
+    found, noise = counts @ (counts - 1) / 2, 3 * expected**0.5
+    likely = expected / _CHANCE_FACTOR - noise < found < expected * _CHANCE_FACTOR + noise
+    return short & bool(likely)
+
+
+def _pairs_by_chance(sequences: Sequences, rows: IntArray, n_different: int) -> float:
+    """The equal pairs to expect among `rows` of one length, or 0 if that is under a half."""
+    pairs, starts = len(rows) * (len(rows) - 1) / 2, sequences.offsets[rows]
+    for position in range(sequences.lengths[rows[0]]):
+        tokens = sequences.tokens[starts + position] + 0.0
+        uses = np.unique(tokens.view(f"V{tokens[0].nbytes}"), return_counts=True)[1]
+        pairs *= float(np.sum((uses / len(rows)) ** 2))
+        # A token that all but names its sequence repeats because the sequence does.
+        if pairs < 0.5 or 2 * len(uses) > n_different:
+            return 0.0
+    return pairs
 
 
 def equal_to_kernel(

@@ -83,7 +83,7 @@ class Fitted:
             require_direct(self.solver, len(reference.sequences))
             matrix = gram_matrix(reference.batch, n_jobs=n_jobs, progress="auto")
             weights, alpha = self.weights[self.solution.support], self.solution.alpha
-            sizes = Sizes.of(matrix.diagonal(), weights)
+            sizes = Sizes.of(matrix.diagonal(), weights, alpha.min())
             inverses = Inverses(matrix, weights, sizes, self.fit_intercept, alpha)
             self._dual = [(inverses.at(ridge), columns) for ridge, columns in by_ridge(alpha)]
         return self._dual
@@ -92,7 +92,8 @@ class Fitted:
         if self._primal is None:
             design, weights = design_of(reference, n_jobs), self.weights[self.solution.support]
             require_direct(self.solver, design.p)
-            heavy = Sizes.of(gram_diagonal(reference.batch, n_jobs), weights).heavy
+            diagonal = gram_diagonal(reference.batch, n_jobs)
+            heavy = Sizes.of(diagonal, weights, self.solution.alpha.min()).heavy
             sums = design.sums(weights, np.empty((len(weights), 0)), heavy)
             self._primal = NormalEquations(sums, self.fit_intercept)
         return self._primal

@@ -24,7 +24,6 @@ from rfkernels._solvers.nystrom import solve_nystrom
 from rfkernels._solvers.operator import Entries, Operator
 from rfkernels._solvers.primal import Design, solve_primal
 from rfkernels._solvers.problem import Problem, Solution
-from rfkernels._solvers.sizes import Sizes
 
 Data = Reference | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
@@ -154,7 +153,6 @@ def _pose(
         task.alpha,
         task.alphas,
         diagonal,
-        Sizes.of(diagonal, weights),
         groups,
         scored,
     )

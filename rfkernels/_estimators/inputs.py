@@ -118,6 +118,8 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
     names = whole_labels(groups, "groups")
     if names.shape not in (weights.shape, (*weights.shape, 1)):
         raise ValueError(f"groups must have shape {weights.shape}, got {names.shape}.")
+    if isinstance(groups, list | tuple):  # NumPy rounds 64-bit hashes of both signs to floats.
+        names = np.array(groups, dtype=object)
     numbers: dict[object, int] = {}
     labels = np.array([numbers.setdefault(name, len(numbers)) for name in names.ravel().tolist()])
     if choosing and np.ptp(labels[weights > 0]) == 0:

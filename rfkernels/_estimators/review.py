@@ -131,17 +131,17 @@ class Review:
         return _FOR_PRECOMPUTED if self.reference is None else self.reference.batch.advice
 
     def _copies(self, rows: IntArray, weighted: BoolArray, entries: Entries) -> list[IntArray]:
-        found = []
+        found, fair = [], np.zeros(np.count_nonzero(weighted), dtype=bool)
         if self.reference is not None:
             sequences = self.reference.sequences
             found.append(equal := equal_sequences(sequences, rows[weighted]))
-            if repeat_by_chance(sequences, rows[weighted], equal):
+            if (fair := repeat_by_chance(sequences, rows[weighted], equal)).all():
                 return []
             if not isinstance(entries, MatrixOperator):  # Then `rows` are all the samples.
                 found.append(equal_to_kernel(sequences, equal, entries, rows[weighted]))
         if isinstance(entries, MatrixOperator):
             found.append(equal_rows(entries.matrix)[weighted])
-        return found
+        return [np.where(fair, -1 - np.arange(len(fair)), labels) for labels in found]
 
     def _dominant(self, diagonal: FloatArray, weights: FloatArray, numbers: IntArray) -> BoolArray:
         large = outlying(diagonal)

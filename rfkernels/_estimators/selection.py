@@ -26,7 +26,8 @@ def select_kernel(
     """Fit `model` with each kernel, and return the fit with the least leave-one-out error.
 
     A kernel costs one Gram matrix and one decomposition, however many ridges are tried. The
-    winner is not fitted again.
+    winner is not fitted again. Samples that dominate a kernel's fit count against it, as if they
+    were predicted by the mean; a warning says so if that decides the choice.
 
     Parameters
     ----------
@@ -70,6 +71,7 @@ def select_kernel(
 
     best: tuple[float, Model, list[str]] | None = None
     failures: list[tuple[Kernel, ValueError]] = []
+    scores: list[tuple[float, Kernel]] = []
     for kernel in candidates:
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
         findings: list[str] = []
@@ -78,10 +80,17 @@ def select_kernel(
         except ValueError as failure:
             failures.append((kernel, failure.with_traceback(None)))  # That would hold its matrix.
             continue
+        scores.append((candidate.loo_error_ or 0.0, kernel))
         if best is None or error < best[0]:
             best = error, candidate, findings
     if best is None:  # Most likely the data are at fault, and every kernel said the same.
         raise failures[0][1]
+    least, rival = min(scores, key=lambda score: score[0])
+    if least < (best[1].loo_error_ or 0.0):
+        best[2].append(
+            f"{rival!r} has the least loo_error_, {least:.3g}, but only without some samples that "
+            "dominate its fit, so it was passed over. Fit it alone to see which they are."
+        )
     # What was found in a loser's fit is no concern of the user's.
     for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
         warn(finding)

@@ -8,7 +8,7 @@ from rfkernels._simd.vectors import VECTOR_BYTES, Vector, filled, fma, lanes, lo
 
 # Up to this inner dimension a vector of columns stays in the first-level cache, with no packing.
 BLAS_DEPTH = 160
-_LONGEST_FLOAT32_SUM = 400
+_LONGEST_FLOAT32_SUM = 200  # Equal products all round one way, and a term has three cosines.
 
 
 @jit

@@ -67,8 +67,22 @@ def hold_out(
     order = order[np.bincount(inverse, scored[rows])[order] > 0]
     room = max(min(len(rows) // 5, _MOST_HELD_OUT), counts[order].min())
     order = order[counts[order] <= 2 * room]
+    order = order[_interleaved((np.bincount(inverse, weights[rows]) / counts)[order])]
     # The group that crosses the line is held too, unless it is the last.
     count = min(int(counts[order].cumsum().searchsorted(room)) + 1, len(counts) - 1)
     held = np.zeros(len(labels), dtype=bool)
     held[rows] = np.isin(inverse, order[:count])
     return held
+
+
+def _interleaved(weights: FloatArray) -> IntArray:
+    """An order whose every beginning has its share of each decade of `weights`.
+
+    Otherwise a hold-out could miss the few samples that carry nearly all the weight.
+    """
+    decades = np.floor(np.log10(weights.max()) - np.log10(weights))
+    places = np.empty(len(weights))
+    for decade in np.unique(decades):
+        count = np.count_nonzero(decades == decade)
+        places[decades == decade] = (np.arange(count) + 0.5) / count
+    return np.argsort(places, kind="stable")

@@ -8,6 +8,7 @@ solving that system orthogonally to √w.
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +39,14 @@ class Problem:
     alpha: FloatArray | None  # (t,), or None to choose among `alphas`
     alphas: FloatArray | None  # None for a grid scaled to the kernel
     diagonal: FloatArray  # (n,), of K
-    sizes: Sizes
     groups: IntArray  # (n,): samples of one label are left out together
     scored: BoolArray  # (n,): the samples whose errors judge a ridge
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        given = self.alphas if self.alpha is None else self.alpha
+        ridge = self._scored_level if given is None else max(given.min(), given.max() / _GRID[-1])
+        return Sizes.of(self.diagonal, self.weights, ridge)
 
     def candidates(self) -> FloatArray:
         """The ridges to try, one row each and largest first."""
@@ -77,9 +83,12 @@ class Problem:
         with np.errstate(over="ignore"):
             return float(np.average(np.mean(residuals[rows] ** 2, axis=1), weights=weights))
 
+    @property
+    def _scored_level(self) -> float:
+        return float(np.mean((self.weights * np.abs(self.diagonal))[self.scored]))
+
     def _grid(self) -> FloatArray:
-        level = np.mean((self.weights * np.abs(self.diagonal))[self.scored])
-        grid = _GRID * max(float(level), self.sizes.level)
+        grid = _GRID * max(self._scored_level, self.sizes.level)
         return grid[grid > 2 * self.sizes.cutoff]
 
     def _for_each_target(self, grid: FloatArray) -> FloatArray:

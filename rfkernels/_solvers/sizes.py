@@ -55,15 +55,16 @@ class Sizes:
     trace: float  # With it applied.
 
     @classmethod
-    def of(cls, diagonal: FloatArray, weights: FloatArray) -> Self:
+    def of(cls, diagonal: FloatArray, weights: FloatArray, ridge: float = 0.0) -> Self:
+        """No sample is scaled below `ridge`, since the others' ridges would then bury it."""
         sizes = weights * np.abs(diagonal)
         ordinary = sizes[(weights > 0) & ~outlying(sizes)]
         level = float(ordinary.mean()) or 1 / len(ordinary)
-        rising = np.sort(sizes)
+        rising, allowed = np.sort(sizes), max(level, ridge)
         with np.errstate(over="ignore"):
-            heavy = sizes > rising[rising.cumsum() / _ROOM <= level * len(ordinary)][-1]
+            heavy = sizes > rising[rising.cumsum() / _ROOM <= allowed * len(ordinary)][-1]
         relief = np.ones(len(sizes))
-        relief[heavy] = np.maximum(level / sizes[heavy], np.finfo(np.float64).tiny)
+        relief[heavy] = np.maximum(allowed / sizes[heavy], np.finfo(np.float64).tiny)
         return cls(level, relief, float(relief @ sizes))
 
     @property

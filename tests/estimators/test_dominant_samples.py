@@ -141,3 +141,27 @@ def test_tiny_weights_act_as_zero_ones(solver):
         for rest in (0, 1e-5)
     ]
     assert scores[1] > scores[0] - 0.1 > 0.5
+
+
+@pytest.mark.parametrize(
+    ("solver", "alpha"),
+    [*((solver, 0.1) for solver in SOLVERS), ("direct", "auto"), ("cg", "auto")],
+)
+@pytest.mark.parametrize(
+    "weights",
+    [np.where(np.arange(240) < 100, 1, 1e-30), 0.8 ** np.arange(240)],
+    ids=["most tiny", "decaying"],
+)
+def test_most_weights_far_below_the_ridge(weights, alpha, solver):
+    model = rk.KernelRidge(alpha=alpha, solver=solver, tol=1e-10)
+    model.fit(CLEAN[TRAIN], Y[TRAIN], weights)
+    expected = dense_predictions(RELU, CLEAN[TRAIN], model.alpha_, weights)
+    np.testing.assert_allclose(model.predict(CLEAN[TEST]), expected, atol=1e-6)
+
+
+def test_selection_says_when_dominant_samples_decide_it():
+    X = enlarged(3, [7, 8, 9])
+    y = (X[:, 1:, 0] ** 2).mean(axis=1) + X[:, 0, 1]
+    with pytest.warns(UserWarning, match=r"AttentionKernel\(\) has the least loo_error_"):
+        best = rk.select_kernel(rk.KernelRidge(), [RELU, rk.MLPKernel()], X, y)
+    assert isinstance(best.kernel_, rk.MLPKernel)

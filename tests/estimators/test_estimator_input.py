@@ -154,6 +154,7 @@ def test_any_layout_and_type_gives_the_result_of_a_clean_copy(X, kind, kernel):
 
 @every_route
 @pytest.mark.parametrize("shape", [(), (1,), (2,)])
+@pytest.mark.filterwarnings("ignore:Sequence 3 dom", "ignore:The Gram matrix is nearly diagonal")
 def test_no_axis_is_lost(rng, params, shape):
     X, y = rng.standard_normal((7, 4, 1)), rng.standard_normal((7, *shape))
     model = rk.KernelRidge(**params).fit(X, y)

@@ -102,6 +102,14 @@ def test_a_hold_out_splits_no_group(grouping):
         assert not set(groups[held]) & set(groups[~held])
 
 
+def test_a_hold_out_has_its_share_of_the_weighty_samples():
+    weights, everyone = np.where(np.arange(240) < 20, 1, 1e-5), np.ones(240, dtype=bool)
+    for seed in range(10):
+        assert (
+            hold_out(np.arange(240), weights, everyone, np.random.RandomState(seed))[:20].sum() == 4
+        )
+
+
 def test_selection_takes_weights_and_groups():
     (X, y), weights, groups = twin.sample(60), twin.uneven_weights(60), GROUPINGS["uneven"]
     best = rk.select_kernel(
@@ -171,3 +179,25 @@ def test_routed_groups_reach_the_model_on_request():
             expected = twin.loo_error(*problem, groups[rows] if requested else None)
             assert result["estimator"][0].loo_error_ == pytest.approx(expected)
             model.set_fit_request(groups=True)
+
+
+def test_chance_repeats_of_short_sequences_do_not_hide_copies_of_long_ones(rng):
+    (X, y), short = twin.sample(40, noise=0.2), np.eye(3)[rng.integers(2, size=(60, 2))]
+    X, y = [*X, *X, *short], np.r_[y, y, rng.normal(size=60)]
+    expected = twin.loo_error(KERNEL(X), y, 0.1, np.ones(140), True, np.r_[:40, :40, 40:100])
+    assert rk.KernelRidge(alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_small_vocabulary_is_reordered_by_chance(seed):
+    rng = np.random.default_rng(seed)
+    X, y = np.eye(2)[rng.integers(2, size=(150, 12))], rng.normal(size=150)
+    expected = twin.loo_error(KERNEL(X), y, 0.1, np.ones(150), True)
+    assert rk.KernelRidge(alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
+
+
+def test_large_group_numbers_keep_every_digit():
+    (X, y), model = twin.sample(60), rk.KernelRidge(alpha=0.1)
+    hashed = [-1] * 4 + [2**63 + i // 4 for i in range(56)]
+    plain = model.fit(X, y, groups=np.arange(60) // 4).loo_error_
+    assert model.fit(X, y, groups=hashed).loo_error_ == plain

@@ -65,6 +65,7 @@ def data(request, rng):
 
 
 @pytest.mark.parametrize("kind", [rk.KernelRidge, rk.KernelRidgeClassifier])
+@pytest.mark.filterwarnings(r"ignore:\w+ \d+ dominates")  # The tokens' norms spread widely.
 def test_grid_search_scores_equal_those_on_precomputed_matrices(data, kind):
     X, listed, y = data
     y = y if kind is rk.KernelRidge else y > 0

@@ -8,7 +8,7 @@ import rfkernels as rk
 from rfkernels._estimators import fitting
 from rfkernels._runtime import memory
 from rfkernels._solvers import problem
-from rfkernels._solvers.sizes import Sizes, rounding_level
+from rfkernels._solvers.sizes import rounding_level
 
 KERNEL = rk.AttentionKernel()
 either_intercept = pytest.mark.parametrize("fit_intercept", [True, False])
@@ -90,6 +90,6 @@ def test_a_sample_that_alone_fixes_a_weight_cannot_be_left_out():
 
 def test_the_default_grid_stays_above_rounding_for_any_number_of_samples():
     n = 10**6
-    ones, sizes = np.ones(n), Sizes.of(np.ones(n), np.ones(n))
-    posed = problem.Problem(np.zeros((n, 1)), ones, True, None, None, ones, sizes, None, None)
+    ones, scored = np.ones(n), np.ones(n, dtype=bool)
+    posed = problem.Problem(np.zeros((n, 1)), ones, True, None, None, ones, None, scored)
     assert 1 < posed.candidates().min() / rounding_level(n) < 10

@@ -27,6 +27,17 @@ def even_kappa(w):
     return (mp.sqrt(w) * mp.asin(mp.sqrt(w)) + mp.sqrt(1 - w)) / (2 * mp.pi)
 
 
+def tangent_excess(e):
+    """Q(e) in 4 (kappa + rho kappa') = 2 (rho + |rho|) + e^(1/2) Q(e), where e = 1 - |rho|."""
+    angle = mp.acos(1 - e)
+    return 2 * (mp.sin(angle) - 2 * angle * mp.cos(angle)) / (mp.pi * mp.sqrt(e))
+
+
+def even_tangent(w):
+    """kappa + rho kappa' - rho / 2, where w = rho^2."""
+    return (2 * mp.sqrt(w) * mp.asin(mp.sqrt(w)) + mp.sqrt(1 - w)) / (2 * mp.pi)
+
+
 def print_numbers(values, indent):
     for start in range(0, len(values), 3):
         print(" " * indent + " ".join(f"{float(value)!r}," for value in values[start : start + 3]))
@@ -66,21 +77,25 @@ def print_ladder(name, function, reaches, variable=lambda reach: reach, **option
     print(")")
 
 
-def print_powers():
-    """Fit even_kappa by powers of w that double, which resolve its singularity at w = 1."""
-    exponents = sorted({*range(9), *(base * 2**k for base in (4, 5, 6) for k in range(24))})
+def print_powers(name, function, doublings, ends=()):
+    """Fit by powers of w that double, which resolve a singularity at w = 1."""
+    exponents = sorted({*range(9), *(base * 2**k for base in (4, 5, 6) for k in range(doublings))})
 
     def sample(count):
-        decay = np.geomspace(1e-13, 60, count)  # -log w
-        targets = np.array([float(even_kappa(mp.exp(-mp.mpf(rate)))) for rate in decay])
+        decay = np.r_[ends, np.geomspace(1e-13, 60, count)]  # -log w
+        targets = np.array([float(function(mp.exp(-mp.mpf(rate)))) for rate in decay])
         return np.exp(-np.outer(decay, exponents)), targets
 
     powers, targets = sample(4000)
     coefficients = scipy.linalg.lstsq(powers, targets, cond=1e-15)[0]
     powers, targets = sample(9001)
     error = np.abs(powers @ coefficients - targets).max()
-    comment = f"even_kappa on [0, 1], to {error:.0e}, for exponents 0 to 8, 10, 12, 16, 20, 24, ..."
-    print_table("EVEN_KAPPA", comment, coefficients)
+    comment = f"on [0, 1], to {error:.0e}, for exponents 0 to 8, 10, 12, 16, 20, 24, ..."
+    print_table(name, f"{function.__name__} {comment}", coefficients)
+
+
+def four_even_tangent(w):
+    return 4 * even_tangent(w)
 
 
 def four_even_kappa(w):
@@ -106,4 +121,9 @@ if __name__ == "__main__":
     )
     reaches = {6: 0.26, 8: 0.44, 10: 0.58, 12: 0.69, 14: 0.77}
     print_ladder("CENTRAL_KAPPA", four_even_kappa, reaches, variable=lambda rho: rho**2)
-    print_powers()
+    print_powers("EVEN_KAPPA", even_kappa, doublings=24)
+    reaches = {6: 0.12, 8: 0.35, 10: 0.6, 12: 0.83, 14: 1.0}
+    print_ladder("OUTER_TANGENT", tangent_excess, reaches, weight=mp.sqrt)
+    reaches = {6: 0.25, 8: 0.43, 10: 0.57, 12: 0.67, 14: 0.75}
+    print_ladder("CENTRAL_TANGENT", four_even_tangent, reaches, variable=lambda rho: rho**2)
+    print_powers("EVEN_TANGENT", even_tangent, doublings=44, ends=[0.0])

@@ -13,6 +13,8 @@ from ._estimators.selection import select_kernel as select_kernel
 from ._kernels.activations.biased import BiasedAttentionKernel as BiasedAttentionKernel
 from ._kernels.activations.exp import ExpAttentionKernel as ExpAttentionKernel
 from ._kernels.activations.relu import AttentionKernel as AttentionKernel
+from ._kernels.activations.smooth import SmoothAttentionKernel as SmoothAttentionKernel
+from ._kernels.activations.softmax import SoftmaxAttentionKernel as SoftmaxAttentionKernel
 from ._kernels.mlp import MLPKernel as MLPKernel
 from ._kernels.sampling.convergence import convergence as convergence
 from ._theory.complexities import complexity as complexity
@@ -20,6 +22,7 @@ from ._theory.complexities import complexity_by_degree as complexity_by_degree
 from ._theory.empirical import effective_dimension as effective_dimension
 from ._theory.empirical import empirical_spectrum as empirical_spectrum
 from ._theory.empirical import rkhs_norm_lower_bound as rkhs_norm_lower_bound
+from ._theory.flow import gradient_flow as gradient_flow
 from ._theory.learning_curves import predict_test_error as predict_test_error
 from ._theory.learning_curves import samples_needed as samples_needed
 from ._theory.norms import rkhs_norm as rkhs_norm

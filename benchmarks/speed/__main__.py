@@ -7,10 +7,17 @@ from pathlib import Path
 from . import footprint
 from .cases import Bench
 
-RACES = ("relu", "biased", "exp", "mlp", "features")
-TIMED = (*RACES, "approximation", "rates", "shapes", "predict", "self_attention")
+RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
+TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
 PARTS = (*TIMED, "start_up", "growth")
-KERNELS = ("AttentionKernel", "BiasedAttentionKernel", "ExpAttentionKernel", "MLPKernel")
+KERNELS = (
+    "AttentionKernel",
+    "BiasedAttentionKernel",
+    "ExpAttentionKernel",
+    "SmoothAttentionKernel",
+    "SoftmaxAttentionKernel",
+    "MLPKernel",
+)
 SHAPES = [(1000, 16, 16), (10_000, 16, 16), (1000, 160, 16), (1000, 16, 160), (2, 20_000, 4)]
 
 
@@ -46,9 +53,9 @@ def main():
 
     libraries = {"NumPy", "SciPy"}
     if not arguments.tiny:
-        if not all(importlib.util.find_spec(module) for module in ("jax", "pykeops")):
-            parser.error('the peers need JAX and KeOps: pip install ".[bench,plot]"')
-        libraries |= {"JAX", "KeOps"}
+        if not all(importlib.util.find_spec(module) for module in ("jax", "pykeops", "torch")):
+            parser.error('the peers need JAX, KeOps and PyTorch: pip install ".[bench,plot]"')
+        libraries |= {"JAX", "KeOps", "PyTorch"}
     bench = Bench(tiny=arguments.tiny, libraries=libraries)
 
     print("| Case | Measured | Ratio | Target |\n| --- | --- | --- | --- |")

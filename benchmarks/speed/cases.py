@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 import rfkernels as rk
-from rfkernels._kernels.sampling.seeds import standard_normals  # The peer must use the same heads.
+from rfkernels._kernels.sampling.seeds import standard_normals  # The peer must use the same units.
 
 from . import peers
 from .timing import contest, fastest
 
 RELU, BIASED, EXP = rk.AttentionKernel(), rk.BiasedAttentionKernel(4), rk.ExpAttentionKernel()
+GELU = rk.SmoothAttentionKernel()
 
 
 class Row(NamedTuple):
@@ -95,6 +96,52 @@ class Bench:
         names = ("NumPy", "JAX", "KeOps")
         yield from self.attention_race("Exp", EXP, peers.exp_term, self.two(512), names, 2)
 
+    def tangent(self):
+        for name, centre in (("uniform", 0), ("clustered", 2)):
+            data, term = self.two(512, centre=centre), peers.relu_tangent_term
+            yield from self.attention_race(
+                f"ReLU NTK, {name}", RELU.ntk(), term, data, ("NumPy", "JAX"), 8
+            )
+
+    def smooth(self):
+        uneven = [X * self.rng.uniform(0.5, 1, (*X.shape[:2], 1)) for X in self.two(512)]
+        for name, data, must in (("uniform", self.two(512), 6), ("norms 0.5 to 1", uneven, None)):
+            yield from self.attention_race(
+                f"GELU, {name}", GELU, peers.gelu_term, data, ["JAX"], must
+            )
+
+    def softmax(self):
+        X, kernel = self.tokens(4096), rk.SoftmaxAttentionKernel(width=1000)
+        blocks = {
+            "NumPy": [peers.numpy_softmax],
+            "JAX": [peers.jax_softmax],
+            "PyTorch": [partial(peers.torch_softmax, fused=fused) for fused in (False, True)],
+        }
+        features = partial(peers.softmax_features, X=X, heads=kernel.weights(16))
+        rivals = {
+            name: [partial(features, block, rows=n) for block in blocks[name] for n in (2, 8, 32)]
+            for name in blocks
+            if name in self.libraries
+        }
+        ours, count = partial(kernel.features, X), len(X) * 1000
+        yield self.race("Softmax features", ours, rivals, 1.2, count=count, unit="head")
+
+    def tangent_costs(self):
+        uniform, clustered = self.two(512), self.two(512, centre=2)
+        for name, kernel, data in (
+            ("ReLU, uniform", RELU, uniform),
+            ("ReLU, clustered", RELU, clustered),
+            ('ReLU, `query="all"`', rk.AttentionKernel(query="all"), uniform),
+            ("biased, uniform", BIASED, uniform),
+            ("biased, clustered", BIASED, clustered),
+            ("exp", EXP, uniform),
+            ("GELU", GELU, uniform),
+            ("MLP", rk.MLPKernel(), self.two(4096)),
+        ):
+            times = self.time(ntk=partial(kernel.ntk(), *data), own=partial(kernel, *data))
+            measured = f"{times['ntk'] * 1e3:.0f} ms against {times['own'] * 1e3:.0f} ms"
+            yield Row(f"Cost: NTK of {name}", measured, times["ntk"] / times["own"], 1.6, True)
+
     def mlp(self):
         X, Y = self.two(4096)
         rivals = {"NumPy": [partial(peers.numpy_mlp, X, Y, rows=n) for n in (128, 256, 512)]}
@@ -103,7 +150,7 @@ class Bench:
 
     def features(self):
         X, finite = self.tokens(4096), RELU.finite(1000)
-        heads = standard_normals(0, range(1000), 17 * 17).reshape(-1, 17, 17) * peers.SQRT_VARIANCE
+        heads = finite.weights(16)
         rivals = {"NumPy": [partial(peers.numpy_features, X, heads, rows=n) for n in (2, 8, 32)]}
         ours, count = partial(finite.features, X), len(X) * 1000
         yield self.race("Finite attention features", ours, rivals, 1.5, count=count, unit="head")

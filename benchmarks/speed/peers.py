@@ -1,4 +1,4 @@
-"""The same formulas in NumPy, SciPy, JAX and KeOps, for the default settings and query="first".
+"""The same formulas in other libraries, for the default settings and query="first".
 
 Each peer gets the advantages that carry over: tokens are normalised once, dot products go to a
 matrix product, blocks fit in cache, and all cores work. Functions take (n, 1 + N, d) arrays.
@@ -10,13 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, owens_t
+from numpy.polynomial import hermite_e
+from scipy.special import factorial, ndtr, owens_t
 from threadpoolctl import ThreadpoolController
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 BLAS = ThreadpoolController()
 SQRT_VARIANCE = 0.5
 HERMITE_TERMS = 64
+GELU_TERMS = 35  # The fewest whose tail is below 1e-12 on unit tokens.
 
 
 class Side(NamedTuple):
@@ -39,6 +41,8 @@ def prepare(X, term, bias):
     weights = np.exp(sigmas * a + sigmas**2 / 2) if term is exp_term else sigmas
     if term is hermite_term:
         table = hermite_coefficients(a)
+    elif term is gelu_term:
+        weights, table = 1.0, gelu_coefficients(a * sigmas, sigmas)
     else:
         table = [a, ndtr(a), density(a)] if term is owen_term else [sigmas]
     keys = np.ascontiguousarray(units[:, 1:])
@@ -57,6 +61,21 @@ def hermite_coefficients(a):
     return table
 
 
+def gelu_coefficients(means, sigmas):
+    """By Gauss-Hermite quadrature, once for each different law of a score."""
+    laws, places = np.unique(means.ravel() + 1j * sigmas.ravel(), return_inverse=True)
+    z, weights = hermite_e.hermegauss(100)
+    scores = laws.real + laws.imag * z[:, None]
+    roots = np.sqrt(2 * np.pi * factorial(np.arange(GELU_TERMS)))
+    basis = hermite_e.hermevander(z, GELU_TERMS - 1) * weights[:, None] / roots
+    return (basis.T @ (scores * ndtr(scores)))[:, places].reshape(-1, *means.shape)
+
+
+def relu_tangent_term(xp, rho, row, column):
+    rho = xp.clip(rho, -1, 1)
+    return (2 * rho * xp.arccos(-rho) + xp.sqrt(1 - rho * rho)) * (1 / (2 * np.pi))
+
+
 def relu_term(xp, rho, row=None, column=None):
     rho = xp.clip(rho, -1, 1)
     return (rho * xp.arccos(-rho) + xp.sqrt(1 - rho * rho)) * (1 / (2 * np.pi))
@@ -68,9 +87,13 @@ def exp_term(xp, rho, row, column):
 
 def hermite_term(xp, rho, row, column):
     value = 0.0
-    for degree in reversed(range(HERMITE_TERMS)):
+    for degree in reversed(range(len(row))):
         value = value * rho + row[degree] * column[degree]
     return value
+
+
+def gelu_term(xp, rho, row, column):
+    return hermite_term(xp, rho, row, column)
 
 
 def owen_term(xp, rho, row, column):
@@ -190,6 +213,60 @@ def numpy_features(X, heads, *, rows):
 
     on_all_cores(fill, range(0, len(X), rows))
     return out.reshape(len(X), -1)
+
+
+def softmax_features(block, X, heads, *, rows):
+    """`block(queries, keys, stacked)` gives the features of `rows` sequences, in one library."""
+    tokens, (width, depth, _) = with_offset(X), heads.shape
+    stacked, out = heads.swapaxes(0, 1).reshape(depth, -1), np.empty((len(X), width, depth))
+
+    def fill(start):
+        part = slice(start, start + rows)
+        block(tokens[part, 0], tokens[part, 1:], stacked, out[part])
+
+    on_all_cores(fill, range(0, len(X), rows))
+    return out.reshape(len(X), -1)
+
+
+def numpy_softmax(queries, keys, stacked, out):
+    # With the heads last, the reductions over keys run along whole rows.
+    scores = keys @ (queries @ stacked).reshape(out.shape).swapaxes(1, 2)
+    scores -= scores.max(axis=1, keepdims=True)
+    np.exp(scores, out=scores)
+    scores *= out.shape[1] ** -0.5 / scores.sum(axis=1, keepdims=True)
+    np.matmul(scores.swapaxes(1, 2), keys, out=out)
+
+
+@functools.cache
+def compiled_softmax():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+
+    @jax.jit
+    def compute(queries, keys, stacked):
+        probes = (queries @ stacked).reshape(len(keys), -1, keys.shape[2])
+        weights = jax.nn.softmax(keys @ probes.swapaxes(1, 2), axis=1)
+        return weights.swapaxes(1, 2) @ (keys * probes.shape[1] ** -0.5)
+
+    return compute
+
+
+def jax_softmax(queries, keys, stacked, out):
+    out[:] = compiled_softmax()(queries, keys, stacked)
+
+
+def torch_softmax(queries, keys, stacked, out, *, fused):
+    import torch
+
+    torch.set_num_threads(1)  # Python threads use every core.
+    queries, keys, stacked, out = map(torch.from_numpy, (queries, keys, stacked, out))
+    probes, values = (queries @ stacked).reshape(out.shape), keys * out.shape[1] ** -0.5
+    if fused:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        out[:] = attend(probes[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
+    else:
+        torch.bmm(torch.softmax(keys @ probes.mT, dim=1).mT, values, out=out)
 
 
 def numpy_mlp_features(X, units, *, rows):

@@ -6,7 +6,7 @@ import argparse
 import inspect
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rfkernels._io.files import output_path
 from rfkernels._kernels import catalogue
@@ -26,7 +26,8 @@ examples:
   rfkernels gram train.npy -o gram.npy
   rfkernels gram test.npz train.npz -o test-by-train.npy --kernel biased --bias 4
   rfkernels gram train.npz -o gram.npy --query mean --offset 0 --dtype float32
-  rfkernels gram train.npy -o gram.npy --width 1000 --seed 3"""
+  rfkernels gram train.npy -o gram.npy --width 1000 --seed 3
+  rfkernels gram train.npy -o gram.npy --kernel smooth --activation silu --ntk"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,18 +37,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the file to write")
 
     option = parser.add_argument_group("kernel").add_argument
-    option("--kernel", choices=catalogue.EXACT, default="attention", help="default: %(default)s")
+    option("--kernel", choices=catalogue.NAMED, default="attention", help="default: %(default)s")
     option(
         "--bias",
         metavar="NUMBER|FILE",
-        help="a number, or a .npy file with a matrix (default: 1 for biased, 0 for exp)",
+        help="a number, or a .npy file with a matrix (default: 1 for biased, else 0)",
     )
     option("--weight-variance", type=float, metavar="V", help="default: 0.25")
     option("--offset", type=float, metavar="C", help="appended to every token (default: 1)")
-    option("--query", choices=("first", "mean", "all"), help="default: first")
+    option("--query", choices=("first", "last", "mean", "all"), help="default: first")
+    option(
+        "--activation",
+        metavar="NAME",
+        help="for smooth: gelu (default), erf, sigmoid, silu, tanh or identity",
+    )
+    option("--tol", type=float, help="for smooth: the error of its series (default: 1e-12)")
+    option("--ntk", action="store_true", help="the neural tangent kernel of the same layer")
 
     option = parser.add_argument_group("finite width").add_argument
-    option("--width", type=int, metavar="M", help="use M sampled heads, not the exact kernel")
+    option("--width", type=int, metavar="M", help="sample M heads (default: exact; softmax 4096)")
     option("--seed", type=int, help="which heads to sample (default: 0)")
     option("--head-dim", type=int, metavar="R", help="separate query and key matrices of rank R")
 
@@ -90,15 +98,19 @@ def _build_kernel(arguments: argparse.Namespace) -> Kernel:
             options["bias"] = _read_bias(options["bias"])
         return function(**options)
 
-    parameters = _given(arguments, "bias", "weight_variance", "offset", "query")
-    kernel = call(catalogue.resolve(catalogue.EXACT[arguments.kernel]), parameters)
-    if not (sampling := _given(arguments, "width", "seed", "head_dim")):
-        return kernel
-    if arguments.width is None:
+    kind = catalogue.resolve(catalogue.NAMED[arguments.kernel])
+    parameters = _given(
+        arguments, "bias", "weight_variance", "offset", "query", "activation", "tol"
+    )
+    sampling = _given(arguments, "width", "seed", "head_dim")
+    if "width" in inspect.signature(kind).parameters:  # It is sampled in any case.
+        parameters, sampling = parameters | sampling, {}
+    kernel: Any = call(kind, parameters)
+    if sampling and arguments.width is None:
         raise ValueError(f"{_flag(next(iter(sampling)))} needs --width")
-    if not hasattr(kernel, "finite"):
-        raise ValueError(f"--width does not apply to --kernel {arguments.kernel}")
-    return call(kernel.finite, sampling)
+    if sampling:
+        kernel = call(kernel.finite, sampling)
+    return cast("Kernel", kernel.ntk() if arguments.ntk else kernel)
 
 
 def _read_bias(text: str) -> object:

@@ -186,9 +186,9 @@ def _plain(labels: NDArray[Any], name: str) -> NDArray[Any]:
 
 
 def _check_limits(kernel: object) -> None:
-    for name, limit in _FINITE_LIMITS.items():
-        value = getattr(kernel, name, None)
-        if value is not None and check_integer(value, name, minimum=1) > limit:
+    for key, value in kernel.get_params().items() if isinstance(kernel, Kernel) else ():
+        limit = _FINITE_LIMITS.get(name := key.rpartition("__")[2])
+        if limit and value is not None and check_integer(value, name, minimum=1) > limit:
             raise ValueError(f"a model file allows a {name} of at most {limit:,}, not {value:,}")
 
 

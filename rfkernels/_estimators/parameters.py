@@ -17,6 +17,11 @@ def encode(value: object, name: str, arrays: Arrays) -> object:
         return float(value) if isinstance(value, np.floating) else value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if callable(value) and not isinstance(value, Kernel):
+        raise ValueError(
+            f"A model file holds no code, so a kernel whose {name.rpartition('.')[2]} is a "
+            "function of your own cannot be saved. Name a built-in one, or use pickle."
+        )
     if not isinstance(value, Kernel):
         arrays[name] = real_array(value, name)
         return {"array": name}

@@ -2,6 +2,8 @@
 
 import hashlib
 import numbers
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -19,6 +21,8 @@ def fingerprint_of(*values: object) -> bytes:
         elif hasattr(value, "get_params"):
             parameters = sorted(value.get_params(deep=False).items())
             content = fingerprint_of(type(value).__name__, *chain.from_iterable(parameters))
+        elif callable(value):
+            content = b"".join(_trace(value))
         elif value is None or isinstance(value, str):
             content = repr(value).encode()
         elif isinstance(value, numbers.Real):  # 4 is 4.0, but a large seed keeps every digit
@@ -29,6 +33,14 @@ def fingerprint_of(*values: object) -> bytes:
             content = f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.data).digest()
         digest.update(hashlib.sha256(content).digest())
     return digest.digest()
+
+
+def _trace(function: Callable[..., object]) -> Iterator[bytes]:
+    """A function is known by its values, since its name and its code say too little."""
+    for reach in np.geomspace(1e-3, 1e4, 8):
+        # It need only work on the scores that it meets.
+        with suppress(Exception), np.errstate(all="ignore"):
+            yield numeric_array(function(np.linspace(-reach, reach, 1000)), "A value").tobytes()
 
 
 def still_agrees(stored: RealArray, fresh: RealArray) -> bool:

@@ -12,17 +12,23 @@ if TYPE_CHECKING:
     from rfkernels._kernels.base import Kernel
 
 # By their name on the command line. A model file holds the name of the class, which is thus final.
-EXACT = {
+NAMED = {
     "attention": "activations.relu:AttentionKernel",
     "biased": "activations.biased:BiasedAttentionKernel",
     "exp": "activations.exp:ExpAttentionKernel",
+    "smooth": "activations.smooth:SmoothAttentionKernel",
+    "softmax": "activations.softmax:SoftmaxAttentionKernel",
     "mlp": "mlp:MLPKernel",
 }
-_DERIVED = ["sampling.finite:FiniteKernel"]
+_DERIVED = [
+    "sampling.finite:FiniteKernel",
+    "tangent:TangentKernel",
+    "activations.softmax:SampledTangent",
+]
 
 
 def class_named(name: str) -> type[Kernel] | None:
-    homes = (home for home in (*EXACT.values(), *_DERIVED) if home.partition(":")[2] == name)
+    homes = (home for home in (*NAMED.values(), *_DERIVED) if home.partition(":")[2] == name)
     return next(map(resolve, homes), None)
 
 

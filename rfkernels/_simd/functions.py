@@ -15,7 +15,12 @@ from rfkernels._simd.vectors import (
     maximum,
     opaque,
     sqrt,
+    where,
 )
+
+# A slope's correlation has a square-root singularity at +-1, which would turn a rounding error of
+# 1e-16 into 1e-8. So a correlation this near counts as +-1.
+PARALLEL_GAP = 1e-13
 
 
 @inlined
@@ -41,6 +46,15 @@ def four_kappa(rho: Vector, coefficients: RealArray) -> Vector:
     gap = absolute(1.0 - size)
     excess = polynomial(gap, coefficients)
     return fma(gap * sqrt(gap), excess, rho + size)
+
+
+@inlined
+def four_tangent(rho: Vector, coefficients: RealArray) -> Vector:
+    """As `four_kappa`, for kappa(rho) + rho kappa'(rho). In float64 only."""
+    size = absolute(rho)
+    gap = 1.0 - size
+    gap = where(gap > PARALLEL_GAP, gap, 0.0)
+    return fma(sqrt(gap), polynomial(gap, coefficients), (rho + size) * 2.0)
 
 
 @inlined

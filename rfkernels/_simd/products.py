@@ -4,11 +4,22 @@ import numpy as np
 
 from rfkernels._base.checks import FloatType, RealArray
 from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.vectors import VECTOR_BYTES, Vector, filled, fma, lanes, load, store
+from rfkernels._simd.vectors import (
+    HAS_WIDE_REGISTERS,
+    VECTOR_BYTES,
+    Vector,
+    filled,
+    fma,
+    lanes,
+    load,
+    store,
+)
 
 # Up to this inner dimension a vector of columns stays in the first-level cache, with no packing.
 BLAS_DEPTH = 160
-_LONGEST_FLOAT32_SUM = 200  # Equal products all round one way, and a term has three cosines.
+# Equal products all round one way. In float32 that would cost the promised accuracy, and in float64
+# it would hide from a tangent kernel that two tokens are parallel.
+_LONGEST_SUM = {4: 200, 8: 1100}  # By the size of a number.
 
 
 @jit
@@ -43,7 +54,18 @@ def multiply(left: RealArray, right: RealArray, out: RealArray) -> None:
 def _multiply_in_registers(left: RealArray, right: RealArray, out: RealArray) -> None:
     depth, width = right.shape
     for column in range(0, width, lanes(right)):  # Outermost, to fetch each vector only once.
-        for top in range(0, len(left), 2):
+        by_fours = len(left) - len(left) % 4 if HAS_WIDE_REGISTERS else 0
+        for top in range(0, by_fours, 4):
+            a = b = c = d = filled(right, 0.0)
+            for k in range(depth):
+                factor = load(right, 0, column + k * width)
+                a, b = fma(left[top, k], factor, a), fma(left[top + 1, k], factor, b)
+                c, d = fma(left[top + 2, k], factor, c), fma(left[top + 3, k], factor, d)
+            store(out, top, column, a)
+            store(out, top + 1, column, b)
+            store(out, top + 2, column, c)
+            store(out, top + 3, column, d)
+        for top in range(by_fours, len(left), 2):
             bottom = min(top + 1, len(left) - 1)
             upper, lower = two_rows(left, top, bottom, depth, right, column, width)
             store(out, top, column, upper)
@@ -67,7 +89,7 @@ def two_rows(
 
 
 def dot_products(x: RealArray, y: RealArray, out: RealArray | None = None) -> RealArray:
-    """``x @ y.T``, outside the loops. Long sums in float32 go by halves, to keep their accuracy."""
+    """``x @ y.T``, outside the loops. Long sums go by halves, to keep their accuracy."""
     if not is_too_long(x.shape[1], x.dtype):
         return np.matmul(x, y.T, out=out)
     half = x.shape[1] // 2
@@ -78,4 +100,4 @@ def dot_products(x: RealArray, y: RealArray, out: RealArray | None = None) -> Re
 
 def is_too_long(depth: int, dtype: FloatType) -> bool:
     """Whether a plain sum of `depth` products could lose more than the promised accuracy."""
-    return dtype == np.float32 and depth > _LONGEST_FLOAT32_SUM
+    return depth > _LONGEST_SUM[dtype.itemsize]

@@ -8,9 +8,10 @@ precision. The functions here exist only in compiled code.
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
@@ -19,6 +20,12 @@ from numba.extending import lower_builtin, models, register_model
 Vector: TypeAlias = Any
 
 VECTOR_BYTES = 128
+
+# With AVX-512 a vector is only two registers, so a loop needs twice the sums in flight to hide
+# their latency, and has room for them.
+HAS_WIDE_REGISTERS = False
+with suppress(RuntimeError):  # LLVM cannot read every processor's features.
+    HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))
 
 
 class _VectorType(types.Type):  # type: ignore[misc]

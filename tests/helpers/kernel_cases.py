@@ -1,5 +1,6 @@
 """The kernels that the shared tests run over. A new kernel is one more line here."""
 
+import naive
 import numpy as np
 import pytest
 
@@ -13,16 +14,34 @@ ATTENTION_KERNELS = [
         lambda query: rk.BiasedAttentionKernel(-1.5, offset=0.5, query=query),
         lambda query: rk.ExpAttentionKernel(0.3, weight_variance=0.05, query=query),
     )
+] + [
+    rk.AttentionKernel(query="last"),
+    rk.SmoothAttentionKernel("gelu", 0.5),
+    rk.SmoothAttentionKernel("erf", -0.5, weight_variance=0.05, query="all"),
+    rk.AttentionKernel().ntk(),
+    rk.AttentionKernel(query="all").ntk(),
+    rk.BiasedAttentionKernel(-1.5, offset=0.5, query="mean").ntk(),
+    rk.ExpAttentionKernel(0.3, weight_variance=0.05, query="last").ntk(),
+    rk.SmoothAttentionKernel("gelu", 0.5, weight_variance=0.1).ntk(),
 ]
-KERNELS = [*ATTENTION_KERNELS, rk.MLPKernel()]
+EXACT_KERNELS = [*ATTENTION_KERNELS, rk.MLPKernel(), rk.MLPKernel().ntk()]
+SAMPLED_KERNELS = [
+    rk.SoftmaxAttentionKernel(1.0, width=19, query="all"),
+    rk.SoftmaxAttentionKernel(2.0, width=3, weight_variance=0, query="last"),
+    rk.SoftmaxAttentionKernel(width=3).ntk(),
+]
+KERNELS = EXACT_KERNELS + SAMPLED_KERNELS
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=repr)
-every_attention_kernel = pytest.mark.parametrize("kernel", ATTENTION_KERNELS, ids=repr)
+every_exact_kernel = pytest.mark.parametrize("kernel", EXACT_KERNELS, ids=repr)
+every_attention_kernel = pytest.mark.parametrize(
+    "kernel", ATTENTION_KERNELS + SAMPLED_KERNELS, ids=repr
+)
 both_precisions = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
 
 def random_sequences(rng, kernel, lengths, d=3):
     """Tokens of mixed norms. The MLP gets one length, as it must."""
-    if isinstance(kernel, rk.MLPKernel):
+    if isinstance(naive.plain(kernel), rk.MLPKernel):
         lengths = [4] * len(lengths)
     return [rng.normal(size=(n, d)) * rng.uniform(0.2, 1.5, (n, 1)) / d**0.5 for n in lengths]

@@ -58,6 +58,22 @@ def cases(draw, make, query):
     return make(**options), *draw(hard_sequences(d, st.one_of(st.just(1.0), norms), lengths))
 
 
+def is_nearly_parallel(kernel, x, y):
+    """Whether some two pairs have a correlation within 1e-6 of +-1, yet are not parallel."""
+
+    def directions(sequence):
+        if isinstance(kernel, rk.MLPKernel):
+            vectors = np.append(sequence, 1.0)[None]
+        else:
+            vectors = np.einsum("pi,pj->pij", *naive.pairs(kernel, sequence))
+        vectors = vectors.reshape(len(vectors), -1)
+        return vectors / naive.norms(vectors)[:, None]
+
+    u, v = directions(x)[:, None], directions(y)
+    gaps = np.minimum(naive.norms(u - v), naive.norms(u + v)) ** 2 / 2
+    return bool(((gaps > 1e-26) & (gaps < 1e-6)).any())
+
+
 @pytest.mark.parametrize(
     ("make", "query"),
     [
@@ -69,19 +85,40 @@ def cases(draw, make, query):
         (rk.MLPKernel, None),
     ],
 )
+@pytest.mark.parametrize("tangent", [False, True], ids=["plain", "ntk"])
 @pytest.mark.filterwarnings("ignore:The heads are all but silent")
 @given(data=st.data())
-def test_promised_accuracy(make, query, data):
+def test_promised_accuracy(make, query, tangent, data):
     kernel, x, y = data.draw(cases(make, query))
+    near = tangent and make is not rk.ExpAttentionKernel and is_nearly_parallel(kernel, x, y)
+    kernel = kernel.ntk() if tangent else kernel
     with np.errstate(over="ignore"):
         size = max(naive.size_and_conditioning(kernel, sequence)[0] for sequence in (x, y))
     assume(size < 1e150)
     expected = float(naive.precise_entry(kernel, x, y))
     for dtype in [np.float64, np.float32] if size < 1e18 else [np.float64]:
         error = abs(kernel([x], [y], dtype=dtype).item() - expected)
-        share = error / naive.allowed_error(kernel, [x], [y], dtype).item()
-        target(share, label=dtype.__name__)
+        share, label = error / naive.allowed_error(kernel, [x], [y], dtype).item(), dtype.__name__
+        if near and dtype is np.float64:  # The promise is 1e-7 there, not 1e-11.
+            share, label = share / 1e4, "float64, nearly parallel"
+        target(share, label=label)
         assert share <= 1
+
+
+@pytest.mark.parametrize("value", [0.1, 0.3, 0.7, 1.1])
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [
+        (rk.MLPKernel(), (2, 2048, 768)),
+        (rk.AttentionKernel(), (2, 3, 100_000)),
+        (rk.AttentionKernel(query="all"), (2, 3, 100_000)),
+        (rk.AttentionKernel(query="all"), (2, 3, 1099)),
+    ],
+    ids=["mlp", "attention", "self-attention", "in one sum"],
+)
+def test_long_equal_tokens_are_parallel_to_a_tangent_kernel(kernel, shape, value):
+    X = np.full(shape, value)
+    np.testing.assert_allclose(kernel.ntk()(X), 2 * kernel(X), rtol=1e-11)
 
 
 @pytest.mark.parametrize("query", ["first", "all"])

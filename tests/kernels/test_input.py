@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse
-from kernel_cases import KERNELS, every_attention_kernel, every_kernel
+from kernel_cases import KERNELS, every_attention_kernel, every_exact_kernel
 
 import rfkernels as rk
 
@@ -141,7 +141,7 @@ def test_a_first_query_needs_a_key(X):
     [
         *(("weight_variance", value) for value in (0, -1, np.nan, "1", None)),
         *(("offset", value) for value in (np.inf, 1j, [1])),
-        *(("query", value) for value in ("last", 0)),
+        *(("query", value) for value in ("middle", 0)),
         *(("bias", value) for value in (np.nan, "x", np.ones(3), np.eye(2), np.zeros((3, 4)))),
     ],
 )
@@ -176,11 +176,11 @@ def test_exp_overflow(query, dtype, fits, overflows):
         kernel([unit, overflows * unit], dtype=dtype)
 
 
-@every_kernel
+@every_exact_kernel
 @pytest.mark.parametrize(("dtype", "norm"), [("f8", 1e160), ("f8", 1.7e308), ("f4", 1e20)])
 def test_huge_tokens_are_refused_by_every_kernel(kernel, dtype, norm, X):
     X[2] = norm
-    with pytest.raises(ValueError, match=r"overflows float.. on sequence 2 of X"):
+    with pytest.raises(ValueError, match=r"(overflows float..|meet tol=1e-12) on sequence 2 of X"):
         kernel(X, dtype=dtype)
 
 

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import both_precisions, every_attention_kernel, every_kernel, random_sequences
+from kernel_cases import (
+    both_precisions,
+    every_attention_kernel,
+    every_exact_kernel,
+    every_kernel,
+    random_sequences,
+)
 from scipy.linalg import qr
 from sklearn.base import clone
 
@@ -46,13 +52,14 @@ def test_diagonal_and_rectangular_calls_agree_with_the_square_one(kernel, rng, l
 @given(**batches)
 def test_keys_may_be_shuffled_or_all_repeated(kernel, rng, lengths, d):
     X = random_sequences(rng, kernel, lengths, d)
-    start = int(kernel.query == "first")
-    shuffled = [np.vstack([x[:start], rng.permutation(x[start:])]) for x in X]
-    repeated = [np.vstack([x, x[start:]]) for x in X]
+    query = naive.plain(kernel).query
+    parts = [np.split(x, [int(query == "first"), len(x) - (query == "last")]) for x in X]
+    shuffled = [np.vstack([before, rng.permutation(keys), after]) for before, keys, after in parts]
+    repeated = [np.vstack([before, keys, keys, after]) for before, keys, after in parts]
     naive.assert_accurate(kernel(shuffled, repeated), kernel(X), kernel, X)
 
 
-@every_kernel
+@every_exact_kernel
 @given(**batches)
 def test_joint_rotation_changes_nothing(kernel, rng, lengths, d):
     X = random_sequences(rng, kernel, lengths, d)
@@ -97,7 +104,8 @@ def test_zero_tokens_give_the_limit(kernel, dtype, rng):
 
 
 def without_offset(kernel):
-    return clone(kernel).set_params(offset=0) if "offset" in kernel.get_params() else kernel
+    names = [name for name in kernel.get_params() if name.endswith("offset")]
+    return clone(kernel).set_params(**dict.fromkeys(names, 0))
 
 
 @every_kernel

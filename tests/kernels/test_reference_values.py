@@ -16,6 +16,7 @@ from rfkernels._kernels.attention.pair_loop import Factors
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 GRAMS = json.loads((REFERENCE / "grams.json").read_text())
+TANGENTS = json.loads((REFERENCE / "tangents.json").read_text())
 SHIFTED_RELU = np.loadtxt(REFERENCE / "shifted_relu.csv", delimiter=",", skiprows=1)
 
 
@@ -25,6 +26,14 @@ def test_stored_gram_matrices(case, dtype):
     kernel = getattr(rk, case["kernel"])(**case["params"])
     naive.assert_accurate(kernel(GRAMS["X"], dtype=dtype), case["gram"], kernel, GRAMS["X"])
     naive.assert_accurate(naive.gram(kernel, GRAMS["X"]), case["gram"], kernel, GRAMS["X"])
+
+
+@both_precisions
+@pytest.mark.parametrize("case", TANGENTS["one_layer"], ids=lambda case: case["kernel"])
+def test_stored_tangent_kernels(case, dtype):
+    kernel, X = getattr(rk, case["kernel"])(**case["params"]).ntk(), TANGENTS["X"]
+    naive.assert_accurate(kernel(X, dtype=dtype), case["ntk"], kernel, X)
+    naive.assert_accurate(naive.gram(kernel, X), case["ntk"], kernel, X)
 
 
 def test_stored_mlp_matrix():
@@ -80,6 +89,8 @@ def test_shifted_relu_with_the_fewest_terms_at_every_correlation(dtype):
 @every_kernel
 @pytest.mark.parametrize("d", [1, 3, 170])
 def test_naive_twin(kernel, d, dtype, rng):
+    if naive.is_tangent(kernel) and hasattr(kernel, "features"):
+        d = min(d, 8)  # Its twin takes a derivative for each weight.
     X = random_sequences(rng, kernel, [2, 7, 3, 5], d)
     Y = random_sequences(rng, kernel, [6, 2, 4], d)
     naive.assert_accurate(kernel(X, Y, dtype=dtype), naive.gram(kernel, X, Y), kernel, X, Y)
@@ -131,19 +142,33 @@ def test_long_self_attention(rng):
     naive.assert_accurate(factorised(Y, X), expected.T, direct, Y, X)
 
 
+@pytest.mark.parametrize("bias", [-2.5, -0.4, 0.2, 1, 2.5])
+def test_the_biased_tangent_kernel_at_every_correlation(bias):
+    kernel, x = rk.BiasedAttentionKernel(bias, offset=0).ntk(), [[[1.0, 0.0], [0.8, 0.6]]]
+    for angle in np.linspace(0, np.pi, 101):
+        Y = [[[np.cos(angle), np.sin(angle)], *[[0.8, 0.6]] * 16]]  # A whole vector of one cosine.
+        naive.assert_accurate(kernel(x, Y), naive.gram(kernel, x, np.array(Y)[:, :2]), kernel, x, Y)
+
+
+relu_kernels = pytest.mark.parametrize(
+    "kernel", [rk.AttentionKernel(offset=0), rk.AttentionKernel(offset=0).ntk()], ids=repr
+)
+
+
 @both_precisions
-def test_relu_with_the_shortest_polynomial_at_every_correlation(dtype):
-    kernel = rk.AttentionKernel(offset=0)
+@relu_kernels
+def test_relu_with_the_shortest_polynomial_at_every_correlation(kernel, dtype):
     x = [[[1.0, 0.0], [1.0, 0.0]]]
-    for s in np.linspace(-1, 1, 201) * (1 - 1e-9):
+    for s in np.linspace(-1, 1, 201) * (1 - (1e-5 if naive.is_tangent(kernel) else 1e-9)):
         Y = [[[s, np.sqrt(1 - s * s)], [t, np.sqrt(1 - t * t)]] for t in (-1, 0.5, 0.9, 1)]
         naive.assert_accurate(kernel(x, Y, dtype=dtype), naive.gram(kernel, x, Y), kernel, x, Y)
 
 
-def test_relu_with_the_shortest_polynomial_about_one_in_float64():
-    kernel = rk.AttentionKernel(offset=0)
+@relu_kernels
+def test_relu_with_the_shortest_polynomial_about_one_in_float64(kernel):
+    margin = 1e-5 if naive.is_tangent(kernel) else 1e-9  # Nearer to 1, its promise is weaker.
     x = [[[1.0, 0.0], [1.0, 0.0]]]
-    for t in np.linspace(0, 1, 101) + 1e-9 * np.linspace(1, -1, 101):
+    for t in np.linspace(0, 1, 101) + margin * np.linspace(1, -1, 101):
         for sign in (1, -1):
             Y = [[[sign, 0.0], *[[t, np.sqrt(1 - t * t)]] * 16]]  # A whole vector of one cosine.
             naive.assert_accurate(kernel(x, Y), naive.gram(kernel, x, Y), kernel, x, Y)

@@ -10,31 +10,46 @@ from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.activations import hermite
-from rfkernels._kernels.activations.biased_loop import TABLE_TERMS, add_biased_terms
-from rfkernels._kernels.activations.relu import relu
-from rfkernels._kernels.attention.activation import Activation
+from rfkernels._kernels.activations.biased_loop import (
+    TABLE_TERMS,
+    TANGENT_TERMS,
+    add_biased_tangents,
+    add_biased_terms,
+)
+from rfkernels._kernels.activations.relu import Rectifier
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_batches import bind_pairs
-from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.attention.terms import Output, Summand
 from rfkernels._kernels.base import read_both
 
 _MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
 
 
-class ShiftedReLU(Activation):
-    function, loop = staticmethod(relu), staticmethod(add_biased_terms)
-    weigh = staticmethod(hermite.weigh_shifts)
-    expanded_width = max(TABLE_TERMS.values())
-    advice = Activation.advice._replace(
+def _loudness(table: RealArray) -> FloatArray:
+    # Below zero, J(a, a, 1) falls as the normal density does.
+    return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
+
+
+class ShiftedTangent(Summand):
+    loop, weigh = staticmethod(add_biased_tangents), staticmethod(hermite.weigh_shifts)
+    loudness, expanded_width, needs_float64 = staticmethod(_loudness), TANGENT_TERMS, True
+
+    def expand(self, table: RealArray) -> RealArray:
+        whole = hermite.tabulate(table.ravel(), TANGENT_TERMS)
+        whole[:, hermite.COEFFICIENTS :] *= np.sqrt(1 + np.arange(TANGENT_TERMS))
+        return whole
+
+
+class ShiftedReLU(Rectifier):
+    loop, weigh = staticmethod(add_biased_terms), staticmethod(hermite.weigh_shifts)
+    loudness, expanded_width = staticmethod(_loudness), max(TABLE_TERMS.values())
+    tangent = ShiftedTangent()
+    advice = Rectifier.advice._replace(
         overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"
     )
 
     def expand(self, table: RealArray) -> RealArray:
         return hermite.tabulate(table.ravel(), TABLE_TERMS[table.dtype])
-
-    def loudness(self, table: RealArray) -> FloatArray:
-        # Below zero, J(a, a, 1) falls as the normal density does.
-        return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
 
 
 class BoundedGram(NamedTuple):
@@ -63,7 +78,7 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
         The variance v of each weight.
     offset : float
         The constant appended to every token.
-    query : {"first", "mean", "all"}
+    query : {"first", "last", "mean", "all"}
         As for `AttentionKernel`. "all" costs the fourth power of the length.
 
     Examples

@@ -2,7 +2,7 @@
 
 J has two expansions, and each converges fast where the other does not: the Hermite series about
 rho = 0, and one about rho = +-1. Every vector of key pairs takes whichever its lanes need, and
-only as many terms.
+only as many terms. The tangent kernel's J + rho dJ/drho goes the same way.
 """
 
 import math
@@ -15,7 +15,7 @@ from rfkernels._base.checks import IntArray, RealArray
 from rfkernels._kernels.activations.hermite import DENSITY, DISTRIBUTION, SHIFT, hermite_series
 from rfkernels._kernels.attention.pair_loop import SPARE_VECTORS, Strip, pair_loop
 from rfkernels._simd.coefficients import MOMENT_32, MOMENT_64
-from rfkernels._simd.functions import exp2, polynomial
+from rfkernels._simd.functions import PARALLEL_GAP, exp2, polynomial
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import (
     Vector,
@@ -38,30 +38,35 @@ from rfkernels._simd.vectors import (
 _BINS = 128
 _SERIES_REACH = 90 / _BINS
 _ENDPOINT_REACH = 58 / _BINS
-_TRUNCATION = (5e-14, 5e-7)  # In float64 and in float32.
+_FLOAT64, _FLOAT32, _TANGENT = range(3)  # The variants of the loop.
+_TRUNCATION = (5e-14, 5e-7, 1e-12)
 
 
-def _series_error(size: float, terms: int) -> float:
+def _series_error(size: float, terms: int, tangent: bool) -> float:
     """Bound the Hermite tail: by Cramer's inequality, A_l(a)^2 <= 1 / (2 pi l (l - 1))."""
-    return size**terms / (2 * math.pi * terms * (terms - 1) * (1 - size))
-
-
-def _endpoint_error(size: float, terms: int) -> float:
-    """Bound the first term left out of `_endpoint_remainder`; the terms alternate."""
-    u = (1 - size) / (1 + size)
-    return float(u ** (terms + 1.5) * (terms + 1) / (math.pi * (terms + 0.5) * (terms + 1.5)))
-
-
-def _terms_needed(error: Callable[[float, int], float], sizes: list[float]) -> IntArray:
-    return np.array(
-        [
-            [next(terms for terms in count(2) if error(size, terms) < limit) for size in sizes]
-            for limit in _TRUNCATION
-        ]
+    return (
+        (terms + 1 if tangent else 1)
+        * size**terms
+        / (2 * math.pi * terms * (terms - 1) * (1 - size))
     )
 
 
-# By precision and by bin of |rho|, each bin judged at its worse end.
+def _endpoint_error(size: float, terms: int, tangent: bool) -> float:
+    """Bound the first term left out of `_endpoint_remainder`; the terms alternate."""
+    u = (1 - size) / (1 + size)
+    share = 1 if tangent else u / (terms + 1.5)  # What the factor t - 2r, or t - r, leaves.
+    return float(share * u ** (terms + 0.5) * (terms + 1) / (math.pi * (terms + 0.5)))
+
+
+def _terms_needed(error: Callable[[float, int, bool], float], sizes: list[float]) -> IntArray:
+    def fewest(size: float, variant: int) -> int:
+        limit, tangent = _TRUNCATION[variant], variant == _TANGENT
+        return next(terms for terms in count(2) if error(size, terms, tangent) < limit)
+
+    return np.array([[fewest(size, variant) for size in sizes] for variant in range(3)])
+
+
+# By variant and by bin of |rho|, each bin judged at its worse end.
 _SERIES_TERMS = _terms_needed(
     _series_error, [min((index + 1) / _BINS, _SERIES_REACH) for index in range(_BINS + 1)]
 )
@@ -71,21 +76,32 @@ _ENDPOINT_TERMS = _terms_needed(
 assert _ENDPOINT_TERMS.max() <= SPARE_VECTORS
 _RECIPROCALS = np.array([[1 / (k + 1), 1 / (k + 1.5)] for k in range(_ENDPOINT_TERMS.max())])
 TABLE_TERMS = {
-    np.dtype(np.float64): _SERIES_TERMS[0, -1],
-    np.dtype(np.float32): _SERIES_TERMS[1, -1],
+    np.dtype(np.float64): _SERIES_TERMS[_FLOAT64, -1],
+    np.dtype(np.float32): _SERIES_TERMS[_FLOAT32, -1],
 }
+TANGENT_TERMS = int(_SERIES_TERMS[_TANGENT, -1])
 
 
 @pair_loop
 def add_biased_terms(strip: Strip, query_cosines: Vector) -> Vector:
     """The term is t J(a, b, s t), for query cosine s and key cosine t."""
-    precision = by_precision(query_cosines, 0, 1)
+    return _strip_sum(strip, query_cosines, by_precision(query_cosines, _FLOAT64, _FLOAT32))
+
+
+@pair_loop
+def add_biased_tangents(strip: Strip, query_cosines: Vector) -> Vector:
+    """The term is t (J + rho dJ/drho). The table's A_l have a factor sqrt(1 + l)."""
+    return _strip_sum(strip, query_cosines, _TANGENT)
+
+
+@inlined
+def _strip_sum(strip: Strip, query_cosines: Vector, variant: int) -> Vector:
     # One length for the whole strip lets the processor run ahead into the next row.
     top = sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
         size = absolute(load(strip.key_cosines, row, strip.column) * query_cosines)
         top = maximum(top, where(size > _SERIES_REACH, 0.0, size))
-    series_terms = _SERIES_TERMS[precision, _bin(largest(top))]
+    series_terms = _SERIES_TERMS[variant, _bin(largest(top))]
 
     for row in range(len(strip.weights)):
         cosines = load(strip.key_cosines, row, strip.column)
@@ -97,8 +113,8 @@ def add_biased_terms(strip: Strip, query_cosines: Vector) -> Vector:
         else:
             mixed = anywhere(size < _ENDPOINT_REACH)
             size = minimum(where(hard, size, 1.0) if mixed else size, 1.0)
-            terms = _ENDPOINT_TERMS[precision, _bin(smallest(size))]
-            value = _from_endpoint(strip, row, rho, size, terms)
+            terms = _ENDPOINT_TERMS[variant, _bin(smallest(size))]
+            value = _from_endpoint(strip, row, rho, size, terms, variant == _TANGENT)
             if mixed:
                 value = where(hard, value, hermite_series(strip, row, rho, series_terms))
         sums = fma(cosines * strip.weights[row], value, sums)
@@ -111,25 +127,27 @@ def _bin(size: float) -> np.uint32:
 
 
 @inlined
-def _from_endpoint(strip: Strip, row: int, rho: Vector, size: Vector, terms: int) -> Vector:
-    """J as its tangent at the nearer of rho = +-1, plus the remainder."""
+def _from_endpoint(
+    strip: Strip, row: int, rho: Vector, size: Vector, terms: int, tangent: bool
+) -> Vector:
+    """J as the line that touches it at the nearer of rho = +-1, plus the remainder."""
     a, b = strip.row_table[row, SHIFT], load(strip.column_table, SHIFT, strip.column)
     pdf_a, pdf_b = strip.row_table[row, DENSITY], load(strip.column_table, DENSITY, strip.column)
     cdf_a = strip.row_table[row, DISTRIBUTION]
     cdf_b = load(strip.column_table, DISTRIBUTION, strip.column)
 
-    product = fma(b, a, rho)
+    product = fma(b, a, rho + rho if tangent else rho)
     at_one = fma(product, minimum(cdf_b, cdf_a), where(b > a, b * pdf_a, pdf_b * a))
     at_minus_one = fma(product, cdf_b + cdf_a - 1.0, fma(b, pdf_a, pdf_b * a))
     positive = rho > 0.0
-    tangent = where(positive, at_one, where(b > -a, at_minus_one, 0.0))
+    line = where(positive, at_one, where(b > -a, at_minus_one, 0.0))
     near, far = where(positive, b - a, b + a), where(positive, b + a, b - a)
-    return tangent + _endpoint_remainder(near, far, size, terms, strip.spare)
+    return line + _endpoint_remainder(near, far, size, terms, tangent, strip.spare)
 
 
 @inlined
 def _endpoint_remainder(
-    near: Vector, far: Vector, size: Vector, terms: int, moments: RealArray
+    near: Vector, far: Vector, size: Vector, terms: int, tangent: bool, moments: RealArray
 ) -> Vector:
     """The integral from r = `size` to 1 of (t - r) J''(t), where J'' is the bivariate density.
 
@@ -140,9 +158,11 @@ def _endpoint_remainder(
     where s = v^(-1/2) e^(-x/v) is singular, and g = e^(-q u v) / (1 + u v)^2 is smooth. So expand
     g in powers of v, and take the moments of s from their recurrence. That amplifies rounding by
     no more than the e^(-x - q) in front damps it.
+
+    The tangent kernel has t - 2r for t - r, and so (3u - 1 - v u (3 - u)) / 2u for 1 - v.
     """
     # The floor moves the result by its power 3/2, and keeps the powers of u clear of denormals.
-    gap = maximum(1.0 - size, by_precision(size, 1e-11, 1e-5))
+    gap = maximum(1.0 - size, PARALLEL_GAP if tangent else by_precision(size, 1e-11, 1e-5))
     total = 2.0 - gap
     inverse = 1.0 / sqrt(gap * total)
     root_u = gap * inverse
@@ -157,7 +177,10 @@ def _endpoint_remainder(
     moment = polynomial((3.0 - z) / (3.0 + z), by_precision(size, MOMENT_64, MOMENT_32))
     for k in range(terms):
         following = fma(minus_x * _RECIPROCALS[k, 1], moment, _RECIPROCALS[k, 1])
-        store(moments, k, 0, moment - following)  # That of (1 - v) v^k s(v).
+        if tangent:
+            store(moments, k, 0, fma(u, 3.0, -1.0) * moment - u * (3.0 - u) * following)
+        else:
+            store(moments, k, 0, moment - following)  # That of (1 - v) v^k s(v).
         moment = following
 
     # Going down, each division by (1 + u v) is one running sum, and e^(-q u v) is Horner's rule.
@@ -169,4 +192,5 @@ def _endpoint_remainder(
         twice = fma(minus_u, twice, once)
         integral = fma(rate * _RECIPROCALS[np.uint64(k), 0], integral, twice)
     damping = exp2((fma(u, x, x) + q) * -math.log2(math.e))
-    return integral * damping * (gap * root_u * (1 / (2 * math.pi)))
+    front = where(gap > PARALLEL_GAP, total * 0.5, 0.0) if tangent else gap
+    return integral * damping * (front * root_u * (1 / (2 * math.pi)))

@@ -9,49 +9,80 @@ from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Weighing
+from rfkernels._kernels.attention.terms import Summand, Weighing
 from rfkernels._kernels.attention.weights import Scores
 from rfkernels._simd.functions import exp2
+from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum, where
 
 _LOG2_E = math.log2(math.e)
 
 
-@head_loop
-def exponential(scores: Vector) -> Vector:
+@inlined
+def vector_exp(scores: Vector) -> Vector:
     powers = scores * _LOG2_E
     return where(filled(powers, 1023.0) > powers, exp2(powers), math.inf)  # NaN fails the test.
 
 
+@head_loop
+def exponential(scores: Vector) -> Vector:
+    return vector_exp(scores)
+
+
 @pair_loop
 def add_exp_terms(strip: Strip, query_cosines: Vector) -> Vector:
-    """The term is t 2^(u u' s t - u^2/2 - u'^2/2), never above 1. The table holds u and -u^2/2."""
+    return _strip_sum(strip, query_cosines, False)
+
+
+@pair_loop
+def add_exp_tangents(strip: Strip, query_cosines: Vector) -> Vector:
+    return _strip_sum(strip, query_cosines, True)
+
+
+@inlined
+def _strip_sum(strip: Strip, query_cosines: Vector, tangent: bool) -> Vector:
+    """The term is t 2^(u u' s t - u^2/2 - u'^2/2), never above 1. The table holds u and -u^2/2.
+
+    The tangent kernel's is that times 1 + u u' s t log(2).
+    """
     slopes = query_cosines * load(strip.column_table, 0, strip.column)
     heights = load(strip.column_table, 1, strip.column)
     sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
         cosines = load(strip.key_cosines, row, strip.column)
-        exponents = fma(
-            cosines * slopes, strip.row_table[row, 0], heights + strip.row_table[row, 1]
-        )
+        rates, u = cosines * slopes, strip.row_table[row, 0]
+        exponents = fma(rates, u, heights + strip.row_table[row, 1])
         # Rounding could lift the exponent of a huge u past overflow.
-        sums = fma(cosines * strip.weights[row], exp2(minimum(exponents, 1.0)), sums)
+        terms = exp2(minimum(exponents, 1.0))
+        if tangent:
+            terms = terms * fma(rates, u * math.log(2), 1.0)
+        sums = fma(cosines * strip.weights[row], terms, sums)
     return sums
+
+
+def _weigh(scores: Scores) -> Weighing:
+    sigmas = np.exp(scores.log_sigmas)
+    in_base_two = sigmas * math.sqrt(_LOG2_E)
+    table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
+    return Weighing(sigmas * (scores.shifts + sigmas), table)
+
+
+class ExpTangent(Summand):
+    loop = staticmethod(add_exp_tangents)
+
+    def weigh(self, scores: Scores) -> Weighing:
+        return _weigh(scores)._replace(reaches=np.hypot(1.0, np.exp(scores.log_sigmas)))
 
 
 class Exp(Activation):
     function, loop = staticmethod(exponential), staticmethod(add_exp_terms)
+    value = slope = np.exp
+    weigh, tangent = staticmethod(_weigh), ExpTangent()
     advice = Activation.advice._replace(
         overflow="it grows as exp(2 * weight_variance * norm^4) in the token norm. Scale the "
         "tokens down, as preprocessing.UnitTokens does, or lower weight_variance or bias",
         nearly_diagonal=f"Lower weight_variance, or {RESCALE}.",
     )
-
-    def weigh(self, scores: Scores) -> Weighing:
-        sigmas = np.exp(scores.log_sigmas)
-        in_base_two = sigmas * math.sqrt(_LOG2_E)
-        table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
-        return Weighing(sigmas * (scores.shifts + sigmas), table)
 
     def heavy_tail(self, sigma: float, width: int, head_dim: int | None) -> str | None:
         remedy = "Scale the tokens down, or lower weight_variance or offset."
@@ -86,7 +117,7 @@ class ExpAttentionKernel(AttentionBase, sampled=True):
         The variance v of each weight.
     offset : float
         The constant appended to every token.
-    query : {"first", "mean", "all"}
+    query : {"first", "last", "mean", "all"}
         As for `AttentionKernel`. "all" costs the fourth power of the length.
 
     Examples

@@ -11,9 +11,8 @@ from rfkernels._kernels.attention.weights import Scores
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.vectors import Vector, absolute, by_precision, filled, fma, load
 
-# The columns of a table: a, the normal density at a, and the coefficients A_0, A_1, ...
-SHIFT, DENSITY, COEFFICIENTS = 0, 1, 2
-DISTRIBUTION = COEFFICIENTS + 1  # A_1 is the normal distribution function.
+# The columns of a table: a, the normal density and distribution function at a, and A_0, A_1, ...
+SHIFT, DENSITY, DISTRIBUTION, COEFFICIENTS = range(4)
 
 
 def weigh_shifts(scores: Scores) -> Weighing:
@@ -36,7 +35,7 @@ def tabulate(shifts: RealArray, terms: int) -> RealArray:
             density, distribution = 0.0, 1.0 if a > 0 else 0.0
         table[pair, SHIFT], table[pair, DENSITY] = a, density
         table[pair, COEFFICIENTS] = a * distribution + density
-        table[pair, DISTRIBUTION] = distribution
+        table[pair, DISTRIBUTION] = table[pair, COEFFICIENTS + 1] = distribution
         current[pair] = density
     for n in range(terms - 2):
         # `current` is density * He_n(-a) / sqrt(n!), which Cramer's inequality keeps below 1.

@@ -4,16 +4,23 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._gram.batch import Batch
+from rfkernels._kernels.activations.relu_powers import KAPPA_POWERS, TANGENT_POWERS
 from rfkernels._kernels.activations.relu_self_attention import SelfAttention
 from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Weighing
+from rfkernels._kernels.attention.terms import Summand, Weighing
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.attention.weights import Scores, WeightLaw
-from rfkernels._simd.coefficients import CENTRAL_KAPPA, KAPPA_32, OUTER_KAPPA
-from rfkernels._simd.functions import four_kappa, polynomial
+from rfkernels._simd.coefficients import (
+    CENTRAL_KAPPA,
+    CENTRAL_TANGENT,
+    KAPPA_32,
+    OUTER_KAPPA,
+    OUTER_TANGENT,
+)
+from rfkernels._simd.functions import four_kappa, four_tangent, polynomial
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import (
     Vector,
@@ -39,6 +46,8 @@ def _by_hundredths(ladder: tuple[tuple[float, FloatArray], ...]) -> tuple[FloatA
 
 _CENTRAL, _CENTRAL_SPANS = _by_hundredths(CENTRAL_KAPPA)
 _OUTER, _OUTER_SPANS = _by_hundredths(OUTER_KAPPA)
+_CENTRAL_TANGENT, _CENTRAL_TANGENT_SPANS = _by_hundredths(CENTRAL_TANGENT)
+_OUTER_TANGENT, _OUTER_TANGENT_SPANS = _by_hundredths(OUTER_TANGENT)
 
 
 @pair_loop
@@ -66,6 +75,29 @@ def add_relu_terms(strip: Strip, query_cosines: Vector) -> Vector:
     return sums * 0.25
 
 
+@pair_loop
+def add_relu_tangents(strip: Strip, query_cosines: Vector) -> Vector:
+    """The term is t (kappa + rho kappa') at rho = s t, with polynomials chosen as above."""
+    hundredths = int(100 * largest(absolute(query_cosines)))
+    sums = filled(query_cosines, 0.0)
+    if hundredths < len(_CENTRAL_TANGENT_SPANS):
+        span = _CENTRAL_TANGENT_SPANS[hundredths]
+        central = _CENTRAL_TANGENT[span[0] : span[1]]
+        for row in range(len(strip.weights)):
+            cosines = load(strip.key_cosines, row, strip.column)
+            rho = cosines * query_cosines
+            tangents = fma(rho, 2.0, polynomial(rho * rho, central))
+            sums = fma(cosines * strip.weights[row], tangents, sums)
+    else:
+        span = _OUTER_TANGENT_SPANS[_widest_gap(strip, query_cosines)]
+        outer = _OUTER_TANGENT[span[0] : span[1]]
+        for row in range(len(strip.weights)):
+            cosines = load(strip.key_cosines, row, strip.column)
+            tangents = four_tangent(cosines * query_cosines, outer)
+            sums = fma(cosines * strip.weights[row], tangents, sums)
+    return sums * 0.25
+
+
 @inlined
 def _widest_gap(strip: Strip, query_cosines: Vector) -> int:
     """Bound 1 - |rho| in hundredths. A negative key cosine simply asks for the whole range."""
@@ -80,19 +112,47 @@ def relu(scores: Vector) -> Vector:
     return maximum(0.0, scores)  # In this order, NaN stays NaN.
 
 
-class ReLU(Activation):
+class Rectifier(Activation):
+    """The sampled heads of ReLU, which are the same with a bias and without."""
+
+    function = staticmethod(relu)
+
+    @staticmethod
+    def value(scores: FloatArray) -> FloatArray:
+        return np.maximum(scores, 0.0)
+
+    @staticmethod
+    def slope(scores: FloatArray) -> FloatArray:
+        return (scores > 0).astype(np.float64)
+
+
+def _weigh_sigmas(scores: Scores) -> Weighing:
+    return Weighing(scores.log_sigmas)
+
+
+class ReLUTangent(Summand):
+    loop, weigh = staticmethod(add_relu_tangents), staticmethod(_weigh_sigmas)
+    needs_float64 = True
+
+
+class ReLU(Rectifier):
     """For weights without a bias."""
 
-    function, loop = staticmethod(relu), staticmethod(add_relu_terms)
-
-    def weigh(self, scores: Scores) -> Weighing:
-        return Weighing(scores.log_sigmas)
+    loop, weigh = staticmethod(add_relu_terms), staticmethod(_weigh_sigmas)
+    tangent = ReLUTangent()
 
     def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
         assert not law.bias.any(), "A bias needs ShiftedReLU."
         if tokens.queries is tokens.keys:
-            return SelfAttention.of(tokens, law.variance, self.advice, name, dtype)
+            return SelfAttention.of(tokens, law.variance, KAPPA_POWERS, self.advice, name, dtype)
         return super().bind(tokens, law, name, dtype)
+
+    def bind_tangent(
+        self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType
+    ) -> Batch:
+        if tokens.queries is tokens.keys:
+            return SelfAttention.of(tokens, law.variance, TANGENT_POWERS, self.advice, name, dtype)
+        return super().bind_tangent(tokens, law, name, dtype)
 
 
 class AttentionKernel(AttentionBase, sampled=True):
@@ -111,9 +171,9 @@ class AttentionKernel(AttentionBase, sampled=True):
         The variance v of each weight. Here it only scales the kernel.
     offset : float
         The constant appended to every token.
-    query : {"first", "mean", "all"}
-        "first": token 0 is the query, and the others are keys. "mean": the mean token is the
-        query, and all tokens are keys. "all": self-attention, averaged over the queries.
+    query : {"first", "last", "mean", "all"}
+        "first", "last": that token is the query, and the others are keys. "mean": the mean token
+        is the query, and all tokens are keys. "all": self-attention, averaged over the queries.
 
     Examples
     --------

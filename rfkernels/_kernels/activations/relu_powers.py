@@ -2,7 +2,8 @@
 
 An entry is the sum over query pairs (cosine s, weight u) and key pairs (cosine t, weight u^2) of
 t kappa(s t). Writing kappa(rho) = rho/4 + sum of c_p rho^(2p) turns that into products of single
-sums of powers: sum of u s^(2p), times sum of u^2 t^(2p + 1).
+sums of powers: sum of u s^(2p), times sum of u^2 t^(2p + 1). The tangent kernel has other
+coefficients, and more of them.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._simd.coefficients import EVEN_KAPPA
+from rfkernels._simd.coefficients import EVEN_KAPPA, EVEN_TANGENT
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import padded_zeros
 from rfkernels._simd.vectors import filled, fma, lanes, largest, load, maximum, store, total, where
@@ -26,12 +27,13 @@ _STEPS = np.array(
     [(2, _LOW, _W, _W), (3, _LOW, _LOW, _W)]
     + [(4 + i, row, row - 1, _W) for i, row in enumerate(_CHAINS)]
     + [(7, _LOW, _CHAINS[-1], _W)]
-    + [((4 + i) * 2**k, row, row, row) for k in range(1, 24) for i, row in enumerate(_CHAINS)]
+    + [((4 + i) * 2**k, row, row, row) for k in range(1, 44) for i, row in enumerate(_CHAINS)]
 )
 
-# The slots of an array of sums: p = 0, p = 1, the steps, the term rho/4, and the parallel pairs.
-_LINEAR, _PARALLEL = len(EVEN_KAPPA), len(EVEN_KAPPA) + 1
-N_SUMS = _PARALLEL + 1
+# The slots of an array of sums: the parallel pairs, the term in rho, p = 0, p = 1, and the steps.
+_PARALLEL, _LINEAR, _ZEROTH, _FIRST, _STEPPED = range(5)
+# The coefficient of each slot.
+KAPPA_POWERS, TANGENT_POWERS = np.r_[0, 1 / 4, EVEN_KAPPA], np.r_[0, 1 / 2, EVEN_TANGENT]
 
 _NEGLIGIBLE = 1e-13
 _CHUNK = 384  # Token pairs at a time, so that the workspace stays in the first-level cache.
@@ -47,7 +49,7 @@ class Piece(NamedTuple):
 
 @jit
 def add_power_sums(cosines: FloatArray, x: Piece, y: Piece, sums: FloatArray) -> None:
-    """Add these tokens' share to `sums`, of shape (x sequences, y sequences, N_SUMS, 2)."""
+    """Add these tokens' share to `sums`, of shape (x sequences, y sequences, slots, 2)."""
     (_, x_weights, x_bounds), (_, y_weights, y_bounds) = x, y
     work = padded_zeros(cosines, _ROWS, max(_CHUNK, len(y_weights)) + lanes(cosines))
     for i in range(len(x_bounds) - 1):
@@ -73,7 +75,7 @@ def _add_chunk(work: FloatArray, count: int, sums: FloatArray) -> None:
     top = _add_lowest_sums(work, count, sums)
     # Once the largest w has died out, so have all the later sums.
     last_exponent = math.log(_NEGLIGIBLE) / math.log(max(top, _NEGLIGIBLE))
-    for step in range(len(_STEPS)):
+    for step in range(len(sums) - _STEPPED):
         if _STEPS[step, 0] > last_exponent:
             break
         row, left, right = _STEPS[step, 1], _STEPS[step, 2], _STEPS[step, 3]
@@ -83,8 +85,8 @@ def _add_chunk(work: FloatArray, count: int, sums: FloatArray) -> None:
             store(work, row, k, power)
             queries = fma(load(work, _QUERY, k), power, queries)
             keys = fma(load(work, _KEY, k), power, keys)
-        sums[2 + step, 0] += total(queries)
-        sums[2 + step, 1] += total(keys)
+        sums[_STEPPED + step, 0] += total(queries)
+        sums[_STEPPED + step, 1] += total(keys)
 
 
 @inlined
@@ -112,8 +114,8 @@ def _add_lowest_sums(work: FloatArray, count: int, sums: FloatArray) -> float:
         store(work, _W, k, w)
         store(work, _KEY, k, keys)
     for slot, queries, keys in (
-        (0, queries_0, keys_0),
-        (1, queries_1, keys_1),
+        (_ZEROTH, queries_0, keys_0),
+        (_FIRST, queries_1, keys_1),
         (_LINEAR, queries_linear, keys_linear),
         (_PARALLEL, queries_parallel, keys_parallel),
     ):
@@ -123,15 +125,17 @@ def _add_lowest_sums(work: FloatArray, count: int, sums: FloatArray) -> float:
 
 
 @jit
-def combine_sums(sums: FloatArray) -> FloatArray:
+def combine_sums(sums: FloatArray, coefficients: FloatArray) -> FloatArray:
     """The entries, of shape (x sequences, y sequences), from their finished sums."""
     entries = np.empty(sums.shape[:2])
     for i in range(sums.shape[0]):
         for j in range(sums.shape[1]):
             own = sums[i, j]
-            entry = own[_LINEAR, 0] * own[_LINEAR, 1] / 4 + EVEN_KAPPA[0] * own[0, 0] * own[0, 1]
-            for slot in range(1, len(EVEN_KAPPA)):
+            entry = 0.0
+            for slot in (_LINEAR, _ZEROTH):
+                entry += coefficients[slot] * own[slot, 0] * own[slot, 1]
+            for slot in range(_FIRST, len(coefficients)):
                 queries, keys = own[slot, 0] + own[_PARALLEL, 0], own[slot, 1] + own[_PARALLEL, 1]
-                entry += EVEN_KAPPA[slot] * queries * keys
+                entry += coefficients[slot] * queries * keys
             entries[i, j] = entry
     return entries

@@ -10,11 +10,12 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType
 from rfkernels._base.parts import Selection, cut, select_rows
 from rfkernels._gram.batch import Advice, Batch
-from rfkernels._kernels.activations.relu_powers import N_SUMS, Piece, add_power_sums, combine_sums
+from rfkernels._kernels.activations.relu_powers import Piece, add_power_sums, combine_sums
 from rfkernels._kernels.attention.geometry import Directions
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.scales import relative_weights, require_in_range
 from rfkernels._runtime.threads import checkpoint
+from rfkernels._simd.products import dot_products
 
 # The cosines of two groups, and their power sums, stay in cache.
 _GROUP_TOKENS = 256
@@ -28,12 +29,19 @@ class SelfAttention(Batch):
 
     tokens: Piece
     roots: FloatArray  # The square root of each sequence's scale.
+    coefficients: FloatArray  # Of the powers.
     dtype: FloatType
     advice: Advice
 
     @classmethod
     def of(
-        cls, tokens: QueriesAndKeys, variance: float, advice: Advice, name: str, dtype: FloatType
+        cls,
+        tokens: QueriesAndKeys,
+        variance: float,
+        coefficients: FloatArray,
+        advice: Advice,
+        name: str,
+        dtype: FloatType,
     ) -> Self:
         """Take over `tokens`, which are overwritten."""
         units, log_norms, offsets = Directions.of(tokens.keys, tokens.key_offsets)
@@ -43,7 +51,7 @@ class SelfAttention(Batch):
             roots = np.exp(1.5 * log_peaks + np.log(variance) / 4) / np.diff(offsets)
             as_queries, as_keys = (np.add.reduceat(weights**p, offsets[:-1]) for p in (1, 2))
             require_in_range(roots**2 * as_queries * as_keys, dtype, name, advice.overflow)
-        return cls(Piece(units, weights, offsets), roots, dtype, advice)
+        return cls(Piece(units, weights, offsets), roots, coefficients, dtype, advice)
 
     @property
     def loads(self) -> FloatArray:
@@ -60,11 +68,11 @@ class SelfAttention(Batch):
     def block(self, other: Self) -> FloatArray:
         out, groups = np.empty((len(self), len(other))), product(self._groups(), other._groups())
         for (rows, row_pieces), (columns, column_pieces) in groups:
-            sums = np.zeros((*out[rows, columns].shape, N_SUMS, 2))
+            sums = np.zeros((*out[rows, columns].shape, len(self.coefficients), 2))
             for a, b in product(row_pieces, column_pieces):
                 checkpoint()
-                add_power_sums(a.units @ b.units.T, a, b, sums)
-            out[rows, columns] = combine_sums(sums)
+                add_power_sums(dot_products(a.units, b.units), a, b, sums)
+            out[rows, columns] = combine_sums(sums, self.coefficients)
         roots = np.outer(self.roots, other.roots)
         return out * roots * roots
 

@@ -27,7 +27,7 @@ class Heads(NamedTuple):
     column: int  # Where the features start.
 
 
-class _HeadVector(NamedTuple):
+class HeadVector(NamedTuple):
     """Up to one head for each lane, and their workspace."""
 
     n_heads: int
@@ -35,20 +35,23 @@ class _HeadVector(NamedTuple):
     column: int
     probes: FloatArray  # (queries, (d + 1) * LANES)
     attention: FloatArray  # (keys, LANES)
-    spare: FloatArray  # (2, LANES)
+    spare: FloatArray  # (keys, or at least 2, LANES)
 
 
 Activate = Callable[[Vector], Vector]
+Attend = Callable[[Activate, FloatArray, FloatArray, float, HeadVector], None]
 HeadLoop = Callable[[QueriesAndKeys, int, int, Heads, FloatArray], bool]
 
 
-def head_loop(activate: Activate) -> HeadLoop:
+def head_loop(activate: Activate, attend: Attend | None = None) -> HeadLoop:
     """Make the loop that writes the share of the queries start:stop in the features of `heads`.
 
     `activate` must not turn a score of NaN into a number. A sequence's first query overwrites its
     row of `out`, and the others add to it. The loop returns whether every feature is finite.
+    `attend` replaces `_find_attention`, if a key's weight depends on the other keys' scores.
     """
     inlined(activate)
+    find_attention = attend or _find_attention
 
     def loop(tokens: QueriesAndKeys, start: int, stop: int, heads: Heads, out: FloatArray) -> bool:
         queries, query_offsets, _, key_offsets = tokens
@@ -61,15 +64,16 @@ def head_loop(activate: Activate) -> HeadLoop:
         # The probes in hand are to stay in cache, unless BLAS wants more at once.
         height = min(256 if size > BLAS_DEPTH else 12, stop - start)
         workspace = padded_zeros(queries, height, size * LANES)
-        attention, spare = padded_zeros(queries, longest, LANES), padded_zeros(queries, 2, LANES)
+        attention = padded_zeros(queries, longest, LANES)
+        spare = padded_zeros(queries, max(longest, 2), LANES)
         finite = True
         for top in range(start, stop, height):
             probes = workspace[: stop - top]
             for v in range(len(heads.weights)):
                 multiply(queries[top : top + len(probes)], heads.weights[v], probes)
                 count, left = min(heads.number - v * LANES, LANES), heads.column + v * LANES * size
-                vector = _HeadVector(count, heads.scale, left, probes, attention, spare)
-                finite &= _use_probes(activate, tokens, top, vector, out)
+                vector = HeadVector(count, heads.scale, left, probes, attention, spare)
+                finite &= _use_probes(activate, find_attention, tokens, top, vector, out)
         return finite
 
     return jit(loop, named_after=activate)
@@ -77,7 +81,12 @@ def head_loop(activate: Activate) -> HeadLoop:
 
 @inlined
 def _use_probes(
-    activate: Activate, tokens: QueriesAndKeys, top: int, heads: _HeadVector, out: FloatArray
+    activate: Activate,
+    attend: Attend,
+    tokens: QueriesAndKeys,
+    top: int,
+    heads: HeadVector,
+    out: FloatArray,
 ) -> bool:
     """Go through the sequences that own the probes, the first of which is that of query `top`."""
     _, query_offsets, all_keys, key_offsets = tokens
@@ -87,7 +96,7 @@ def _use_probes(
         own_start, own_stop = query_offsets[sequence], query_offsets[sequence + 1]
         keys = all_keys[key_offsets[sequence] : key_offsets[sequence + 1]]
         end, share = min(own_stop, bottom), heads.scale / (len(keys) * (own_stop - own_start))
-        _find_attention(activate, keys, heads.probes[query - top : end - top], share, heads)
+        attend(activate, keys, heads.probes[query - top : end - top], share, heads)
         finite &= _weigh_keys(keys, heads, query > own_start, out[sequence, heads.column :])
         query, sequence = end, sequence + 1
     return finite
@@ -95,7 +104,7 @@ def _use_probes(
 
 @inlined
 def _find_attention(
-    activate: Activate, keys: FloatArray, probes: FloatArray, share: float, heads: _HeadVector
+    activate: Activate, keys: FloatArray, probes: FloatArray, share: float, heads: HeadVector
 ) -> None:
     """Give each key `share` times the sum of its activated scores."""
     size, attention = keys.shape[1], heads.attention
@@ -111,7 +120,7 @@ def _find_attention(
 
 
 @inlined
-def _weigh_keys(keys: FloatArray, heads: _HeadVector, add: bool, out: FloatArray) -> bool:
+def _weigh_keys(keys: FloatArray, heads: HeadVector, add: bool, out: FloatArray) -> bool:
     """Write attention.T @ keys to `out`, head after head, and tell whether it is finite."""
     n_keys, size = keys.shape
     whole = size - size % LANES

@@ -1,4 +1,4 @@
-"""Sampled attention heads."""
+"""Sampled attention heads: their weights, and their features by the compiled loop."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,7 +7,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType
 from rfkernels._base.parts import Selection, row_parts
-from rfkernels._kernels.attention.activation import Activation
+from rfkernels._kernels.attention.activation import HeadRule
 from rfkernels._kernels.attention.head_loop import LANES, Heads
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.attention.weights import WeightLaw
@@ -22,16 +22,20 @@ from rfkernels._simd.products import padded_zeros
 class SampledHeads(Layer):
     tokens: QueriesAndKeys
     law: WeightLaw
-    activation: Activation
+    rule: HeadRule
 
     @classmethod
     def of(
-        cls, tokens: QueriesAndKeys, law: WeightLaw, act: Activation, draw: Draw, dtype: FloatType
+        cls, tokens: QueriesAndKeys, law: WeightLaw, rule: HeadRule, draw: Draw, dtype: FloatType
     ) -> Self:
         size = tokens.keys.shape[1]
-        normals = size * (size if draw.head_dim is None else 2 * draw.head_dim)
-        head = HeadSizes(normals, size**2, size, LANES)
-        return cls(draw, head, dtype, act.advice, tokens, law, act)
+        head = cls.sizes(HeadSizes(_normals_in_w(size, draw) + size, size**2, size))
+        return cls(draw, head, dtype, rule.advice, tokens, law, rule)
+
+    @staticmethod
+    def sizes(plain: HeadSizes) -> HeadSizes:
+        """What this class makes of the sizes of a head that holds W and gives its output."""
+        return plain
 
     @property
     def input_size(self) -> int:
@@ -43,17 +47,37 @@ class SampledHeads(Layer):
     def __getitem__(self, selection: Selection, /) -> Self:
         return replace(self, tokens=self.tokens.select(selection))
 
-    def weights(self, heads: range) -> FloatArray:
-        size, head_dim = self.head.features, self.draw.head_dim
-        normals = standard_normals(self.draw.seed, heads, self.head.normals)
+    def matrices(self, heads: range) -> tuple[FloatArray, FloatArray]:
+        size, head_dim = self.tokens.keys.shape[1], self.draw.head_dim
+        normals = standard_normals(self.draw.seed, heads, _normals_in_w(size, self.draw) + size)
         if head_dim is None:
-            weights = normals.reshape(-1, size, size) * self.law.variance**0.5
+            weights = normals[:, :-size].reshape(-1, size, size) * self.law.variance**0.5
         else:
-            query, key = normals.reshape(-1, 2, size, head_dim).swapaxes(0, 1)
+            query, key = normals[:, :-size].reshape(-1, 2, size, head_dim).swapaxes(0, 1)
             weights = query @ key.swapaxes(1, 2)
             weights *= (self.law.variance / head_dim) ** 0.5
         self.law.add_mean(weights)
-        return np.reshape(weights, (len(heads), -1))
+        return weights, normals[:, -size:]
+
+    def weights(self, heads: range) -> FloatArray:
+        return self.matrices(heads)[0].reshape(len(heads), -1)
+
+    def heavy_tail(self) -> str | None:
+        queries, query_offsets, keys, key_offsets = self.tokens
+        query_norms = np.maximum.reduceat(np.linalg.norm(queries, axis=1), query_offsets[:-1])
+        key_norms = np.maximum.reduceat(np.linalg.norm(keys, axis=1), key_offsets[:-1])
+        sigma = float(self.law.variance**0.5 * (query_norms * key_norms).max())
+        return self.rule.heavy_tail(sigma, self.width, self.draw.head_dim)
+
+
+def _normals_in_w(size: int, draw: Draw) -> int:
+    return size * (size if draw.head_dim is None else 2 * draw.head_dim)
+
+
+class CompiledHeads(SampledHeads):
+    @staticmethod
+    def sizes(plain: HeadSizes) -> HeadSizes:
+        return plain._replace(lanes=LANES)
 
     def arrange(self, weights: FloatArray) -> FloatArray:
         size, n_vectors = self.head.features, -(-len(weights) // LANES)
@@ -63,6 +87,7 @@ class SampledHeads(Layer):
         return vectors.reshape(n_vectors, size, size * LANES)
 
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
+        assert self.rule.function is not None
         # Arrays that have crossed a process may be read-only, which Numba would compile anew for.
         tokens = QueriesAndKeys._make(np.require(each, None, ["C", "W"]) for each in self.tokens)
         heads, size = Heads(arranged, n_heads, self.width**-0.5, column), self.head.features
@@ -71,13 +96,6 @@ class SampledHeads(Layer):
         budget = layer.MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
         for queries in row_parts(len(tokens.queries), query_cost, budget):
             checkpoint()
-            if not self.activation.function(tokens, queries.start, queries.stop, heads, out):
+            if not self.rule.function(tokens, queries.start, queries.stop, heads, out):
                 return False
         return True
-
-    def heavy_tail(self) -> str | None:
-        queries, query_offsets, keys, key_offsets = self.tokens
-        query_norms = np.maximum.reduceat(np.linalg.norm(queries, axis=1), query_offsets[:-1])
-        key_norms = np.maximum.reduceat(np.linalg.norm(keys, axis=1), key_offsets[:-1])
-        sigma = float(self.law.variance**0.5 * (query_norms * key_norms).max())
-        return self.activation.heavy_tail(sigma, self.width, self.draw.head_dim)

@@ -5,18 +5,26 @@ from numpy.typing import ArrayLike
 from rfkernels._base.checks import FloatType, check_choice, check_real
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Batch
-from rfkernels._kernels.attention.activation import Activation
-from rfkernels._kernels.attention.heads import SampledHeads
+from rfkernels._kernels.attention.activation import Activation, HeadRule
+from rfkernels._kernels.attention.array_heads import (
+    ArrayHeads,
+    FixedHead,
+    OneQueryTangentHeads,
+    TangentHeads,
+)
+from rfkernels._kernels.attention.heads import CompiledHeads, SampledHeads
 from rfkernels._kernels.attention.tokens import QUERY_MODES, QueriesAndKeys, split_tokens
 from rfkernels._kernels.attention.weights import WeightLaw, checked_bias
-from rfkernels._kernels.sampling.finite import FiniteKernel, Samplable
-from rfkernels._kernels.sampling.layer import Draw, Layer
+from rfkernels._kernels.sampling.finite import FiniteKernel
+from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError
+from rfkernels._kernels.tangent import Trainable
 
 
-class AttentionBase(Samplable):
+class AttentionBase(Trainable):
     """The kernel of a head with features ``mean(activation(q @ W @ k) * k)``."""
 
     _activation: Activation
+    _needs_variance = True  # The exact formulas divide by it.
 
     def __init__(
         self,
@@ -61,11 +69,32 @@ class AttentionBase(Samplable):
     def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
         return self._activation.bind(*self._inputs(sequences, name), name, dtype)
 
+    def _bind_tangent(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
+        return self._activation.bind_tangent(*self._inputs(sequences, name), name, dtype)
+
+    def _rule(self) -> HeadRule:
+        return self._activation
+
     def _sample(self, sequences: Sequences, name: str, dtype: FloatType, draw: Draw) -> Layer:
-        return SampledHeads.of(*self._inputs(sequences, name), self._activation, draw, dtype)
+        (tokens, law), rule = self._inputs(sequences, name), self._rule()
+        if draw.tangent and not rule.has_gradient:
+            raise NoHeadsError(
+                "The tangent kernel of sampled heads needs the activation's slope, which is not "
+                "known for a function of your own. Use the exact kernel.ntk(), or a named one."
+            )
+        kind: type[SampledHeads]
+        if law.variance == 0:
+            kind = FixedHead
+        elif draw.tangent:
+            kind = TangentHeads if tokens.queries is tokens.keys else OneQueryTangentHeads
+        else:
+            kind = ArrayHeads if rule.function is None else CompiledHeads
+        return kind.of(tokens, law, rule, draw, dtype)
 
     def _inputs(self, sequences: Sequences, name: str) -> tuple[QueriesAndKeys, WeightLaw]:
-        variance = check_real(self.weight_variance, "weight_variance", minimum=0, exclusive=True)
+        variance = check_real(
+            self.weight_variance, "weight_variance", minimum=0, exclusive=self._needs_variance
+        )
         offset = check_real(self.offset, "offset")
         query = check_choice(self.query, "query", QUERY_MODES)
         bias = checked_bias(getattr(self, "bias", 0.0), sequences.tokens.shape[1])

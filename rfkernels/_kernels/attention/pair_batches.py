@@ -15,11 +15,12 @@ from rfkernels._kernels.attention.geometry import (
     AllPairs,
     Directions,
     Pairs,
+    PairSizes,
     clip_bounds,
     one_query_pairs,
 )
 from rfkernels._kernels.attention.pair_loop import Cosines, Factors
-from rfkernels._kernels.attention.terms import Extent, Output
+from rfkernels._kernels.attention.terms import Extent, Output, Summand
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.scales import require_in_range
 from rfkernels._runtime.threads import checkpoint
@@ -42,13 +43,26 @@ def bind_pairs(
     """Bind `tokens`, which are overwritten. Several `sums` share their dot products."""
     if tokens.queries is tokens.keys:
         geometry = AllPairs(Directions.of(tokens.keys, tokens.key_offsets))
+        sums = [each.fitted(_parts(geometry), name) for each in sums]
         every = EveryQuery(sums, dtype, advice, geometry)
         _check_extents(every.extents(), advice, name, dtype)
         return every
     pairs, sizes = one_query_pairs(tokens)
-    factors, extents = zip(*(each.factors(pairs, sizes, dtype) for each in sums), strict=True)
+    sums, working = [each.fitted([(pairs, sizes)], name) for each in sums], _working(sums, dtype)
+    factors, extents = zip(*(each.factors(pairs, sizes, working) for each in sums), strict=True)
     _check_extents(extents, advice, name, dtype)
-    return OneQuery(sums, dtype, advice, _Side(pairs.astype(dtype), list(factors)))
+    return OneQuery(sums, dtype, advice, _Side(pairs.astype(working), list(factors)))
+
+
+def _working(sums: list[Output], dtype: FloatType) -> FloatType:
+    """The type of the loops, for a result of type `dtype`."""
+    return np.dtype(np.float64) if any(each.summand.needs_float64 for each in sums) else dtype
+
+
+def _parts(geometry: AllPairs, table_width: int = 0) -> Iterator[tuple[Pairs, PairSizes]]:
+    count, depth = int(geometry.bounds[-1]), geometry.tokens.units.shape[1]
+    for part in row_parts(count, depth + table_width, _PANEL_NUMBERS // 2):
+        yield geometry.between(part.start, part.stop)
 
 
 def _check_extents(extents: Iterable[Extent], advice: Advice, name: str, dtype: FloatType) -> None:
@@ -100,26 +114,31 @@ class _PairBatch(Batch):
 
     def block(self, other: Self) -> FloatArray:
         out = np.zeros((len(self.sums), len(self), len(other)))
-        depth = self._shape[1]
-        sharing = (len(self.sums) - 1) * depth >= _LEAST_SAVING or is_too_long(depth, self.dtype)
+        depth, working = self._shape[1], _working(self.sums, self.dtype)
+        sharing = (len(self.sums) - 1) * depth >= _LEAST_SAVING or is_too_long(depth, working)
         side = _SHARED_PANEL_PAIRS if sharing else _PANEL_PAIRS
-        for y in other._sides(side):
-            for x in self._sides(side**2 // len(y.pairs.keys)):
+        summands = self._against(other)
+        for y in other._sides(side, other._against(self)):
+            for x in self._sides(side**2 // len(y.pairs.keys), summands):
                 shared = Cosines.between(x.pairs, y.pairs) if sharing else None
-                for k, (summand, _) in enumerate(self.sums):
+                for k, summand in enumerate(summands):
                     checkpoint()
                     summand.loop(x.pairs, x.factors[k], y.pairs, y.factors[k], shared, out[k])
         return out if self.outputs else out[0]
 
-    def _sides(self, most: int) -> Iterator[_Side]:
+    def _against(self, other: Self) -> list[Summand]:
+        both = zip(self.sums, other.sums, strict=True)
+        return [own.summand.against(theirs.summand) for own, theirs in both]
+
+    def _sides(self, most: int, summands: list[Summand]) -> Iterator[_Side]:
         """Yield the rows, or the columns, of one panel after another."""
         count, depth = self._shape
-        width = depth + sum(summand.expanded_width for summand, _ in self.sums)
+        width = depth + sum(summand.expanded_width for summand in summands)
         for part in row_parts(count, 1, max(min(most, _PANEL_NUMBERS // width), 32)):
             pairs, factors = self._between(part.start, part.stop)
             expanded = [
                 Factors(roots, weights, summand.expand(table))
-                for (summand, _), (roots, weights, table) in zip(self.sums, factors, strict=True)
+                for summand, (roots, weights, table) in zip(summands, factors, strict=True)
             ]
             yield _Side(pairs, expanded)
 
@@ -175,16 +194,16 @@ class EveryQuery(_PairBatch):
 
     def _between(self, start: int, stop: int) -> _Side:
         pairs, sizes = self.geometry.between(start, stop)
-        factors = [each.factors(pairs, sizes, self.dtype)[0] for each in self.sums]
-        return _Side(pairs.astype(self.dtype), factors)
+        working = _working(self.sums, self.dtype)
+        factors = [each.factors(pairs, sizes, working)[0] for each in self.sums]
+        return _Side(pairs.astype(working), factors)
 
     def extents(self) -> Iterator[Extent]:
         """For each output, with one ceiling for each sequence."""
         for output in self.sums:
             ceilings, largest, loudest = np.zeros(len(self)), 0.0, 0.0
-            for part in row_parts(*self._shape, _PANEL_NUMBERS // 2):
-                pairs, sizes = self.geometry.between(part.start, part.stop)
-                extent = output.factors(pairs, sizes, self.dtype)[1]
+            for pairs, sizes in _parts(self.geometry, output.summand.expanded_width):
+                extent = output.factors(pairs, sizes, _working(self.sums, self.dtype))[1]
                 np.add.at(ceilings, pairs.owners, np.minimum(extent.ceilings, 1e200))
                 largest, loudest = max(largest, extent.largest), max(loudest, extent.loudest)
             yield Extent(ceilings, largest, loudest)

@@ -1,7 +1,8 @@
 """What an exact kernel adds up over pairs of (query, key) pairs, given their geometry."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,9 +26,18 @@ class Summand(ABC):
 
     loop: PairLoop
     expanded_width = 0  # The most columns that `expand` gives.
+    needs_float64 = False  # Then a result in float32 is only rounded.
 
     @abstractmethod
     def weigh(self, scores: Scores) -> Weighing: ...
+
+    def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], law: WeightLaw, name: str) -> Self:
+        """The summand for all the pairs of one batch, if they decide how long a series is."""
+        return self
+
+    def against(self, other: Self) -> Self:
+        """The summand for a block, in which this one's batch meets that of `other`."""
+        return self
 
     def expand(self, table: RealArray) -> RealArray:
         """Widen a part of the table just before the loop, if all of it would be too large."""
@@ -52,8 +62,11 @@ class Output(NamedTuple):
     summand: Summand
     law: WeightLaw
 
+    def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], name: str) -> Self:
+        return self._replace(summand=self.summand.fitted(parts, self.law, name))
+
     def factors(self, pairs: Pairs, sizes: PairSizes, dtype: FloatType) -> tuple[Factors, Extent]:
-        """The loop's factors, and their extent."""
+        """The factors of a loop that works in `dtype`, and their extent."""
         starts = pairs.bounds[:-1]
         with np.errstate(all="ignore"):  # The caller reports overflow.
             log_weights, table, reaches = self.summand.weigh(self.law.scores(pairs, sizes))

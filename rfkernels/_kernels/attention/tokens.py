@@ -8,7 +8,7 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import Selection, select_rows
 from rfkernels._base.sequences import Sequences
 
-QUERY_MODES = ("first", "mean", "all")
+QUERY_MODES = ("first", "last", "mean", "all")
 
 
 class QueriesAndKeys(NamedTuple):
@@ -45,9 +45,10 @@ def split_tokens(sequences: Sequences, query: str, offset: float, name: str) -> 
 
     if (lonely := np.flatnonzero(sequences.lengths == 1)).size:
         raise ValueError(
-            f"Sequence {lonely[0]} of {name} has one token, so with query='first' it has no keys. "
+            f"Sequence {lonely[0]} of {name} has one token, so with {query=} it has no keys. "
             "Add a token, or use query='mean' or query='all'."
         )
+    places = starts if query == "first" else offsets[1:] - 1
     is_key = np.ones(len(tokens), dtype=bool)
-    is_key[starts] = False
-    return QueriesAndKeys(tokens[starts], one_each, tokens[is_key], offsets - one_each)
+    is_key[places] = False
+    return QueriesAndKeys(tokens[places], one_each, tokens[is_key], offsets - one_each)

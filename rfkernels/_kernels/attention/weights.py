@@ -28,15 +28,19 @@ class WeightLaw(NamedTuple):
         elif self.bias:
             np.einsum("hii->hi", weights[:, :-1, :-1])[:] += self.bias
 
+    def times_mean(self, queries: FloatArray) -> FloatArray:
+        """``queries @ W0``, whose rows and columns past the bias are 0."""
+        probes, size = np.zeros_like(queries), len(self.bias) if self.bias.ndim else -1
+        probes[:, :size] = np.dot(queries[:, :size], self.bias)
+        return probes
+
     def scores(self, pairs: Pairs, sizes: PairSizes) -> Scores:
         n_keys = pairs.bounds[1:] - pairs.bounds[:-1]
         log_queries = sizes.log_query_norms + np.log(self.variance) / 2
         log_sigmas = np.repeat(log_queries, n_keys) + sizes.log_key_norms
         if not self.bias.any():
             return Scores(log_sigmas, np.zeros(len(log_sigmas)))
-        probes = np.zeros_like(pairs.queries)  # q @ W0, whose rows and columns past the bias are 0.
-        size = len(self.bias) if self.bias.ndim else -1
-        probes[:, :size] = np.dot(pairs.queries[:, :size], self.bias) / np.sqrt(self.variance)
+        probes = self.times_mean(pairs.queries) / np.sqrt(self.variance)
         shifts = np.einsum("ij,ij->i", np.repeat(probes, n_keys, axis=0), pairs.keys)
         return Scores(log_sigmas, shifts)
 

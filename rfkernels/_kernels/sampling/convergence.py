@@ -1,21 +1,30 @@
 """Measure how fast a finite width approaches the exact kernel."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, IntArray, check_integer
-from rfkernels._kernels.base import Kernel, read
-from rfkernels._kernels.sampling.finite import FiniteKernel, sampled_layer
-from rfkernels._kernels.sampling.layer import by_heads
+from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
+from rfkernels._gram.tiles import plan_tiles, write_mirrored
+from rfkernels._kernels.base import Kernel, check_kernel, read
+from rfkernels._kernels.sampling.finite import FiniteKernel, is_samplable
+from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError, by_heads
+from rfkernels._kernels.sampling.sampled import SampledKernel, sampled_layer
+from rfkernels._kernels.sampling.seeds import check_seed
+from rfkernels._kernels.sampling.spread import squared_gram_norms
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
-from rfkernels._solvers.arrays import inner_products
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
+_SEEDS = 16  # And that of a user's layer from this many draws.
+
+Sampler = Callable[[Any, int, int], ArrayLike]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +53,13 @@ class Convergence:
 
 
 def convergence(
-    kernel: Kernel, X: object, widths: Iterable[int], *, seed: int = 0, head_dim: int | None = None
+    kernel: Kernel,
+    X: object,
+    widths: Iterable[int],
+    *,
+    seed: int = 0,
+    head_dim: int | None = None,
+    sampler: Sampler | None = None,
 ) -> Convergence:
     """Compare ``kernel.finite(width)(X)`` with ``kernel(X)`` at several widths.
 
@@ -53,7 +68,7 @@ def convergence(
     Parameters
     ----------
     kernel : kernel
-        An exact kernel.
+        An exact kernel, or a softmax kernel far wider than `widths`, which stands for its limit.
     X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
     widths : iterable of int
     seed : int
@@ -61,6 +76,11 @@ def convergence(
     head_dim : int, optional
         As in ``kernel.finite``. The errors then level off at the distance between this layer's own
         limit and the exact kernel, which `expected_errors` leaves out.
+    sampler : callable, optional
+        ``sampler(X, width, seed)`` returns the (n, n) Gram matrix of a layer of your own, which is
+        then compared in place of ``kernel.finite(width)``. It is called once for each width.
+        `expected_errors` stays that of the kernel's own heads; if it has none, the sampler is
+        called with 16 further seeds at the least width.
 
     Returns
     -------
@@ -71,7 +91,8 @@ def convergence(
     Warns
     -----
     RuntimeWarning
-        When the features are too heavy-tailed for `expected_errors` to be trusted.
+        When the features are too heavy-tailed for `expected_errors` to be trusted, or a softmax
+        kernel is too narrow to stand for its limit.
 
     Examples
     --------
@@ -81,12 +102,18 @@ def convergence(
     >>> result.expected_errors.round(2).tolist(), round(result.slope, 1)
     ([0.6, 0.19, 0.06], -0.5)
     """
-    checked = _check_widths(widths)
-    finite = FiniteKernel(kernel, max(*checked, _FEWEST_HEADS), seed=seed, head_dim=head_dim)
+    checked, seed = _check_widths(widths), check_seed(seed)
+    if sampler is not None and not callable(sampler):
+        raise ValueError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
+    width = max(*checked, _FEWEST_HEADS)
+    finite = FiniteKernel(kernel, width, seed=seed, head_dim=head_dim)
+    if is_samplable(kernel) and head_dim is None:
+        finite = kernel.finite(width, seed=seed)  # A softmax kernel has a head_dim of its own.
     sequences = read(finite, X)
-    layer, n = sampled_layer(finite, sequences), len(sequences)
+    layer = sampled_layer(finite, sequences) if sampler is None else _own_layer(finite, sequences)
+    n = len(sequences)
     require_memory(3 * 8 * n**2, f"Comparing {n:,} x {n:,} matrices", "Pass fewer sequences.")
-    exact = kernel(sequences)
+    exact = check_kernel(kernel)(sequences)
     largest = float(exact.max(initial=0))
     if largest == 0:
         raise ValueError(
@@ -94,31 +121,28 @@ def convergence(
         )
     exact /= largest  # Fourth powers of the features must neither overflow nor underflow.
 
-    total = np.zeros_like(exact)  # The sum of the Gram matrices of the heads seen so far.
-    distances, squares, seen = {}, [], 0
-    for group in by_heads([layer], thread_count(None)):
-        group *= (layer.width / largest) ** 0.5
-        heads = group.reshape(n, -1, layer.head.features)
-        squares.append(_squared_gram_norms(heads))
-        first, last = seen, seen + heads.shape[1]
-        for stop in sorted({width for width in checked if first < width < last} | {last}):
-            features = heads[:, seen - first : stop - first].reshape(n, -1)
-            total += inner_products(features.T)
-            seen = stop
-            if seen in checked:
-                distances[seen] = np.linalg.norm(total / seen - exact)
+    def users_gram(width: int, seed: int) -> FloatArray:
+        assert sampler is not None
+        gram = real_array(sampler(X, width, seed), "The sampler's result")
+        if gram.shape != exact.shape:
+            raise ValueError(f"sampler must return shape {exact.shape}, but gave {gram.shape}.")
+        return gram / largest
 
-    head_squares = np.concatenate(squares)
-    variance = max(head_squares.sum() - np.vdot(total, total) / seen, 0.0) / (seen - 1)
-    if reason := layer.heavy_tail() or _rests_on_few(head_squares):
-        warnings.warn(
-            f"The features are heavy-tailed, so expected_errors cannot be trusted: {reason}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    norm, widths_array = np.linalg.norm(exact), np.array(checked, dtype=np.int64)
+    widths_array = np.array(checked, dtype=np.int64)
+    distances: dict[int, Any]
+    if layer is None:
+        distances, variance = {}, _variance_across_seeds(users_gram, min(checked), seed)
+    else:
+        distances, variance = _walk_heads(layer, checked, exact, largest)
+    if sampler is not None:
+        distances = {w: np.linalg.norm(users_gram(w, seed) - exact) for w in dict.fromkeys(checked)}
+    shares = 1 / widths_array
+    if isinstance(kernel, SampledKernel) and variance > 0:
+        own = sampled_layer(kernel, sequences).draw
+        shares = _against_sampled(own, widths_array, sampler is None and own.seed == seed)
+    norm = np.linalg.norm(exact)
     errors = np.array([distances[width] for width in checked]) / norm
-    return Convergence(widths_array, errors, np.sqrt(variance / widths_array) / norm)
+    return Convergence(widths_array, errors, np.sqrt(variance * shares) / norm)
 
 
 def _check_widths(widths: object) -> list[int]:
@@ -128,14 +152,45 @@ def _check_widths(widths: object) -> list[int]:
     return [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
 
 
-def _squared_gram_norms(heads: FloatArray) -> FloatArray:
-    """The squared Frobenius norm of each head's Gram matrix, from (n, heads, features) values."""
-    # F F' and F' F have the same norm, so form the smaller.
-    n, _, size = heads.shape
-    features = heads.transpose(1, 0, 2) if n < size else heads.transpose(1, 2, 0)
-    grams = features @ features.swapaxes(1, 2)
-    squares: FloatArray = np.einsum("hij,hij->h", grams, grams)
-    return squares
+def _own_layer(finite: FiniteKernel, sequences: object) -> Layer | None:
+    try:
+        return sampled_layer(finite, sequences)
+    except NoHeadsError:
+        return None
+
+
+class _Walk(NamedTuple):
+    distances: dict[int, Any]  # From the exact matrix, by width.
+    variance: float  # Of one head's Gram matrix, summed over its entries.
+
+
+def _walk_heads(layer: Layer, widths: list[int], exact: FloatArray, unit: float) -> _Walk:
+    """Go through the heads once. `exact` and the results are in units of `unit`."""
+    if layer.all_alike:
+        return _Walk(dict.fromkeys(widths, 0.0), 0.0)
+    total = np.zeros_like(exact)  # The sum of the Gram matrices of the heads seen so far.
+    distances, squares, seen, size = {}, [], 0, layer.head.features
+    for group in by_heads([layer], thread_count(None)):
+        group *= (layer.width / unit) ** 0.5
+        squares.append(squared_gram_norms(layer, group))
+        first, last = seen, seen + group.shape[1] // size
+        for stop in sorted({width for width in widths if first < width < last} | {last}):
+            features = group[:, (seen - first) * size : (stop - first) * size]
+            for tile in plan_tiles(layer):
+                more = layer.inner(layer, tile, features[tile.rows], features[tile.columns])
+                write_mirrored(total, tile, total[tile] + more)
+            seen = stop
+            if seen in widths:
+                distances[seen] = np.linalg.norm(total / seen - exact)
+
+    head_squares = np.concatenate(squares)
+    if reason := layer.heavy_tail() or _rests_on_few(head_squares):
+        warnings.warn(
+            f"The features are heavy-tailed, so expected_errors cannot be trusted: {reason}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return _Walk(distances, max(head_squares.sum() - np.vdot(total, total) / seen, 0) / (seen - 1))
 
 
 def _rests_on_few(head_squares: FloatArray) -> str | None:
@@ -145,3 +200,21 @@ def _rests_on_few(head_squares: FloatArray) -> str | None:
             "Use a larger width, or a bias that silences fewer heads."
         )
     return None
+
+
+def _variance_across_seeds(gram: Callable[[int, int], FloatArray], width: int, seed: int) -> float:
+    """The variance for one head, if that of `width` heads is 1 / `width` of it."""
+    grams = (gram(width, (seed + 1 + step) % 2**64) for step in range(_SEEDS))
+    return width * float(np.mean([np.sum((a - b) ** 2) / 2 for a, b in pairwise(grams)]))
+
+
+def _against_sampled(own: Draw, widths: IntArray, same_heads: bool) -> FloatArray:
+    """What replaces 1 / width in the variance, if the kernel compared with is sampled itself."""
+    if 4 * widths.max() > own.width:
+        warnings.warn(
+            f"The kernel has only {own.width:,} sampled heads, so its own error shows at width "
+            f"{widths.max():,}. Give it a width of at least {4 * widths.max():,}.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return np.abs(1 / widths + (-1 if same_heads else 1) / own.width)

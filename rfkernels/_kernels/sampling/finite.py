@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import TypeGuard
 
-from rfkernels._base.checks import FloatArray, FloatType, check_count, check_integer
+from rfkernels._base.checks import FloatType
 from rfkernels._base.sequences import Sequences
-from rfkernels._kernels.base import Kernel, read, takes_tables
-from rfkernels._kernels.sampling.layer import Draw, Layer
-from rfkernels._kernels.sampling.seeds import check_seed
-from rfkernels._runtime.threads import thread_count
+from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError
+from rfkernels._kernels.sampling.sampled import SampledKernel
 
 
 class Samplable(Kernel):
@@ -52,7 +51,7 @@ class Samplable(Kernel):
         return FiniteKernel(self, width, seed=seed)
 
 
-class FiniteKernel(Samplable):
+class FiniteKernel(Samplable, SampledKernel):
     """The mean over `width` sampled heads, of which an exact kernel is the limit.
 
     Build one with ``kernel.finite(width)``.
@@ -84,44 +83,35 @@ class FiniteKernel(Samplable):
         self.seed = seed
         self.head_dim = head_dim
 
-    def features(self, X: object) -> FloatArray:
-        """Compute the random features F, for which ``F @ F.T`` is this kernel's Gram matrix.
-
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    def ntk(self) -> FiniteKernel:
+        """Return the tangent kernel of these very heads, as ``kernel.ntk().finite`` does.
 
         Returns
         -------
-        ndarray of shape (n, width * (d + 1)), or (n, width) for `MLPKernel`
-            The heads' outputs side by side, divided by the square root of the width.
+        kernel
 
         Examples
         --------
-        >>> import numpy as np
         >>> import rfkernels as rk
-        >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
-        >>> finite = rk.AttentionKernel().finite(100)
-        >>> F = finite.features(X)
-        >>> F.shape, np.allclose(F @ F.T, finite(X))
-        ((5, 400), True)
+        >>> rk.AttentionKernel().finite(100).ntk().kernel
+        AttentionKernel().ntk()
         """
-        return sampled_layer(self, X).rows(slice(None), thread_count(None))
+        if not hasattr(self.kernel, "ntk"):
+            raise ValueError(f"{self.kernel!r} has no tangent kernel.")
+        return FiniteKernel(self.kernel.ntk(), self.width, seed=self.seed, head_dim=self.head_dim)
 
     def _flattens(self) -> bool:
         return takes_tables(self.kernel)
 
     def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Layer:
-        if not (isinstance(self.kernel, Samplable) and self.kernel._sampled):
-            raise ValueError(
+        if not is_samplable(self.kernel):
+            raise NoHeadsError(
                 f"{self.kernel!r} has no finite-width features. Only an exact kernel has them, "
                 "if its own class is declared with sampled=True."
             )
-        width = check_integer(self.width, "width", minimum=1)
-        draw = Draw(width, check_seed(self.seed), check_count(self.head_dim, "head_dim"))
+        draw = Draw.checked(self.width, self.seed, self.head_dim)
         return self.kernel._sample(sequences, name, dtype, draw)
 
 
-def sampled_layer(finite: FiniteKernel, X: object) -> Layer:
-    """What `bind` gives for a finite kernel, with its heads in view."""
-    return finite._bind(read(finite, X), "X", np.dtype(np.float64))
+def is_samplable(kernel: object) -> TypeGuard[Samplable]:
+    return isinstance(kernel, Samplable) and kernel._sampled

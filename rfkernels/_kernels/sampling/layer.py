@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_count, check_integer
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._gram.batch import Advice, Batch, Features, work_of
 from rfkernels._gram.tiles import Tile, plan_tiles, write_mirrored
-from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW
+from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW, check_seed
 from rfkernels._kernels.scales import overflow
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
@@ -36,12 +36,30 @@ _REMEDY = (
 )
 
 
+class NoHeadsError(ValueError):
+    """A sound kernel has no sampled layer, though its user may have one."""
+
+
 class Draw(NamedTuple):
     """Which heads to sample. A hidden unit of an MLP counts as a head."""
 
     width: int
     seed: int
     head_dim: int | None
+    tangent: bool = False  # Whether the features are the gradients in all the weights.
+
+    @classmethod
+    def checked(cls, width: object, seed: object, head_dim: object) -> Self:
+        width = check_integer(width, "width", minimum=1)
+        return cls(width, check_seed(seed), check_count(head_dim, "head_dim"))
+
+    def with_gradients(self) -> Self:
+        if self.head_dim is not None:
+            raise ValueError(
+                "There is no tangent kernel with head_dim: it would train separate query and key "
+                "matrices, whose limit is another kernel. Leave head_dim out."
+            )
+        return self._replace(tangent=True)
 
 
 class HeadSizes(NamedTuple):
@@ -74,6 +92,7 @@ class Layer(Batch):
     head: HeadSizes
     dtype: FloatType
     advice: Advice
+    all_alike: ClassVar[bool] = False  # Then one head is computed, and stands for all.
 
     @property
     @abstractmethod
@@ -96,13 +115,27 @@ class Layer(Batch):
         """Why these heads must misjudge their own variance, if that is known beforehand."""
         return None
 
+    def matrices(self, heads: range) -> tuple[FloatArray, FloatArray]:
+        """W and the initial value vector of each of these attention heads."""
+        raise ValueError("weights and values are those of attention heads; this kernel has none.")
+
+    def inner(self, other: Self, tile: Tile, rows: RealArray, columns: RealArray) -> RealArray:
+        """The entries of `tile`, from the features of some heads along the last axis."""
+        products: RealArray = rows @ columns.swapaxes(-2, -1)
+        return products
+
+    def squared_norms(self, features: FloatArray) -> FloatArray:
+        """The diagonal of `inner`."""
+        norms: FloatArray = np.einsum("ij,ij->i", features, features)
+        return norms
+
     @property
     def features(self) -> Features:
         return self
 
     @property
     def width(self) -> int:
-        return self.draw.width
+        return 1 if self.all_alike else self.draw.width
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -127,15 +160,15 @@ class Layer(Batch):
         block = np.empty((len(self), len(other)))
         _add_up_products(self, None if other is self else other, block, n_threads=1)
         with np.errstate(over="ignore"):
-            _refuse_overflow(block.astype(self.dtype, copy=False))
+            refuse_overflow(block.astype(self.dtype, copy=False))
         return block
 
     def diagonal(self) -> FloatArray:
         norms = np.zeros(len(self))
         for features in by_heads([self], n_threads=1):
-            with np.errstate(over="ignore"):
-                norms += np.einsum("ij,ij->i", features, features)
-        _refuse_overflow(norms)
+            with np.errstate(over="ignore", invalid="ignore"):
+                norms += self.squared_norms(features)
+        refuse_overflow(norms)
         return norms
 
     def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
@@ -219,10 +252,12 @@ def _add_up_products(
 
     def add(rows: RealArray, columns: RealArray, tile: Tile) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
-            out[tile] += rows[tile.rows] @ columns[tile.columns].T
+            out[tile] += x.inner(
+                x if y is None else y, tile, rows[tile.rows], columns[tile.columns]
+            )
 
     def finish(tile: Tile) -> None:
-        _refuse_overflow(out[tile])
+        refuse_overflow(out[tile])
         if y is None:
             write_mirrored(out, tile, out[tile])
 
@@ -236,6 +271,6 @@ def _add_up_products(
     run_tasks(finish, tiles, n_threads)
 
 
-def _refuse_overflow(values: RealArray) -> None:
+def refuse_overflow(values: RealArray) -> None:
     if not np.isfinite(values).all():
         raise overflow(values.dtype, _REMEDY)

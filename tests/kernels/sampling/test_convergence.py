@@ -1,5 +1,6 @@
 """Sampled layers tend to the exact kernels, at the rate that their own variance predicts."""
 
+import naive
 import numpy as np
 import pytest
 from hypothesis import given
@@ -21,6 +22,12 @@ KERNELS = [
             rk.ExpAttentionKernel(MATRIX, weight_variance=0.05, query=query),
         )
     ),
+    rk.SmoothAttentionKernel("gelu", MATRIX, query="last"),
+    rk.MLPKernel().ntk(),
+    rk.AttentionKernel(query="all").ntk(),
+    rk.BiasedAttentionKernel(MATRIX, offset=0.5, query="last").ntk(),
+    rk.ExpAttentionKernel(MATRIX, weight_variance=0.02).ntk(),
+    rk.SmoothAttentionKernel("tanh", MATRIX, query="mean").ntk(),
 ]
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=repr)
 
@@ -45,7 +52,7 @@ def X():
 
 @every_kernel
 def test_width_100_000_is_within_five_standard_errors(kernel, X):
-    largest = 1.0 if isinstance(kernel, rk.ExpAttentionKernel) else 2.0
+    largest = 1.0 if isinstance(naive.plain(kernel), rk.ExpAttentionKernel) else 2.0
     norms = np.random.default_rng(2).choice([0.5, largest], size=(7, 4, 1))
     assert standard_errors_off(kernel, norms * X, 100_000) < 5
 
@@ -86,7 +93,9 @@ def test_separate_query_and_key_matrices_converge_only_as_head_dim_grows(X):
 
 
 @pytest.mark.parametrize("n", [2, 7])
-@pytest.mark.parametrize(("kernel", "head_dim"), [(KERNELS[0], None), (KERNELS[2], 3)])
+@pytest.mark.parametrize(
+    ("kernel", "head_dim"), [(KERNELS[0], None), (KERNELS[2], 3), (KERNELS[-3], None)]
+)
 def test_the_report_matches_its_definition(kernel, head_dim, n, X, monkeypatch):
     monkeypatch.setattr(layer, "_MOST_COLUMNS", 1)
     X, widths, options = X[:n], [600, 1, 64, 70, 75, 64], {"head_dim": head_dim} if head_dim else {}
@@ -102,6 +111,40 @@ def test_the_report_matches_its_definition(kernel, head_dim, n, X, monkeypatch):
     np.testing.assert_allclose(result.expected_errors * np.linalg.norm(exact), expected, rtol=1e-10)
     covariance = np.cov(np.log(widths), np.log(errors))
     assert result.slope == pytest.approx(covariance[0, 1] / covariance[0, 0], rel=1e-9)
+
+
+def users_layer(function):
+    def sampler(X, width, seed):
+        weights = np.random.default_rng(seed).normal(size=(width, 4, 4)) / 2
+        kernel = rk.SmoothAttentionKernel(function)
+        features = np.array([naive.head_outputs(kernel, weights, x).ravel() for x in X])
+        return features @ features.T / width
+
+    return sampler
+
+
+def test_a_sampler_takes_the_place_of_the_heads(X):
+    kernel, calls, widths = rk.SmoothAttentionKernel("tanh"), [], [10_000, 100]
+
+    def sampler(*arguments):
+        calls.append(arguments)
+        return users_layer(np.tanh)(*arguments)
+
+    result = rk.convergence(kernel, X, widths, seed=7, sampler=sampler)
+    assert [(given is X, *rest) for given, *rest in calls] == [(True, w, 7) for w in widths]
+    distances = [np.linalg.norm(users_layer(np.tanh)(X, w, 7) - kernel(X)) for w in widths]
+    np.testing.assert_allclose(result.errors * np.linalg.norm(kernel(X)), distances, rtol=1e-10)
+    assert (result.errors < 2 * result.expected_errors).all()
+    wrong = rk.convergence(kernel, X, widths, sampler=users_layer(np.sin))
+    assert wrong.errors[0] > 5 * wrong.expected_errors[0]
+
+
+def test_a_sampler_gives_the_variance_if_the_kernel_has_no_heads(X):
+    named, own = (rk.SmoothAttentionKernel(each).ntk() for each in ("tanh", np.tanh))
+    result = rk.convergence(own, X, [50, 500], sampler=lambda X, M, s: named.finite(M, seed=s)(X))
+    expected = rk.convergence(named, X, [50, 500])
+    np.testing.assert_allclose(result.errors, expected.errors, rtol=1e-9)
+    np.testing.assert_allclose(result.expected_errors, expected.expected_errors, rtol=0.3)
 
 
 @pytest.mark.parametrize("scale", [1e-40, 1e40])
@@ -164,6 +207,9 @@ def test_other_misuse_is_named(X):
         (lambda: rk.convergence(kernel.finite(5), X, [5]), "Only an exact kernel"),
         (lambda: rk.convergence("precomputed", X, [5]), "Only an exact kernel"),
         (lambda: rk.convergence(rk.MLPKernel(), X, [5], head_dim=2), "head_dim"),
+        (lambda: rk.convergence(kernel, X, [5], sampler=3), "sampler must be a function"),
+        (lambda: rk.convergence(kernel, X, [5], sampler=lambda *_: X), r"shape \(7, 7\)"),
+        (lambda: rk.convergence(kernel, X, [5], sampler=lambda *_: np.nan), "result is NaN"),
         (lambda: rk.convergence(kernel, 0 * X, [5]), "empty or zero"),
         (lambda: rk.convergence(kernel, X[:0], [5]), "empty or zero"),
         (lambda: rk.convergence(kernel, X, [5, 5]).slope, "two different widths"),

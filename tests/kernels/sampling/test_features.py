@@ -15,7 +15,7 @@ from rfkernels._kernels.sampling import layer
 from rfkernels._kernels.sampling.seeds import standard_normals
 from rfkernels._runtime import memory
 
-QUERIES = ("first", "mean", "all")
+QUERIES = ("first", "last", "mean", "all")
 KERNELS = [rk.AttentionKernel(), rk.ExpAttentionKernel(0.3, query="all"), rk.MLPKernel()]
 
 
@@ -28,29 +28,6 @@ def philox(counter, key):
         a, b, c, d = high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0
         key0, key1 = (key0 + 0x9E3779B97F4A7C15) % 2**64, (key1 + 0xBB67AE8584CAA73B) % 2**64
     return a, b, c, d
-
-
-def naive_features(kernel, X, width, seed=0, head_dim=None):
-    d = len(X[0][0])
-    if isinstance(kernel, rk.MLPKernel):
-        z = np.array([np.append(sequence, 1.0) for sequence in X])
-        weights = standard_normals(seed, range(width), z.shape[1]) / np.sqrt(len(X[0]) + 1)
-        return np.maximum(z @ weights.T, 0) / np.sqrt(width)
-
-    if head_dim is None:
-        noise = standard_normals(seed, range(width), (d + 1) ** 2).reshape(-1, d + 1, d + 1)
-    else:
-        both = standard_normals(seed, range(width), 2 * (d + 1) * head_dim)
-        noise = np.array([Q @ K.T for Q, K in both.reshape(width, 2, d + 1, head_dim)])
-        noise /= np.sqrt(head_dim)
-    weights = naive.mean_weights(kernel, d) + np.sqrt(kernel.weight_variance) * noise
-    rows = []
-    for sequence in X:
-        q, k = naive.pairs(kernel, sequence)
-        scores = (q @ weights * k).sum(axis=-1)
-        active = np.exp(scores) if isinstance(kernel, rk.ExpAttentionKernel) else scores.clip(0)
-        rows.append((active @ k / len(k)).ravel())
-    return np.array(rows) / np.sqrt(width)
 
 
 def assert_close(computed, expected, tolerance=1e-13):
@@ -108,20 +85,23 @@ def test_attention_features_match_the_definition(rng, d, query):
         (rk.BiasedAttentionKernel(rng.standard_normal((d, d)), offset=0.5, query=query), 1, None),
         (rk.BiasedAttentionKernel(-1.0, weight_variance=2.0, query=query), 16, 2),
         (rk.ExpAttentionKernel(rng.random((d + 1, d + 1)) / d, offset=0.0, query=query), 5, None),
+        (rk.SmoothAttentionKernel("silu", 0.5, query=query), 3, 2),
+        (rk.SoftmaxAttentionKernel(2.0, query=query), 19, None),
+        (rk.SoftmaxAttentionKernel(rng.random((d, d)), weight_variance=0, query=query), 3, 2),
     ]:
         features = kernel.finite(width, seed=3, head_dim=head_dim).features(X)
-        assert_close(features, naive_features(kernel, X, width, 3, head_dim))
+        assert_close(features, naive.features(kernel, X, width, 3, head_dim))
 
 
 def test_mlp_features_match_the_definition(rng):
     X, kernel = rng.standard_normal((7, 4, 3)), rk.MLPKernel()
-    assert_close(kernel.finite(70, seed=3).features(X), naive_features(kernel, X, 70, 3))
-    assert_close(kernel.finite(5).features(X[:, 0]), naive_features(kernel, X[:, :1], 5))
+    assert_close(kernel.finite(70, seed=3).features(X), naive.features(kernel, X, 70, 3))
+    assert_close(kernel.finite(5).features(X[:, 0]), naive.features(kernel, X[:, :1], 5))
 
 
 def test_more_queries_than_one_matrix_product_takes(rng):
     X, kernel = ragged(rng, [2] * 300, 85), rk.AttentionKernel()
-    assert_close(kernel.finite(2).features(X), naive_features(kernel, X, 2))
+    assert_close(kernel.finite(2).features(X), naive.features(kernel, X, 2))
 
 
 @pytest.mark.parametrize("query", QUERIES)
@@ -129,7 +109,7 @@ def test_zero_tokens_without_an_offset(X, query):
     X[0, 0] = X[1, 2] = X[2] = 0
     for kind in (rk.AttentionKernel, rk.ExpAttentionKernel):
         kernel = kind(offset=0.0, query=query)
-        assert_close(kernel.finite(9).features(X), naive_features(kernel, X, 9))
+        assert_close(kernel.finite(9).features(X), naive.features(kernel, X, 9))
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)
@@ -144,7 +124,7 @@ def test_a_smaller_width_is_a_prefix(kernel, X):
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)
 def test_every_route_gives_the_products_of_the_features(kernel, route, n_jobs, rng, monkeypatch):
     X, Y = rng.standard_normal((7, 4, 3)) / 2, rng.standard_normal((11, 4, 3)) / 2
-    F, G = naive_features(kernel, X, 300), naive_features(kernel, Y, 300)
+    F, G = naive.features(kernel, X, 300), naive.features(kernel, Y, 300)
     monkeypatch.setattr(batch, "_TILE_SIDE", 3)
     monkeypatch.setattr(layer, "MULTIPLY_ADDS_BETWEEN_CHECKPOINTS", 4000)
     monkeypatch.setattr(layer, "_WEIGHTS_HELD", 1)
@@ -187,7 +167,7 @@ def test_layout_and_type_do_not_matter(X):
 
 def test_it_is_a_kernel_like_any_other(X, tmp_path):
     finite = clone(rk.BiasedAttentionKernel().finite(5)).set_params(kernel__bias=2.0, width=8)
-    F = naive_features(rk.BiasedAttentionKernel(2.0), X, 8)
+    F = naive.features(rk.BiasedAttentionKernel(2.0), X, 8)
     assert_close(pickle.loads(pickle.dumps(finite))(X), F @ F.T)
     assert_close(np.array(finite(X, out=tmp_path / "gram.npy")), F @ F.T)
 

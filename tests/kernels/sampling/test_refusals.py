@@ -70,3 +70,10 @@ def test_an_unknown_kernel_does_not_get_another_one_s_theory(kernel):
     ):
         with pytest.raises(ValueError, match="one of the paper's own kernels"):
             use()
+
+
+@unknown_kernels
+def test_an_unknown_kernel_does_not_get_another_one_s_tangent_kernel(kernel):
+    for tangent in (kernel.ntk(), kernel.ntk().finite(4)):
+        with pytest.raises(ValueError, match="no tangent kernel"):
+            tangent(X)

@@ -1,0 +1,138 @@
+"""Attention with any smooth function of the scores."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import scipy  # Its special functions load on first use.
+from numpy.typing import ArrayLike
+
+from rfkernels._base.checks import FloatArray, check_real, first_non_finite, numeric_array, spell
+from rfkernels._kernels.activations.smooth_series import LOOSEST_TOL, SmoothSeries
+from rfkernels._kernels.attention.activation import Activation, Elementwise
+from rfkernels._kernels.attention.kernel import AttentionBase
+
+
+def _sigmoid(x: FloatArray) -> FloatArray:
+    return np.asarray(scipy.special.expit(x))
+
+
+def _density(x: FloatArray) -> FloatArray:
+    return np.exp(x * x / -2) / math.sqrt(2 * math.pi)
+
+
+# Each function, and its derivative.
+_NAMED: dict[str, tuple[Elementwise, Elementwise]] = {
+    "gelu": (
+        lambda x: x * scipy.special.ndtr(x),
+        lambda x: scipy.special.ndtr(x) + x * _density(x),
+    ),
+    "erf": (lambda x: scipy.special.erf(x), lambda x: np.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    "sigmoid": (_sigmoid, lambda x: _sigmoid(x) * _sigmoid(-x)),
+    "silu": (lambda x: x * _sigmoid(x), lambda x: _sigmoid(x) * (1 + x * _sigmoid(-x))),
+    "tanh": (np.tanh, lambda x: np.cosh(x) ** -2),
+    "identity": (np.positive, np.ones_like),
+}
+
+
+def _named(name: str, derivative: int, scores: FloatArray) -> FloatArray:
+    """Through this a batch holds only the name, and so can be pickled."""
+    return _NAMED[name][derivative](scores)
+
+
+def _checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
+    """Apply a user's function, which gets a flat copy to do with as it likes."""
+    needs = "activation must map a NumPy array to one of the same shape, as np.tanh does"
+    try:
+        result = function(scores.flatten())
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{needs}, but on such an array it failed: {error}") from error
+    values = numeric_array(result, "The activation's result").astype(np.float64, copy=False)
+    if values.shape != (scores.size,):
+        raise ValueError(f"{needs}, but it turned shape {(scores.size,)} into {values.shape}.")
+    if (place := first_non_finite(values)) and math.isfinite(score := scores.flat[place[0]]):
+        raise ValueError(
+            f"The activation gives {spell(values[place])} at {score:.4g}. A score is normal, so "
+            "the function must be finite for all real numbers. If it overflows, scale the tokens "
+            "down or lower weight_variance."
+        )
+    return values.reshape(scores.shape)
+
+
+class Smooth(SmoothSeries, Activation):
+    """Its sampled heads run in NumPy."""
+
+
+class SmoothAttentionKernel(AttentionBase, sampled=True):
+    """The infinite-width kernel of attention with any smooth activation, such as GELU.
+
+    A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
+    (query, key) pairs of ``activation(q @ W @ k) * k``. The kernel is the mean over pairs from each
+    sequence of::
+
+        <k, k'> * sum over l of  a_l a'_l (cos(q, q') cos(k, k'))^l
+
+    where a_l are the Hermite coefficients of the activation, under the normal law of the pair's
+    score. The series has as many terms as `tol` needs, up to 4,096.
+
+    Parameters
+    ----------
+    activation : {"gelu", "erf", "sigmoid", "silu", "tanh", "identity"} or callable
+        A callable maps a NumPy array entry by entry. A model that holds one cannot be saved.
+    bias : float, or array of shape (d, d) or (d + 1, d + 1)
+        The mean W0, as for `BiasedAttentionKernel`.
+    tol : float
+        The largest error of an entry, relative to the sizes of its two sequences' features; at
+        most 0.1. If the function is too rough for it, or the scores too wide, a ValueError names
+        a `tol` that can be met.
+    weight_variance : float
+        The variance v of each weight.
+    offset : float
+        The constant appended to every token.
+    query : {"first", "last", "mean", "all"}
+        As for `AttentionKernel`. "all" costs the fourth power of the length.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(2, n_keys=1, d=3)
+    >>> rk.SmoothAttentionKernel("gelu")(X).shape
+    (2, 2)
+    >>> squared_relu = rk.SmoothAttentionKernel(lambda z: np.maximum(z, 0) ** 2, tol=1e-5)
+    >>> squared_relu.diag(X).round(4).tolist()
+    [3.0, 3.0]
+    """
+
+    def __init__(
+        self,
+        activation: str | Callable[[FloatArray], ArrayLike] = "gelu",
+        bias: ArrayLike = 0.0,
+        *,
+        tol: float = 1e-12,
+        weight_variance: float = 0.25,
+        offset: float = 1.0,
+        query: str = "first",
+    ) -> None:
+        super().__init__(bias, weight_variance=weight_variance, offset=offset, query=query)
+        self.activation = activation
+        self.tol = tol
+
+    @property
+    def _activation(self) -> Activation:  # type: ignore[override]
+        tol = check_real(self.tol, "tol", minimum=0, exclusive=True)
+        if tol > LOOSEST_TOL:
+            raise ValueError(f"tol must be at most {LOOSEST_TOL}, got {self.tol!r}.")
+        if callable(self.activation):
+            smooth = Smooth(partial(_checked, self.activation), tol)
+        elif isinstance(self.activation, str) and self.activation in _NAMED:
+            smooth = Smooth(partial(_named, self.activation, 0), tol)
+            smooth.slope = partial(_named, self.activation, 1)
+        else:
+            raise ValueError(
+                f"activation must be a function or one of {', '.join(map(repr, _NAMED))}, got "
+                f"{self.activation!r}. ReLU, exp and softmax have kernels of their own."
+            )
+        smooth.tangent = SmoothSeries(smooth.value, tol, for_tangent=True)
+        return smooth

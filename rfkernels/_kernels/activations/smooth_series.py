@@ -1,0 +1,167 @@
+"""The summand of any activation: its Hermite series, as long as a tolerance needs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, IntArray, RealArray
+from rfkernels._base.parts import row_parts
+from rfkernels._kernels.activations import quadrature
+from rfkernels._kernels.activations.hermite import COEFFICIENTS, hermite_series
+from rfkernels._kernels.activations.quadrature import NUMBERS_HELD, Normals, Resolution
+from rfkernels._kernels.attention.activation import Elementwise
+from rfkernels._kernels.attention.geometry import Pairs, PairSizes, clip_bounds
+from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
+from rfkernels._kernels.attention.terms import Summand, Weighing
+from rfkernels._kernels.attention.weights import Scores, WeightLaw
+from rfkernels._kernels.scales import overflow
+from rfkernels._runtime.memory import allocate
+from rfkernels._runtime.threads import checkpoint
+from rfkernels._simd.vectors import Vector, absolute, filled, fma, largest, load, maximum
+
+# The columns of a table: the score's law, the root of E[act^2], the coefficients divided by it,
+# and for each bin of |rho| the number of terms that rounding does not hide.
+_MEAN, _SIGMA, _NORM = range(COEFFICIENTS)
+_BINS = 16
+
+LOOSEST_TOL = 0.1
+_REMEDY = "scale the tokens down, or lower weight_variance or bias"
+
+
+@pair_loop
+def add_smooth_terms(strip: Strip, query_cosines: Vector) -> Vector:
+    """The term is t times the series at rho = s t, as far as any pair of the strip needs it."""
+    top = sums = filled(query_cosines, 0.0)
+    for row in range(len(strip.weights)):
+        top = maximum(top, absolute(load(strip.key_cosines, row, strip.column)))
+    size = largest(top * absolute(query_cosines))
+    place = strip.row_table.shape[1] - _BINS + min(int(size * _BINS), _BINS - 1)
+    terms = largest(load(strip.column_table, place, strip.column))
+    for row in range(len(strip.weights)):
+        terms = max(terms, strip.row_table[row, np.uint64(place)])
+
+    for row in range(len(strip.weights)):
+        cosines = load(strip.key_cosines, row, strip.column)
+        series = hermite_series(strip, row, cosines * query_cosines, int(terms))
+        sums = fma(cosines * strip.weights[row], series, sums)
+    return sums
+
+
+@dataclass
+class SmoothSeries(Summand):
+    """All the pairs of a block share one resolution, so that a cut series is a kernel too."""
+
+    value: Elementwise
+    tol: float
+    for_tangent: bool = False
+    resolution: Resolution = field(default_factory=Resolution)
+    stale: bool = False  # Whether the batch's table is of a lower resolution.
+
+    loop, needs_float64 = staticmethod(add_smooth_terms), True
+
+    def __post_init__(self) -> None:
+        self.expanded_width = COEFFICIENTS + self.resolution.terms + _BINS
+
+    def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], law: WeightLaw, name: str) -> Self:
+        search = _Search(self)
+        with np.errstate(all="ignore"):
+            for pairs, sizes in parts:
+                laws = _normals(law.scores(pairs, sizes))
+                fits = np.abs(laws.means) + laws.sigmas < 1e300  # False at NaN too.
+                if not fits.all():
+                    owner = np.repeat(pairs.owners, np.diff(pairs.bounds))[fits.argmin()]
+                    raise overflow(np.dtype(np.float64), _REMEDY, f" on sequence {owner} of {name}")
+                search.cover(laws, sizes.log_key_norms, pairs)
+        if search.tol > self.tol:
+            raise search.refusal(name)
+        # Rounding up makes batches that are alike agree, and so keep their tables.
+        return replace(self, resolution=search.at._replace(terms=-(-search.terms // 8) * 8))
+
+    def against(self, other: Self) -> Self:
+        # A short series will not do against a long one: its tail meets large coefficients.
+        joined = self.resolution.joined(other.resolution)
+        return self if joined == self.resolution else replace(self, resolution=joined, stale=True)
+
+    def weigh(self, scores: Scores) -> Weighing:
+        table = self._tabulate(_normals(scores))
+        coefficients = table[:, COEFFICIENTS:-_BINS]
+        reaches = np.sqrt(np.einsum("ij,ij->i", coefficients, coefficients))
+        return Weighing(np.log(table[:, _NORM]), table, reaches)
+
+    def expand(self, table: RealArray) -> RealArray:
+        if not self.stale:
+            return table
+        with np.errstate(all="ignore"):
+            finer = self._tabulate(Normals(table[:, _MEAN], table[:, _SIGMA]))
+            # The pairs' weights still hold the old norms.
+            changes = np.where(table[:, _NORM] > 0, finer[:, _NORM] / table[:, _NORM], 0.0)
+        finer[:, COEFFICIENTS:-_BINS] *= changes[:, np.newaxis]
+        return finer
+
+    def _tabulate(self, laws: Normals) -> FloatArray:
+        at, remedy = self.resolution, "Raise tol, scale the tokens down, or pass fewer sequences."
+        table = allocate((len(laws.means), self.expanded_width), "table of coefficients", remedy)
+        sizes = np.arange(1, _BINS + 1)[:, np.newaxis] / _BINS
+        hidden = min(self.tol, 1e-12) / 10 / sizes ** np.arange(at.terms)  # Tails, for each bin.
+        for part in row_parts(len(table), at.terms + len(at.nodes), NUMBERS_HELD):
+            checkpoint()
+            few, places = laws.take(part).distinct()
+            norms, _, coefficients = quadrature.expand(self.value, few, at, self.for_tangent)
+            tails = np.cumsum(coefficients[:, ::-1] ** 2, axis=1)[:, ::-1]
+            needs = [np.count_nonzero(tails > limits, axis=1) for limits in hidden]
+            table[part] = np.column_stack([*few, norms, coefficients, *needs])[places]
+        return table
+
+
+def _normals(scores: Scores) -> Normals:
+    sigmas = np.exp(scores.log_sigmas)
+    return Normals(scores.shifts * sigmas, sigmas)
+
+
+class _Search:
+    """Raises a resolution until it serves every pair seen so far, or else raises `tol`."""
+
+    def __init__(self, series: SmoothSeries) -> None:
+        self.series, self.tol, self.at, self.terms = series, series.tol, Resolution(), 1
+        self.culprit = 0, 0.0  # The sequence that last raised `tol`, and its largest sigma.
+
+    def cover(self, laws: Normals, log_key_norms: FloatArray, pairs: Pairs) -> None:
+        for part in self._parts(pairs.bounds):
+            queries, bounds = clip_bounds(pairs.bounds, part.start, part.stop)
+            some = self.series.value, laws.take(part), log_key_norms[part], bounds
+            while True:
+                errors = quadrature.shortfall(*some, self.at, self.series.for_tangent)
+                if errors.worst.max() <= self.tol:
+                    break
+                if (improved := errors.improved(self.at, self.tol)) is None:
+                    query = errors.worst.argmax()
+                    sigma = laws.sigmas[part][bounds[query] : bounds[query + 1]].max()
+                    self.tol = float(errors.worst[query])
+                    self.culprit = pairs.owners[queries][query], sigma
+                    break
+                self.at = improved
+            self.terms = max(self.terms, 1 + int(np.argmax(errors.cut.max(axis=0) <= self.tol)))
+
+    def _parts(self, bounds: IntArray) -> Iterator[slice]:
+        """Whole queries where they fit. Few at first, while the resolution may still soar."""
+        start = 0
+        while start < bounds[-1]:
+            limit = start + min(
+                NUMBERS_HELD // (self.at.terms + len(self.at.nodes)), 256 + 8 * start
+            )
+            stop = int(bounds[bounds.searchsorted(limit, side="right") - 1])
+            stop = stop if stop > start else limit
+            yield slice(start, stop)
+            start = stop
+
+    def refusal(self, name: str) -> ValueError:
+        sequence, sigma = self.culprit
+        possible = float(f"{2 * self.tol:.0e}") if self.tol < 1 else np.inf
+        offer = f"tol={possible:g} can be met. Or" if possible <= LOOSEST_TOL else "No tol helps:"
+        return ValueError(
+            f"The activation's series cannot meet tol={self.series.tol:g} on sequence {sequence} "
+            f"of {name}: the function is too rough, or its scores, whose standard deviation is up "
+            f"to {sigma:.3g}, are too wide. {offer} {_REMEDY}, or sample heads with finite()."
+        )

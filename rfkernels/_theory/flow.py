@@ -1,0 +1,109 @@
+"""The predictions of a wide layer in the course of its training."""
+
+import warnings
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg
+
+from rfkernels._base.checks import FloatArray, numeric_array, real_array
+from rfkernels._base.parts import row_parts
+from rfkernels._base.sequences import column_names, with_columns
+from rfkernels._gram.matrix import gram_matrix
+from rfkernels._kernels.base import Kernel, bind, check_kernel, check_match, read
+from rfkernels._runtime.memory import allocate, require_memory
+from rfkernels._solvers.arrays import eigh
+from rfkernels._solvers.sizes import rounding_level
+
+_LARGEST_MATRIX = 32_766  # Beyond this, the size of LAPACK's workspace overflows 32 bits.
+_NEGLIGIBLE = 1e-6  # As a share of y.
+
+
+def gradient_flow(
+    kernel: Kernel, X: object, y: ArrayLike, X_new: object, times: ArrayLike
+) -> FloatArray:
+    """Predict with a model that follows the gradient of ``sum((f(X) - y) ** 2) / 2`` from f = 0.
+
+    With K = ``kernel(X)``, the prediction at time t is::
+
+        kernel(X_new, X) @ inv(K) @ (I - expm(-t K)) @ y
+
+    For a tangent kernel, that is what small steps of gradient descent give at infinite width, at
+    t = steps * learning rate. A real network starts from a random function: train its output less
+    its initial output. If its loss is a mean of squares, t = 2 * steps * learning rate / n.
+
+    Parameters
+    ----------
+    kernel : any kernel
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    y : array of shape (n, ...)
+    X_new : the same as X, with m sequences
+    times : array of shape (k,), or a number
+        At least 0. At ``np.inf`` the model interpolates y, or fits it by least squares.
+
+    Returns
+    -------
+    ndarray of shape (k, m, ...), or (m, ...) for a single number
+
+    Warns
+    -----
+    LinAlgWarning
+        When a time is so long that eigenvalues which rounding hides would count.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(1, n_keys=1, d=3)
+    >>> ntk = rk.AttentionKernel().ntk()  # It is 2 here, so f = 1 - exp(-2 t).
+    >>> rk.gradient_flow(ntk, X, [1.0], X, [0, 0.5, np.inf]).round(3).tolist()
+    [[0.0], [0.632], [1.0]]
+    """
+    train, new = read(check_kernel(kernel), X), read(kernel, X_new, "X_new")
+    check_match(kernel, train, new, "X_new")
+    new = with_columns(new, column_names(train), "X_new", "X")
+    n, labels = len(train), real_array(y, "y")
+    if n == 0 or labels.shape[:1] != (n,):
+        raise ValueError(
+            f"y needs a row for each of X's {n} sequences, but has shape {labels.shape}."
+        )
+    moments = numeric_array(times, "times").astype(np.float64)
+    if moments.ndim > 1 or not (moments >= 0).all():
+        raise ValueError(f"times must be a number or a list of numbers, at least 0; got {times!r}.")
+    remedy = "Use a subsample of X."
+    if n > _LARGEST_MATRIX:
+        raise ValueError(f"X has {n:,} sequences, but LAPACK takes {_LARGEST_MATRIX:,}. {remedy}")
+    require_memory(4 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
+
+    x, x_new = bind(kernel, train), bind(kernel, new, "X_new")
+    rates, modes = eigh(gram_matrix(x, progress="auto").T)
+    projected = modes.T @ labels.reshape(n, -1)
+    gains = _gains(rates, moments.ravel(), projected)
+    shape = moments.size, len(new), projected.shape[1]
+    predictions = allocate(shape, "array of predictions", "Ask for fewer times.")
+    for part in row_parts(len(new), n):
+        seen = gram_matrix(x_new[part], x, progress="auto") @ modes
+        for at_time, gain in zip(predictions, gains, strict=True):
+            at_time[part] = seen @ (gain[:, np.newaxis] * projected)
+    return predictions.reshape(*moments.shape, len(new), *labels.shape[1:])
+
+
+def _gains(rates: FloatArray, times: FloatArray, projected: FloatArray) -> FloatArray:
+    """(1 - exp(-t rate)) / rate, for each time and each eigenvalue."""
+    cutoff, t = rounding_level(float(np.abs(rates).sum())), times[:, np.newaxis]
+    hidden = rates <= cutoff
+    with np.errstate(over="ignore"):
+        gains: FloatArray = -np.expm1(-t * np.maximum(rates, cutoff)) / np.maximum(rates, cutoff)
+    # No prediction sees the null space, but a long time would magnify its rounding errors.
+    late = t > 1 / cutoff
+    gains[:, hidden] = np.where(late, 0.0, t)
+    lost, whole = (np.abs(part).max(axis=0, initial=0) for part in (projected[hidden], projected))
+    if late.any() and (lost > _NEGLIGIBLE * whole).any():
+        warnings.warn(
+            f"The Gram matrix is singular to rounding, so after time {1 / cutoff:.1g} the "
+            "predictions are those of a least-squares fit. Repeated sequences do this, and so do "
+            "a few that are far larger than the rest.",
+            linalg.LinAlgWarning,
+            stacklevel=3,
+        )
+    return gains

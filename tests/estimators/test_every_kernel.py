@@ -1,0 +1,62 @@
+"""Each kind of kernel goes through every solver, a file of its matrix, and a model file."""
+
+import numpy as np
+import pytest
+import ridge_twin as twin
+
+import rfkernels as rk
+
+KERNELS = [
+    rk.AttentionKernel(query="last"),
+    rk.BiasedAttentionKernel(np.eye(3)).ntk(),
+    rk.MLPKernel().ntk(),
+    rk.SmoothAttentionKernel("silu", 0.5, tol=1e-9),
+    rk.SmoothAttentionKernel("tanh").ntk(),
+    rk.SmoothAttentionKernel().finite(5),
+    rk.SoftmaxAttentionKernel(width=30, seed=2, head_dim=2),
+    rk.SoftmaxAttentionKernel(1.0, weight_variance=0),
+    rk.SoftmaxAttentionKernel(width=4, query="all").ntk(),
+    rk.AttentionKernel().ntk().finite(2),
+    rk.AttentionKernel().ntk().finite(70),
+    rk.MLPKernel().ntk().finite(3),
+]
+every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=repr)
+(X, Y), NEW = twin.sample(60), 1.2 * twin.sample(9, seed=1)[0]
+
+
+@every_kernel
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
+def test_fits_and_saved_models_give_the_dense_solution(kernel, solver, tmp_path):
+    coef, intercept = twin.fit(kernel(X), Y, 0.1, np.ones(60), True)
+    model = rk.KernelRidge(kernel, alpha=0.1, solver=solver, tol=1e-10).fit(X, Y)
+    np.testing.assert_allclose(model.predict(NEW), kernel(NEW, X) @ coef + intercept, atol=1e-7)
+    model.save(tmp_path / "model.npz")
+    loaded = rk.load(tmp_path / "model.npz")
+    assert repr(loaded.kernel_) == repr(kernel)
+    assert np.array_equal(loaded.predict(NEW), model.predict(NEW))
+
+
+@every_kernel
+def test_a_matrix_on_disk(kernel, tmp_path):
+    np.testing.assert_allclose(kernel(X, out=tmp_path / "gram.npy"), kernel(X), atol=1e-13)
+
+
+def test_a_model_file_limits_the_width_of_an_inner_kernel(tmp_path):
+    kernel = rk.SoftmaxAttentionKernel(1.0, width=2**27, weight_variance=0).ntk()
+    with pytest.raises(ValueError, match="allows a width of at most"):
+        rk.KernelRidge(kernel).fit(X, Y).save(tmp_path / "model.npz")
+
+
+@pytest.mark.slow
+def test_on_a_cluster():
+    from dask.distributed import Client
+
+    with Client(n_workers=1, threads_per_worker=2, dashboard_address=None) as client:
+        for kernel in [*KERNELS, rk.SmoothAttentionKernel(lambda x: np.sin(2 * x)).ntk()]:
+            computed = rk.distributed.gram(kernel, X, NEW).compute()
+            np.testing.assert_allclose(computed, kernel(X, NEW), atol=1e-12)
+            there, here = (
+                rk.KernelRidge(kernel, alpha=0.1, solver="cg", client=each).fit(X, Y).predict(NEW)
+                for each in (client, None)
+            )
+            np.testing.assert_allclose(there, here, atol=1e-6)

@@ -26,12 +26,18 @@ KERNELS = {
 }
 MODELS = [*KERNELS, *(f"exact {name}" for name in KERNELS)]
 PREDICTED = "predicted RFA"
+# Figure 2 has these too. Softmax has no closed form, so its tangent kernel is sampled as well.
+SOFTMAX = {
+    "softmax": rk.SoftmaxAttentionKernel,
+    "biased softmax": partial(rk.SoftmaxAttentionKernel, 4.0),
+}
+ADDED = [*SOFTMAX, *(f"NTK {name}" for name in (*KERNELS, "softmax"))]
 
 
 def measure(table: Table, scale: Scale) -> None:
     for repeat in range(scale.repeats):
         for d, n_keys in dict.fromkeys(panel[1:] for panel in PANELS):
-            for model in [*MODELS, PREDICTED]:
+            for model in [*MODELS, PREDICTED, *(ADDED if (d, n_keys) == FIGURES[2][0][1:] else ())]:
                 job = partial(predict if model == PREDICTED else train, scale)
                 table.fill(job, repeat=repeat, d=d, n_keys=n_keys, model=model)
 
@@ -61,7 +67,10 @@ def draw_sample(scale: Scale, repeat: int, d: int, n_keys: int) -> tuple[np.ndar
 
 
 def gram_matrix(model: str, X: np.ndarray, width: int, seed: int, dtype: type) -> np.ndarray:
-    kernel = KERNELS[model.removeprefix("exact ")]()
+    name = model.removeprefix("exact ").removeprefix("NTK ")
+    kernel = SOFTMAX[name](width=width, seed=seed) if name in SOFTMAX else KERNELS[name]()
+    if model.startswith("NTK"):
+        return kernel.ntk()(X, dtype=dtype, progress=False)
     if model.startswith("exact"):
         return kernel(X, dtype=dtype, progress=False)
     if model == "RFMLP":

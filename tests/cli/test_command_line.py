@@ -54,6 +54,14 @@ def gram(line):
         ),
         ("--width 9 --seed 3 --head-dim 2", rk.AttentionKernel().finite(9, seed=3, head_dim=2)),
         ("--kernel mlp --width 9", rk.MLPKernel().finite(9)),
+        ("--ntk --query last", rk.AttentionKernel(query="last").ntk()),
+        ("--kernel mlp --ntk --width 9 --seed 1", rk.MLPKernel().ntk().finite(9, seed=1)),
+        (
+            "--kernel smooth --activation erf --bias 1 --tol 1e-4 --ntk",
+            rk.SmoothAttentionKernel("erf", 1.0, tol=1e-4).ntk(),
+        ),
+        ("--kernel softmax --seed 2", rk.SoftmaxAttentionKernel(seed=2)),
+        ("--kernel softmax --width 9 --ntk", rk.SoftmaxAttentionKernel(width=9).ntk()),
     ],
 )
 def test_options_mean_what_they_mean_in_python(options, kernel, capsys):
@@ -143,6 +151,9 @@ def with_nan():
         ("x.npy --bias 2", None, 1, "--bias does not apply to --kernel attention"),
         ("x.npy --kernel mlp --width 3 --head-dim 2", None, 1, "--head-dim does not apply"),
         ("x.npy --kernel biased --bias y.npy", None, 1, "bias must be"),
+        ("x.npy --activation erf", None, 1, "--activation does not apply"),
+        ("x.npy --kernel smooth --activation relu", None, 1, "one of 'gelu'"),
+        ("x.npy --ntk --width 3 --head-dim 2", None, 1, "no tangent kernel with head_dim"),
         ("x.npy --seed 1", None, 1, "--seed needs --width"),
         ("x.npy -o absent/out.npy", None, 1, "absent: No such folder"),
         ("x.npy -o .", None, 1, "Is a folder"),

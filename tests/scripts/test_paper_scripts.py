@@ -96,6 +96,9 @@ def test_nested_errors_equal_separate_refits(script, rng, alpha, dtype, rtol):
         ("RFA", lambda: rk.AttentionKernel().finite(10, seed=1)),
         ("RFMLP", lambda: rk.MLPKernel().finite(90, seed=1)),
         ("exact BRFA", lambda: rk.BiasedAttentionKernel(4)),
+        ("biased softmax", lambda: rk.SoftmaxAttentionKernel(4, width=10, seed=1)),
+        ("NTK softmax", lambda: rk.SoftmaxAttentionKernel(width=10, seed=1).ntk()),
+        ("NTK BRFA", lambda: rk.BiasedAttentionKernel(4).ntk()),
     ],
 )
 def test_a_row_is_what_kernel_ridge_gives(script, model, kernel):
@@ -156,6 +159,6 @@ def test_score_matrices_give_a_berts_own_attention(script, tmp_path):
 def test_the_published_tables_come_from_the_published_results(script):
     summary = script("curve_figures").summarise(script("table").Table(RESULTS / "curves.csv"))
     assert summary == (RESULTS / "summary.md").read_text(encoding="utf-8")
-    first_table = summary.split("\n\n")[3]
-    assert first_table.count("\n") > 10
-    assert first_table in (ROOT / "docs" / "paper.md").read_text(encoding="utf-8")
+    for table in (summary.split("\n\n")[place] for place in (3, 7)):
+        assert table.count("\n") > 7
+        assert table in (ROOT / "docs" / "paper.md").read_text(encoding="utf-8")

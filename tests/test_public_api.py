@@ -39,6 +39,7 @@ def public_objects(module=rk):
             yield from members(name, value) if inspect.isclass(value) else ()
     if module is rk:
         yield from members("finite", type(rk.MLPKernel().finite(1)))
+        yield from members("ntk", type(rk.MLPKernel().ntk()))
 
 
 def described():

@@ -153,7 +153,7 @@ class RidgeBase(KernelEstimator, ABC):
             task = Task(columns, weights, intercept, alpha, alphas, labels)
             solver, solution, error = solve(data, task, options, review)
             if reference is not None and len(solution.support) < n:
-                reference = Reference(reference.kernel, reference.sequences[solution.support])
+                reference = reference.subset(solution.support)
             self._adopt(Fitted(solver, solution, weights, intercept, targets.ndim == 1, reference))
         return error
 

@@ -66,6 +66,7 @@ def write(
         "weights": fitted.weights,
         "tokens": reference and reference.sequences.tokens,
         "lengths": reference and reference.sequences.lengths,
+        "choices": (reference and reference.batch.choices) or None,
         "classes": None if classes is None else _plain(classes, "classes"),
         "feature_names_in": None if columns is None else _plain(columns, "feature_names_in"),
     }
@@ -175,7 +176,8 @@ class Contents:
         if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
             raise ValueError("its lengths do not add up to its tokens")
         sequences = from_packed(tokens, lengths, "its tokens", self.columns(tokens.shape[1]))
-        return Reference(kernel, sequences, "its tokens")
+        choices = self.take("choices", "i", None).tolist() if "choices" in self.arrays else ()
+        return Reference(kernel, sequences, "its tokens", tuple(choices))
 
 
 def _plain(labels: NDArray[Any], name: str) -> NDArray[Any]:

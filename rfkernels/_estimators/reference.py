@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
 from rfkernels._base.sequences import Sequences, column_names, with_columns
 from rfkernels._gram.batch import Batch, work_of
@@ -19,11 +19,17 @@ _LONGEST_SIDE = 2**14
 class Reference:
     """Keeps its sequences bound, so that a single new one costs little beyond its entries."""
 
-    def __init__(self, kernel: Kernel, sequences: Sequences, name: str = "X") -> None:
-        self.kernel, self.sequences, self.batch = kernel, sequences, bind(kernel, sequences, name)
+    def __init__(
+        self, kernel: Kernel, sequences: Sequences, name: str = "X", choices: tuple[int, ...] = ()
+    ) -> None:
+        self.kernel, self.sequences = kernel, sequences
+        self.batch = bind(kernel, sequences, name, choices)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Reference, (self.kernel, self.sequences)
+        return Reference, (self.kernel, self.sequences, "X", self.batch.choices)
+
+    def subset(self, rows: IntArray) -> "Reference":
+        return Reference(self.kernel, self.sequences[rows], choices=self.batch.choices)
 
     def bind(self, new: Sequences) -> Batch:
         """Bind new sequences to the same kernel, if they can be compared with these."""
@@ -31,7 +37,8 @@ class Reference:
             return self.batch[:0]
         check_match(self.kernel, new, self.sequences, "the training data")
         known = column_names(self.sequences)
-        return bind(self.kernel, with_columns(new, known, "X", "the training data"))
+        new = with_columns(new, known, "X", "the training data")
+        return bind(self.kernel, new, choices=self.batch.choices)
 
     def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
         """Yield K(these, new) for a few of the new sequences at a time."""

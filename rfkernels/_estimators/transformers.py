@@ -197,7 +197,7 @@ class NystromFeatures(_ReferenceTransformer):
         )
         low_rank = choose_landmarks(operator, diagonal, weights, rank, rng)
         self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
-        self._reference = Reference(data.kernel, data.sequences[self.landmarks_])
+        self._reference = data.subset(self.landmarks_)
         # Landmarks leave nothing out. Every other sample is like the others in the subsample.
         found = len(self.landmarks_)
         growth = (n - found) / max(len(low_rank.rows) - found, 1)

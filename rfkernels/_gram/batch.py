@@ -55,6 +55,11 @@ class Batch(Protocol):
         return ()
 
     @property
+    def choices(self) -> tuple[int, ...]:
+        """What these samples decided about the kernel, such as the length of its series."""
+        return ()
+
+    @property
     def features(self) -> Features | None:
         return None
 

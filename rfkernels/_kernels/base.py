@@ -29,6 +29,10 @@ class Kernel(ABC):
         """Whether a sequence is one vector to it, so that all need one length."""
         return False
 
+    def _keeping(self, choices: tuple[int, ...]) -> "Kernel":
+        """This kernel with the `choices` of one of its batches made for good."""
+        raise ValueError(f"{self!r} makes no choices to keep.")
+
     def __call__(
         self,
         X: object,
@@ -189,6 +193,11 @@ def check_match(kernel: Kernel, X: Sequences, Y: Sequences, name: str = "Y") -> 
         )
 
 
-def bind(kernel: Kernel, X: object, name: str = "X") -> Batch:
-    """Give `kernel` its input, in float64. Everything else is asked of the batch."""
-    return kernel._bind(read(kernel, X, name), name, _FLOAT64)
+def bind(kernel: Kernel, X: object, name: str = "X", choices: tuple[int, ...] = ()) -> Batch:
+    """Give `kernel` its input, in float64. Everything else is asked of the batch.
+
+    A fitted model passes the `choices` of its training batch. With any others the kernel would
+    change, if only within its tolerance, and a small ridge would magnify that.
+    """
+    kept = kernel._keeping(choices) if choices else kernel
+    return kept._bind(read(kernel, X, name), name, _FLOAT64)

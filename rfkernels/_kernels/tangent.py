@@ -90,6 +90,9 @@ class TangentKernel(Samplable, sampled=True):
     def _flattens(self) -> bool:
         return takes_tables(self.kernel)
 
+    def _keeping(self, choices: tuple[int, ...]) -> Kernel:
+        return TangentKernel(self._trainable()._keeping(choices))
+
     def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
         return self._trainable()._bind_tangent(sequences, name, dtype)
 

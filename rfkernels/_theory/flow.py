@@ -17,6 +17,7 @@ from rfkernels._solvers.sizes import rounding_level
 
 _LARGEST_MATRIX = 32_766  # Beyond this, the size of LAPACK's workspace overflows 32 bits.
 _NEGLIGIBLE = 1e-6  # As a share of y.
+_EARLY = 0.01  # Of the time in which an eigenvalue at the level of rounding decays.
 
 
 def gradient_flow(
@@ -75,7 +76,8 @@ def gradient_flow(
         raise ValueError(f"X has {n:,} sequences, but LAPACK takes {_LARGEST_MATRIX:,}. {remedy}")
     require_memory(4 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
 
-    x, x_new = bind(kernel, train), bind(kernel, new, "X_new")
+    x = bind(kernel, train)
+    x_new = bind(kernel, new, "X_new", x.choices)
     rates, modes = eigh(gram_matrix(x, progress="auto").T)
     projected = modes.T @ labels.reshape(n, -1)
     gains = _gains(rates, moments.ravel(), projected)
@@ -92,17 +94,17 @@ def _gains(rates: FloatArray, times: FloatArray, projected: FloatArray) -> Float
     """(1 - exp(-t rate)) / rate, for each time and each eigenvalue."""
     cutoff, t = rounding_level(float(np.abs(rates).sum())), times[:, np.newaxis]
     hidden = rates <= cutoff
+    gains: FloatArray = np.repeat(t, len(rates), axis=1)  # The limit at a rate of 0.
     with np.errstate(over="ignore"):
-        gains: FloatArray = -np.expm1(-t * np.maximum(rates, cutoff)) / np.maximum(rates, cutoff)
+        gains[:, rates > 0] = -np.expm1(-t * rates[rates > 0]) / rates[rates > 0]
     # No prediction sees the null space, but a long time would magnify its rounding errors.
-    late = t > 1 / cutoff
-    gains[:, hidden] = np.where(late, 0.0, t)
+    gains[(t > 1 / cutoff) & hidden] = 0
     lost, whole = (np.abs(part).max(axis=0, initial=0) for part in (projected[hidden], projected))
-    if late.any() and (lost > _NEGLIGIBLE * whole).any():
+    if (times > _EARLY / cutoff).any() and (lost > _NEGLIGIBLE * whole).any():
         warnings.warn(
-            f"The Gram matrix is singular to rounding, so after time {1 / cutoff:.1g} the "
-            "predictions are those of a least-squares fit. Repeated sequences do this, and so do "
-            "a few that are far larger than the rest.",
+            f"The Gram matrix is singular to rounding, so after time {_EARLY / cutoff:.1g} the "
+            "predictions lose digits, and tend to those of a least-squares fit. Repeated sequences "
+            "do this, and so do a few that are far larger than the rest.",
             linalg.LinAlgWarning,
             stacklevel=3,
         )

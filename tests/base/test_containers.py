@@ -102,6 +102,7 @@ def test_a_mask_or_scattered_blanks_are_no_padding():
     KERNEL(rk.Sequences.from_padded(X, np.ones((30, 5), dtype=bool)))
     KERNEL(X[:, [0, 4, 1, 3, 2]])
     KERNEL(padded(1.0) - padded(1.0)[:, :1])
+    rk.AttentionKernel(query="last")(np.pad(padded(1.0), [(0, 0), (0, 1), (0, 0)]))
 
 
 def test_an_unknown_word_hides_no_padding():

@@ -38,6 +38,12 @@ def test_the_end_of_training_interpolates_even_with_copies():
     np.testing.assert_allclose(computed, expected, atol=1e-10)
 
 
+def test_a_huge_sequence_gets_a_warning_before_it_spoils_the_result():
+    large = np.concatenate([300 * X[:1], X[1:]])
+    with pytest.warns(linalg.LinAlgWarning, match="far larger than the rest"):
+        rk.gradient_flow(KERNEL, large, Y, NEW, 1.0)
+
+
 def test_no_axis_is_lost():
     assert rk.gradient_flow(KERNEL, X[:1], Y[:1, :1], NEW[:1], [1]).shape == (1, 1, 1)
     assert rk.gradient_flow(KERNEL, X, Y, [], [1, 2, 3]).shape == (3, 0, 2)

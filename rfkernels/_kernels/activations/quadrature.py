@@ -7,6 +7,7 @@ g says what a cut series leaves out. Nothing here needs the derivative of act.
 
 import functools
 import math
+import operator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -29,6 +30,14 @@ class Resolution(NamedTuple):
     terms: int = _FEWEST_TERMS
     level: int = 0  # Each halves the squared step, and so resolves twice the terms.
     reach: int = 12  # In standard deviations.
+
+    @classmethod
+    def checked(cls, numbers: tuple[int, ...]) -> Self:
+        """From a model file."""
+        limits = range(2, _MOST_TERMS + 1), range(_FINEST_LEVEL + 1), range(1, _WIDEST_REACH + 1)
+        if len(numbers) != len(limits) or not all(map(operator.contains, limits, numbers)):
+            raise ValueError(f"{numbers} is no resolution of a Hermite series.")
+        return cls(*numbers)
 
     @property
     def step(self) -> float:

@@ -1,14 +1,17 @@
 """Attention with any smooth function of the scores."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Self
 
 import numpy as np
 import scipy  # Its special functions load on first use.
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, check_real, first_non_finite, numeric_array, spell
+from rfkernels._kernels.activations.quadrature import Resolution
 from rfkernels._kernels.activations.smooth_series import LOOSEST_TOL, SmoothSeries
 from rfkernels._kernels.attention.activation import Activation, Elementwise
 from rfkernels._kernels.attention.kernel import AttentionBase
@@ -47,8 +50,14 @@ def _checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
     try:
         result = function(scores.flatten())
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{needs}, but on such an array it failed: {error}") from error
-    values = numeric_array(result, "The activation's result").astype(np.float64, copy=False)
+        remedy = "Wrap one from PyTorch as lambda z: f(torch.from_numpy(z))"
+        raise ValueError(f"{needs}. {remedy}. On such an array it failed: {error}") from error
+    values = numeric_array(result, "The activation's result")
+    if values.dtype.kind in "iu":
+        raise ValueError(
+            "The activation returned integers, as np.vectorize does with all values if the first "
+            "is one. Pass it otypes=[float], or else return floats."
+        )
     if values.shape != (scores.size,):
         raise ValueError(f"{needs}, but it turned shape {(scores.size,)} into {values.shape}.")
     if (place := first_non_finite(values)) and math.isfinite(score := scores.flat[place[0]]):
@@ -57,7 +66,7 @@ def _checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
             "the function must be finite for all real numbers. If it overflows, scale the tokens "
             "down or lower weight_variance."
         )
-    return values.reshape(scores.shape)
+    return values.astype(np.float64, copy=False).reshape(scores.shape)
 
 
 class Smooth(SmoothSeries, Activation):
@@ -105,6 +114,8 @@ class SmoothAttentionKernel(AttentionBase, sampled=True):
     [3.0, 3.0]
     """
 
+    _settled: Resolution | None = None
+
     def __init__(
         self,
         activation: str | Callable[[FloatArray], ArrayLike] = "gelu",
@@ -119,20 +130,26 @@ class SmoothAttentionKernel(AttentionBase, sampled=True):
         self.activation = activation
         self.tol = tol
 
+    def _keeping(self, choices: tuple[int, ...]) -> Self:
+        kept = copy.copy(self)
+        kept._settled = Resolution.checked(choices)
+        return kept
+
     @property
     def _activation(self) -> Activation:  # type: ignore[override]
         tol = check_real(self.tol, "tol", minimum=0, exclusive=True)
         if tol > LOOSEST_TOL:
             raise ValueError(f"tol must be at most {LOOSEST_TOL}, got {self.tol!r}.")
         if callable(self.activation):
-            smooth = Smooth(partial(_checked, self.activation), tol)
+            value, slope = partial(_checked, self.activation), None
         elif isinstance(self.activation, str) and self.activation in _NAMED:
-            smooth = Smooth(partial(_named, self.activation, 0), tol)
-            smooth.slope = partial(_named, self.activation, 1)
+            value, slope = (partial(_named, self.activation, derivative) for derivative in (0, 1))
         else:
             raise ValueError(
                 f"activation must be a function or one of {', '.join(map(repr, _NAMED))}, got "
                 f"{self.activation!r}. ReLU, exp and softmax have kernels of their own."
             )
-        smooth.tangent = SmoothSeries(smooth.value, tol, for_tangent=True)
+        at, settled = self._settled or Resolution(), self._settled is not None
+        smooth = Smooth(value, tol, resolution=at, settled=settled)
+        smooth.slope, smooth.tangent = slope, SmoothSeries(value, tol, True, at, settled)
         return smooth

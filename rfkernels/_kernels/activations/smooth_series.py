@@ -57,6 +57,7 @@ class SmoothSeries(Summand):
     tol: float
     for_tangent: bool = False
     resolution: Resolution = field(default_factory=Resolution)
+    settled: bool = False  # Whether a fit has fixed the number of terms. The grid may still grow.
     stale: bool = False  # Whether the batch's table is of a lower resolution.
 
     loop, needs_float64 = staticmethod(add_smooth_terms), True
@@ -76,13 +77,20 @@ class SmoothSeries(Summand):
                 search.cover(laws, sizes.log_key_norms, pairs)
         if search.tol > self.tol:
             raise search.refusal(name)
+        if self.settled:
+            return replace(self, resolution=search.at)
         # Rounding up makes batches that are alike agree, and so keep their tables.
         return replace(self, resolution=search.at._replace(terms=-(-search.terms // 8) * 8))
 
+    @property
+    def choices(self) -> tuple[int, ...]:
+        return tuple(self.resolution)
+
     def against(self, other: Self) -> Self:
+        if self.resolution.terms >= other.resolution.terms:
+            return self
         # A short series will not do against a long one: its tail meets large coefficients.
-        joined = self.resolution.joined(other.resolution)
-        return self if joined == self.resolution else replace(self, resolution=joined, stale=True)
+        return replace(self, resolution=self.resolution.joined(other.resolution), stale=True)
 
     def weigh(self, scores: Scores) -> Weighing:
         table = self._tabulate(_normals(scores))
@@ -124,7 +132,7 @@ class _Search:
     """Raises a resolution until it serves every pair seen so far, or else raises `tol`."""
 
     def __init__(self, series: SmoothSeries) -> None:
-        self.series, self.tol, self.at, self.terms = series, series.tol, Resolution(), 1
+        self.series, self.tol, self.at, self.terms = series, series.tol, series.resolution, 1
         self.culprit = 0, 0.0  # The sequence that last raised `tol`, and its largest sigma.
 
     def cover(self, laws: Normals, log_key_norms: FloatArray, pairs: Pairs) -> None:
@@ -133,6 +141,8 @@ class _Search:
             some = self.series.value, laws.take(part), log_key_norms[part], bounds
             while True:
                 errors = quadrature.shortfall(*some, self.at, self.series.for_tangent)
+                if self.series.settled:
+                    errors.cut[:] = 0
                 if errors.worst.max() <= self.tol:
                     break
                 if (improved := errors.improved(self.at, self.tol)) is None:
@@ -159,9 +169,11 @@ class _Search:
     def refusal(self, name: str) -> ValueError:
         sequence, sigma = self.culprit
         possible = float(f"{2 * self.tol:.0e}") if self.tol < 1 else np.inf
-        offer = f"tol={possible:g} can be met. Or" if possible <= LOOSEST_TOL else "No tol helps:"
+        offer = f"tol={possible:g} can be met on {name}"
+        offer += ", by a model that is fitted with it. Or" if self.series.settled else ". Or"
         return ValueError(
             f"The activation's series cannot meet tol={self.series.tol:g} on sequence {sequence} "
-            f"of {name}: the function is too rough, or its scores, whose standard deviation is up "
-            f"to {sigma:.3g}, are too wide. {offer} {_REMEDY}, or sample heads with finite()."
+            f"of {name}: the function is too rough or works in float32, or its scores, whose "
+            f"standard deviation is up to {sigma:.3g}, are too wide. "
+            f"{offer if possible <= LOOSEST_TOL else 'No tol helps:'} {_REMEDY}."
         )

@@ -105,6 +105,10 @@ class _PairBatch(Batch):
         return (len(self.sums),) if len(self.sums) > 1 else ()
 
     @property
+    def choices(self) -> tuple[int, ...]:
+        return sum((each.summand.choices for each in self.sums), ())
+
+    @property
     @abstractmethod
     def _shape(self) -> tuple[int, int]:
         """The number of pairs, and of coordinates."""

@@ -35,6 +35,11 @@ class Summand(ABC):
         """The summand for all the pairs of one batch, if they decide how long a series is."""
         return self
 
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """What `fitted` decided."""
+        return ()
+
     def against(self, other: Self) -> Self:
         """The summand for a block, in which this one's batch meets that of `other`."""
         return self

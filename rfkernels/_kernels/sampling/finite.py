@@ -104,6 +104,11 @@ class FiniteKernel(Samplable, SampledKernel):
         return takes_tables(self.kernel)
 
     def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Layer:
+        if isinstance(self.kernel, FiniteKernel):
+            raise ValueError(
+                f"{self.kernel!r} is finite already. Only an exact kernel has other widths: use "
+                "its attribute kernel."
+            )
         if not is_samplable(self.kernel):
             raise NoHeadsError(
                 f"{self.kernel!r} has no finite-width features. Only an exact kernel has them, "

@@ -167,6 +167,7 @@ def test_the_length_of_the_series_follows_tol_and_the_scores():
         ({"activation": np.sum}, "turned shape"),
         ({"activation": np.sqrt}, "gives NaN at -"),
         ({"activation": lambda x: x * 1j}, "Complex"),
+        ({"activation": np.vectorize(lambda x: 0)}, "otypes"),
         ({"tol": 0}, "tol must be greater than 0"),
         ({"tol": 0.5}, "tol must be at most"),
     ],
@@ -200,3 +201,24 @@ def test_a_cache_tells_functions_apart(tmp_path):
         kernel = rk.SmoothAttentionKernel(lambda x, gain=gain: np.tanh(gain * x))
         rk.KernelRidge(kernel, alpha=1.0, solver="cg", cache_dir=tmp_path).fit(X, X[:, 1, 0])
     assert len(list(tmp_path.glob("*.npy"))) == 2
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
+def test_a_prediction_does_not_depend_on_the_rest_of_its_batch(solver, tmp_path):
+    """At a loose tol, a longer series is another kernel than the one that was fitted."""
+    X, new = np.split(rk.datasets.sphere_sequences(120, n_keys=1, d=2), [100])
+    y, weights = np.sin(3 * X[:, 1, 0]) * X[:, 0, 1], np.arange(100) > 0
+    X[0] *= 1.5  # It sets the length of the series, though the model does not keep it.
+    kernel = rk.SmoothAttentionKernel(tol=1e-2).ntk()
+    model = rk.KernelRidge(kernel, alpha=1e-6, solver=solver, tol=1e-6).fit(X, y, weights)
+    joint = kernel(np.concatenate([X, new]))
+    expected = joint[100:, :100] @ model.dual_coef_ + model.intercept_
+    model.save(tmp_path / "model.npz")
+    for same in (model, rk.load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(model))):
+        for batch in (new, np.concatenate([new, 3 * new[:1]])):
+            np.testing.assert_allclose(same.predict(batch)[:20], expected, atol=1e-5)
+    if solver == "direct":
+        alone, beside = (model.predict(each, return_std=True)[1][:20] for each in (new, batch))
+        np.testing.assert_allclose(beside, alone, rtol=1e-2)
+        alone, beside = (rk.gradient_flow(kernel, X[1:], y[1:], each, 1e7) for each in (new, batch))
+        np.testing.assert_allclose(beside[:20], alone, atol=1e-3)

@@ -69,6 +69,7 @@ def _weigh(scores: Scores) -> Weighing:
 
 class ExpTangent(Summand):
     loop = staticmethod(add_exp_tangents)
+    needs_float64 = True  # Its factor 1 + sigma^2 would lift float32's errors past the bound.
 
     def weigh(self, scores: Scores) -> Weighing:
         return _weigh(scores)._replace(reaches=np.hypot(1.0, np.exp(scores.log_sigmas)))

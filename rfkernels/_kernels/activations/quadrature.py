@@ -11,6 +11,7 @@ import operator
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy  # Its sparse arrays load on first use.
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._kernels.attention.activation import Elementwise
@@ -144,9 +145,7 @@ def shortfall(
     shares, _ = relative_weights(np.log(norms)[places] + log_key_norms, bounds)
     totals = np.add.reduceat(shares, bounds[:-1])
     shares /= np.repeat(np.maximum(totals, 1), np.diff(bounds))
-
-    def by_query(errors: FloatArray) -> FloatArray:
-        return np.add.reduceat(errors[places] * shares[:, np.newaxis], bounds[:-1])
+    by_query = scipy.sparse.csr_array((shares, places, bounds), shape=(len(totals), len(norms)))
 
     whole = np.sum(fine.samples**2, axis=1, keepdims=True)
     if tangent:
@@ -157,7 +156,7 @@ def shortfall(
     drifts = np.linalg.norm(changes, axis=1, keepdims=True) * np.sqrt(whole + (whole == 0))
     ends = np.abs(fine.samples[:, [0, 1, -2, -1]]).max(axis=1, keepdims=True)
     # An entry errs by the product of two roots of tails, and by the drift of either side.
-    cut, step, reach = by_query(np.sqrt(tails)) ** 2, by_query(drifts), by_query(ends)
+    cut, step, reach = (by_query @ np.sqrt(tails)) ** 2, by_query @ drifts, by_query @ ends
     return Shortfall(2.5 * cut, 4 * step.ravel(), 20 * reach.ravel())
 
 

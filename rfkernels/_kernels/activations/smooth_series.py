@@ -119,7 +119,8 @@ class SmoothSeries(Summand):
             norms, _, coefficients = quadrature.expand(self.value, few, at, self.for_tangent)
             tails = np.cumsum(coefficients[:, ::-1] ** 2, axis=1)[:, ::-1]
             needs = [np.count_nonzero(tails > limits, axis=1) for limits in hidden]
-            table[part] = np.column_stack([*few, norms, coefficients, *needs])[places]
+            rows = np.column_stack([*few, norms, coefficients, *needs])
+            rows.take(places, axis=0, out=table[part], mode="clip")  # Unbuffered in this mode.
         return table
 
 

@@ -18,8 +18,6 @@ def warn_if_padded(tokens: FloatArray, name: str) -> None:
     real = real[real.any(axis=1)]
     # A blank query throughout, first or last, is a design.
     real = real[:, 0 if real[:, 0].any() else 1 : None if real[:, -1].any() else -1]
-    if real.size == 0:
-        return
     at_ends = [np.sum(~np.logical_or.accumulate(each, axis=1)) for each in (real, real[:, ::-1])]
     at_one_end = max(at_ends) > _MOST * np.count_nonzero(~real)
     if at_one_end and max(at_ends) * np.log(real.shape[1]) > np.log(_LEAST_ODDS):

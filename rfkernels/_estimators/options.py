@@ -13,9 +13,9 @@ from rfkernels._io.files import PathLike
 from rfkernels._runtime import memory
 from rfkernels._runtime.blas import single_threaded_blas
 from rfkernels._runtime.threads import thread_count
+from rfkernels._solvers.arrays import LARGEST_EIGH
 
 _LARGEST_AUTO_DIRECT = 20_000
-_LARGEST_DIRECT = 32_766  # Beyond it the eigensolver's workspace size overflows 32 bits.
 _DIRECT_MATRICES = {"direct": 3, "primal": 5}  # Square arrays held at the peak.
 
 
@@ -69,10 +69,10 @@ def require_direct(solver: str, size: int) -> None:
     what = f"The direct solver, on {size:,} {'features' if solver == 'primal' else 'samples'},"
     remedy = 'Use solver="cg", with cache_dir if need be, or solver="nystrom".'
     needed = _direct_bytes(solver, size)
-    if size > _LARGEST_DIRECT:
+    if size > LARGEST_EIGH:
         raise MemoryError(
             f"{what} needs {memory.format_bytes(needed)} and is past LAPACK's limit of "
-            f"{_LARGEST_DIRECT:,}. {remedy}"
+            f"{LARGEST_EIGH:,}. {remedy}"
         )
     memory.require_memory(needed, what, remedy)
 

@@ -169,10 +169,10 @@ def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Sequences, Sequence
     return rows, None if Y is None else read_against(kernel, Y, rows)
 
 
-def read_against(kernel: Kernel, Y: object, X: Sequences) -> Sequences:
-    columns = read(kernel, Y, "Y")
-    check_match(kernel, X, columns)
-    return with_columns(columns, column_names(X), "Y", "X")
+def read_against(kernel: Kernel, Y: object, X: Sequences, name: str = "Y") -> Sequences:
+    columns = read(kernel, Y, name)
+    check_match(kernel, X, columns, name)
+    return with_columns(columns, column_names(X), name, "X")
 
 
 def _is_mask(Y: object, X: object) -> bool:

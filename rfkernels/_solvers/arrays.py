@@ -9,6 +9,7 @@ from rfkernels._base.parts import row_parts
 # OpenBLAS's threaded syrk overruns its buffer, from about 15,000 columns on two threads. It lies
 # behind Cholesky factors and products of a matrix with its own transpose, so those go in blocks.
 _LONGEST_SYRK = 4096
+LARGEST_EIGH = 32_766  # Beyond it the eigensolver's workspace size overflows 32 bits.
 
 
 def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:

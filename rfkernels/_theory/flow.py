@@ -8,14 +8,12 @@ from scipy import linalg
 
 from rfkernels._base.checks import FloatArray, numeric_array, real_array
 from rfkernels._base.parts import row_parts
-from rfkernels._base.sequences import column_names, with_columns
 from rfkernels._gram.matrix import gram_matrix
-from rfkernels._kernels.base import Kernel, bind, check_kernel, check_match, read
+from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 from rfkernels._runtime.memory import allocate, require_memory
-from rfkernels._solvers.arrays import eigh
+from rfkernels._solvers.arrays import LARGEST_EIGH, eigh
 from rfkernels._solvers.sizes import rounding_level
 
-_LARGEST_MATRIX = 32_766  # Beyond this, the size of LAPACK's workspace overflows 32 bits.
 _NEGLIGIBLE = 1e-6  # As a share of y.
 _EARLY = 0.01  # Of the time in which an eigenvalue at the level of rounding decays.
 
@@ -60,9 +58,8 @@ def gradient_flow(
     >>> rk.gradient_flow(ntk, X, [1.0], X, [0, 0.5, np.inf]).round(3).tolist()
     [[0.0], [0.632], [1.0]]
     """
-    train, new = read(check_kernel(kernel), X), read(kernel, X_new, "X_new")
-    check_match(kernel, train, new, "X_new")
-    new = with_columns(new, column_names(train), "X_new", "X")
+    train = read(check_kernel(kernel), X)
+    new = read_against(kernel, X_new, train, "X_new")
     n, labels = len(train), real_array(y, "y")
     if n == 0 or labels.shape[:1] != (n,):
         raise ValueError(
@@ -72,8 +69,8 @@ def gradient_flow(
     if moments.ndim > 1 or not (moments >= 0).all():
         raise ValueError(f"times must be a number or a list of numbers, at least 0; got {times!r}.")
     remedy = "Use a subsample of X."
-    if n > _LARGEST_MATRIX:
-        raise ValueError(f"X has {n:,} sequences, but LAPACK takes {_LARGEST_MATRIX:,}. {remedy}")
+    if n > LARGEST_EIGH:
+        raise ValueError(f"X has {n:,} sequences, but LAPACK takes {LARGEST_EIGH:,}. {remedy}")
     require_memory(4 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
 
     x = bind(kernel, train)

@@ -289,3 +289,8 @@ def assert_accurate(computed, expected, kernel, X, Y=None):
     assert computed.shape == np.shape(expected)
     share = np.abs(computed - expected) / allowed_error(kernel, X, Y, computed.dtype)
     assert share.max() <= 1, f"{share.max():.3g} times the allowed error"
+
+
+def assert_close(computed, expected, tolerance=1e-13):
+    assert computed.shape == expected.shape
+    np.testing.assert_allclose(computed, expected, rtol=0, atol=tolerance * np.abs(expected).max())

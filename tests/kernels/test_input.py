@@ -2,6 +2,7 @@
 
 import pickle
 
+import naive
 import numpy as np
 import pytest
 import scipy.sparse
@@ -180,7 +181,10 @@ def test_exp_overflow(query, dtype, fits, overflows):
 @pytest.mark.parametrize(("dtype", "norm"), [("f8", 1e160), ("f8", 1.7e308), ("f4", 1e20)])
 def test_huge_tokens_are_refused_by_every_kernel(kernel, dtype, norm, X):
     X[2] = norm
-    with pytest.raises(ValueError, match=r"(overflows float..|meet tol=1e-12) on sequence 2 of X"):
+    # A series gives up long before float32 does.
+    too_wide = isinstance(naive.plain(kernel), rk.SmoothAttentionKernel) and dtype == "f4"
+    cause = "cannot meet tol=1e-12" if too_wide else "overflows float.."
+    with pytest.raises(ValueError, match=f"{cause} on sequence 2 of X"):
         kernel(X, dtype=dtype)
 
 

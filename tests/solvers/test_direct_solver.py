@@ -194,7 +194,7 @@ def test_too_large_a_direct_solve_is_refused_before_any_entry_is_computed(monkey
         patch.setattr(memory, "available_bytes", lambda: 200_000)
         with pytest.raises(MemoryError, match=r'100 samples, needs 240 kB.*solver="cg"'):
             model.fit(X, y)
-    monkeypatch.setattr(options, "_LARGEST_DIRECT", 99)
+    monkeypatch.setattr(options, "LARGEST_EIGH", 99)
     with pytest.raises(MemoryError, match=r"LAPACK's limit of 99.*solver=\"cg\""):
         model.fit(X, y)
     assert twin.CountingKernel.shapes == []

@@ -151,9 +151,9 @@ def shortfall(
     if tangent:
         whole += np.sum(_slopes(fine.samples, finer) ** 2, axis=1, keepdims=True)
     tails = np.maximum(whole - np.cumsum(fine.coefficients**2, axis=1), 0)
-    scales = np.stack([coarse.norms, fine.norms])[..., np.newaxis] / (norms + (norms == 0))[:, None]
-    changes = coarse.coefficients * scales[0] - fine.coefficients * scales[1]
-    drifts = np.linalg.norm(changes, axis=1, keepdims=True) * np.sqrt(whole + (whole == 0))
+    units = np.where(norms > 0, norms, 1.0)  # Each grid's coefficients are over its own norm.
+    rough, refined = (each.coefficients * (each.norms / units)[:, None] for each in (coarse, fine))
+    drifts = np.linalg.norm(rough - refined, axis=1, keepdims=True) * np.sqrt(whole + (whole == 0))
     ends = np.abs(fine.samples[:, [0, 1, -2, -1]]).max(axis=1, keepdims=True)
     # An entry errs by the product of two roots of tails, and by the drift of either side.
     cut, step, reach = (by_query @ np.sqrt(tails)) ** 2, by_query @ drifts, by_query @ ends

@@ -13,6 +13,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._simd.coefficients import EVEN_KAPPA, EVEN_TANGENT
+from rfkernels._simd.functions import PARALLEL_GAP
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import padded_zeros
 from rfkernels._simd.vectors import filled, fma, lanes, largest, load, maximum, store, total, where
@@ -104,7 +105,7 @@ def _add_lowest_sums(work: FloatArray, count: int, sums: FloatArray) -> float:
         weighted = queries * cosines
         keys, w = queries * weighted, cosines * cosines
         queries_linear, keys_linear = queries_linear + weighted, fma(keys, cosines, keys_linear)
-        parallel = w > 1 - _NEGLIGIBLE
+        parallel = w > 1 - PARALLEL_GAP
         queries_parallel = queries_parallel + where(parallel, queries, 0.0)
         keys_parallel = keys_parallel + where(parallel, keys, 0.0)
         w = where(parallel, 0.0, w)

@@ -7,6 +7,7 @@ from statistics import NormalDist
 import naive
 import numpy as np
 import pytest
+from naive import assert_close
 from sklearn.base import clone
 
 import rfkernels as rk
@@ -28,11 +29,6 @@ def philox(counter, key):
         a, b, c, d = high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0
         key0, key1 = (key0 + 0x9E3779B97F4A7C15) % 2**64, (key1 + 0xBB67AE8584CAA73B) % 2**64
     return a, b, c, d
-
-
-def assert_close(computed, expected, tolerance=1e-13):
-    assert computed.shape == expected.shape
-    np.testing.assert_allclose(computed, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
 def ragged(rng, lengths, d):

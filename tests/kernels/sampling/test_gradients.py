@@ -6,6 +6,7 @@ import naive
 import numpy as np
 import pytest
 from kernel_cases import random_sequences
+from naive import assert_close
 
 import rfkernels as rk
 from rfkernels._gram import tiles
@@ -24,11 +25,6 @@ TANGENTS = [rk.MLPKernel().ntk()] + [
     )
 ]
 TANGENTS += [rk.SmoothAttentionKernel(name, 0.5).ntk() for name in naive.ACTIVATIONS]
-
-
-def assert_close(computed, expected, tolerance=1e-13):
-    assert computed.shape == expected.shape
-    np.testing.assert_allclose(computed, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
 @pytest.fixture(params=["whole", "in pieces"])

@@ -38,6 +38,16 @@ def even_tangent(w):
     return (2 * mp.sqrt(w) * mp.asin(mp.sqrt(w)) + mp.sqrt(1 - w)) / (2 * mp.pi)
 
 
+def even_slope(w):
+    """rho kappa' - rho / 4, where w = rho^2."""
+    return mp.sqrt(w) * mp.asin(mp.sqrt(w)) / (2 * mp.pi)
+
+
+def angle_excess(e):
+    """arccos(1 - e) / (2 pi e^(1/2)), which gives kappa'."""
+    return mp.acos(1 - e) / (2 * mp.pi * mp.sqrt(e))
+
+
 def print_numbers(values, indent):
     for start in range(0, len(values), 3):
         print(" " * indent + " ".join(f"{float(value)!r}," for value in values[start : start + 3]))
@@ -77,20 +87,25 @@ def print_ladder(name, function, reaches, variable=lambda reach: reach, **option
     print(")")
 
 
-def print_powers(name, function, doublings, ends=()):
-    """Fit by powers of w that double, which resolve a singularity at w = 1."""
-    exponents = sorted({*range(9), *(base * 2**k for base in (4, 5, 6) for k in range(doublings))})
+def print_powers(name, function, doublings, ends=(), least=0):
+    """Fit by powers of w that double, which resolve a singularity at w = 1.
+
+    If the `least` exponent is 1, the error stays small even when it is divided by sqrt(w).
+    """
+    doubled = (base * 2**k for base in (4, 5, 6) for k in range(doublings))
+    exponents = sorted({*range(least, 9), *doubled})
 
     def sample(count):
         decay = np.r_[ends, np.geomspace(1e-13, 60, count)]  # -log w
         targets = np.array([float(function(mp.exp(-mp.mpf(rate)))) for rate in decay])
-        return np.exp(-np.outer(decay, exponents)), targets
+        weights = np.exp(least * decay / 2)
+        return np.exp(-np.outer(decay, exponents)) * weights[:, None], targets * weights
 
     powers, targets = sample(4000)
     coefficients = scipy.linalg.lstsq(powers, targets, cond=1e-15)[0]
     powers, targets = sample(9001)
     error = np.abs(powers @ coefficients - targets).max()
-    comment = f"on [0, 1], to {error:.0e}, for exponents 0 to 8, 10, 12, 16, 20, 24, ..."
+    comment = f"on [0, 1], to {error:.0e}, for exponents {least} to 8, 10, 12, 16, 20, 24, ..."
     print_table(name, f"{function.__name__} {comment}", coefficients)
 
 
@@ -127,3 +142,5 @@ if __name__ == "__main__":
     reaches = {6: 0.25, 8: 0.43, 10: 0.57, 12: 0.67, 14: 0.75}
     print_ladder("CENTRAL_TANGENT", four_even_tangent, reaches, variable=lambda rho: rho**2)
     print_powers("EVEN_TANGENT", even_tangent, doublings=44, ends=[0.0])
+    print_powers("EVEN_SLOPE", even_slope, doublings=44, ends=[0.0], least=1)
+    print_polynomials("ANGLE", angle_excess, [0, 1], counts={64: 16}, weight=mp.sqrt)

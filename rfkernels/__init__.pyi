@@ -4,6 +4,7 @@ from . import distributed as distributed
 from . import plot as plot
 from . import preprocessing as preprocessing
 from . import targets as targets
+from ._base.per_token import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor
 from ._estimators.loading import load as load
@@ -17,6 +18,7 @@ from ._kernels.activations.smooth import SmoothAttentionKernel as SmoothAttentio
 from ._kernels.activations.softmax import SoftmaxAttentionKernel as SoftmaxAttentionKernel
 from ._kernels.mlp import MLPKernel as MLPKernel
 from ._kernels.sampling.convergence import convergence as convergence
+from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
 from ._theory.complexities import complexity as complexity
 from ._theory.complexities import complexity_by_degree as complexity_by_degree
 from ._theory.empirical import effective_dimension as effective_dimension

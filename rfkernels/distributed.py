@@ -14,7 +14,7 @@ import numpy as np
 
 from rfkernels._base.checks import check_integer
 from rfkernels._base.extras import require
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import Samples, warn_if_scattered
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 
@@ -86,17 +86,18 @@ class _Side(NamedTuple):
 
     sizes: tuple[int, ...]
     tasks: dict[tuple[Any, ...], tuple[Any, ...]]  # one a chunk, giving its batch
-    sample: Sequences  # of the right shape, to check the other side against
+    sample: Samples  # of the right shape, to check the other side against
     sources: list[Any]  # the Dask collections that the tasks read
 
 
-def _split(kernel: Kernel, X: Any, name: str, size: int, against: Sequences | None = None) -> _Side:
-    def checked(X: object) -> Sequences:
+def _split(kernel: Kernel, X: Any, name: str, size: int, against: Samples | None = None) -> _Side:
+    def checked(X: object) -> Samples:
         return read(kernel, X) if against is None else read_against(kernel, X, against)
 
     key = _unique("bind")
     if not isinstance(X, require("dask.array", "dask").Array):
         sequences = checked(X)
+        warn_if_scattered(sequences, name)
         batch = bind(kernel, sequences, name)
         parts = [batch[start : start + size] for start in range(0, len(batch), size)]
         # Inside a partial, Dask leaves a value alone instead of searching it for keys.

@@ -4,18 +4,19 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from . import footprint
+from . import footprint, transformer
 from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
-PARTS = (*TIMED, "start_up", "growth")
+PARTS = (*TIMED, "transformer", "start_up", "growth")
 KERNELS = (
     "AttentionKernel",
     "BiasedAttentionKernel",
     "ExpAttentionKernel",
     "SmoothAttentionKernel",
     "SoftmaxAttentionKernel",
+    "TransformerKernel",
     "MLPKernel",
 )
 SHAPES = [(1000, 16, 16), (10_000, 16, 16), (1000, 160, 16), (1000, 16, 160), (2, 20_000, 4)]
@@ -49,6 +50,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--output", type=Path, help="a folder for the plot, speed.png")
     parser.add_argument("--tiny", action="store_true", help="only check that the cases run")
+    parser.add_argument(
+        "--neural-tangents", metavar="PYTHON", help="the interpreter of an environment that has it"
+    )
     arguments = parser.parse_args()
 
     libraries = {"NumPy", "SciPy"}
@@ -60,8 +64,15 @@ def main():
 
     print("| Case | Measured | Ratio | Target |\n| --- | --- | --- | --- |")
     races = []
-    for part in (part for part in arguments.only if part in TIMED):
-        for row in getattr(bench, part)():
+    parts = [getattr(bench, part)() for part in arguments.only if part in TIMED]
+    if "transformer" in arguments.only:
+        if arguments.neural_tangents:
+            parts.append(transformer.against_neural_tangents(bench, arguments.neural_tangents))
+        if "JAX" in libraries:
+            parts.append(transformer.against_jax(bench))
+        parts += [transformer.costs(bench), transformer.per_token(bench)]
+    for part in parts:
+        for row in part:
             print(format_row(row), flush=True)
             races += [row] if row.against else []
     if arguments.output and races:

@@ -19,12 +19,16 @@ def row_parts(n_rows: int, n_columns: int, entries: int | None = None) -> list[s
 
 
 def cut(loads: FloatArray, capacity: float, longest: int) -> list[slice]:
-    """Group consecutive items, at least one to a group, without passing either limit."""
+    """Group consecutive items, at least one to a group, without passing either limit.
+
+    An item of no load shares the work of the one before it, and so stays with it in any case.
+    """
     ends = loads.cumsum()
     groups, start = [], 0
     while start < len(loads):
         limit = ends[start] - loads[start] + capacity * (1 + 1e-9)
         stop = min(max(int(ends.searchsorted(limit, side="right")), start + 1), start + longest)
+        stop = int(ends.searchsorted(ends[stop - 1], side="right"))
         groups.append(slice(start, stop))
         start = stop
     return groups
@@ -46,3 +50,21 @@ def select_rows(offsets: IntArray, selection: Selection) -> tuple[slice | IntArr
     lengths = offsets[1:][selection] - starts
     kept = offsets_of(lengths)
     return np.arange(kept[-1]) + np.repeat(starts - kept[:-1], lengths), kept
+
+
+def owners_of(offsets: IntArray, rows: IntArray) -> IntArray:
+    """The sequence that holds each of these rows of a packed array."""
+    return np.asarray(offsets.searchsorted(rows, side="right") - 1, dtype=np.int64)
+
+
+def positions_of(offsets: IntArray) -> IntArray:
+    """The place of every packed row within its sequence."""
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
+def select_contexts(offsets: IntArray, places: IntArray) -> tuple[IntArray, IntArray]:
+    """Find the sequences that hold the rows `places`, and where those rows are in them alone."""
+    owners = owners_of(offsets, places)
+    kept, numbers = np.unique(owners, return_inverse=True)
+    starts = offsets_of(offsets[kept + 1] - offsets[kept])
+    return kept, places - offsets[owners] + starts[numbers]

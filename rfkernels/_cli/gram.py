@@ -27,7 +27,8 @@ examples:
   rfkernels gram test.npz train.npz -o test-by-train.npy --kernel biased --bias 4
   rfkernels gram train.npz -o gram.npy --query mean --offset 0 --dtype float32
   rfkernels gram train.npy -o gram.npy --width 1000 --seed 3
-  rfkernels gram train.npy -o gram.npy --kernel smooth --activation silu --ntk"""
+  rfkernels gram train.npy -o gram.npy --kernel smooth --activation silu --ntk
+  rfkernels gram train.npz -o gram.npy --kernel transformer --depth 4 --causal"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,12 +53,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for smooth: gelu (default), erf, sigmoid, silu, tanh or identity",
     )
     option("--tol", type=float, help="for smooth: the error of its series (default: 1e-12)")
-    option("--ntk", action="store_true", help="the neural tangent kernel of the same layer")
+    option("--causal", action="store_true", default=None, help="no token sees a later one")
+    option("--per-token", action="store_true", help="a row and a column for each token")
+    option("--ntk", action="store_true", help="the neural tangent kernel of the same network")
+
+    option = parser.add_argument_group("transformer").add_argument
+    option("--depth", type=int, metavar="L", help="the number of blocks (default: 1)")
+    option("--attention", choices=("relu", "exp", "identity", "softmax"), help="default: relu")
+    option("--score-scale", type=float, metavar="BETA", help="default: 1")
+    option("--attention-gain", type=float, metavar="A", help="default: 1")
+    option("--mlp-gain", type=float, metavar="B", help="default: 1")
+    option("--pooling", choices=("mean", "first", "last"), help="default: mean")
 
     option = parser.add_argument_group("finite width").add_argument
     option("--width", type=int, metavar="M", help="sample M heads (default: exact; softmax 4096)")
     option("--seed", type=int, help="which heads to sample (default: 0)")
     option("--head-dim", type=int, metavar="R", help="separate query and key matrices of rank R")
+    option(
+        "--heads", type=int, metavar="H", help="for a transformer, whose --width is its stream's"
+    )
 
     option = parser.add_argument_group("running").add_argument
     option("--dtype", choices=("float64", "float32"), default="float64", help="default: float64")
@@ -68,8 +82,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Check what is cheap to check, then read the input and write the matrix."""
     # These load NumPy, which --help does not need.
+    from rfkernels._base.per_token import PerToken
     from rfkernels._cli.inputs import read_tokens
-    from rfkernels._kernels.base import takes_tables
+    from rfkernels._kernels.base import takes_tables, takes_tokens
 
     target = output_path(arguments.output)
     for source in (arguments.X, arguments.Y, arguments.bias):
@@ -77,8 +92,16 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{arguments.output} is an input too; choose another output")
 
     kernel = _build_kernel(arguments)
-    X = read_tokens(arguments.X, takes_tables(kernel))
-    Y = None if arguments.Y is None else read_tokens(arguments.Y, takes_tables(kernel))
+    if arguments.per_token and not takes_tokens(kernel):
+        raise ValueError("--per-token needs --query all or --kernel transformer")
+    if arguments.per_token and arguments.pooling:
+        raise ValueError("--pooling does not apply with --per-token")
+
+    def read(path: str) -> object:
+        sequences = read_tokens(path, takes_tables(kernel))
+        return PerToken(sequences) if arguments.per_token else sequences
+
+    X, Y = read(arguments.X), None if arguments.Y is None else read(arguments.Y)
     kernel(
         X,
         Y,
@@ -100,9 +123,11 @@ def _build_kernel(arguments: argparse.Namespace) -> Kernel:
 
     kind = catalogue.resolve(catalogue.NAMED[arguments.kernel])
     parameters = _given(
-        arguments, "bias", "weight_variance", "offset", "query", "activation", "tol"
+        arguments,
+        *("bias", "weight_variance", "offset", "query", "activation", "tol", "causal"),
+        *("depth", "attention", "score_scale", "attention_gain", "mlp_gain", "pooling"),
     )
-    sampling = _given(arguments, "width", "seed", "head_dim")
+    sampling = _given(arguments, "width", "seed", "head_dim", "heads")
     if "width" in inspect.signature(kind).parameters:  # It is sampled in any case.
         parameters, sampling = parameters | sampling, {}
     kernel: Any = call(kind, parameters)

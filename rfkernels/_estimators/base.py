@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from rfkernels._base.checks import FloatArray
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.checks import FloatArray, check_flag
+from rfkernels._base.per_token import Samples, by_rows
 from rfkernels._estimators import inputs, model_file
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Data, Task, solve
@@ -108,15 +108,17 @@ class RidgeBase(KernelEstimator, ABC):
 
         Parameters
         ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or PerToken
             With ``kernel="precomputed"``, the Gram matrix, of shape (n, n).
         y : array of shape (n,), or (n, targets) for regression
+            With a `PerToken` it may also be a list with an array for each sequence, and so may
+            `sample_weight` and `groups`.
         sample_weight : array of shape (n,), optional
             Each sample's weight in the squared loss and in the choice of the ridge.
         groups : array of shape (n,), optional
             Samples with the same label depend on each other, so the choice of the ridge leaves them
-            out together. It also does so with identical samples, unless every sample has a
-            label of its own.
+            out together. It also does so with identical samples, and with the tokens of a sequence
+            if there are several, unless every sample has a label of its own.
 
         Returns
         -------
@@ -136,9 +138,10 @@ class RidgeBase(KernelEstimator, ABC):
                 "n_jobs in a search or cross-validation does, so it is fitted locally. Leave that "
                 "n_jobs at 1, or set client again."
             )
-        if not isinstance(self.fit_intercept, bool | np.bool_):
-            raise ValueError(f"fit_intercept must be True or False, got {self.fit_intercept!r}.")
+        intercept = check_flag(self.fit_intercept, "fit_intercept")
         inputs.require_y(self, y)
+        y, weight = by_rows(y, X, "y"), by_rows(weight, X, "sample_weight")
+        groups = by_rows(groups, X, "groups")
         with all_or_nothing(self):
             data, n = self._read_training(X)
             reference = data if isinstance(data, Reference) else None
@@ -149,8 +152,7 @@ class RidgeBase(KernelEstimator, ABC):
             columns = targets.reshape(n, -1)
             alpha = inputs.read_alpha(self.alpha, columns.shape[1])
             labels = inputs.read_groups(groups, weights, choosing=alpha is None)
-            alphas, intercept = inputs.read_alphas(self.alphas), bool(self.fit_intercept)
-            task = Task(columns, weights, intercept, alpha, alphas, labels)
+            task = Task(columns, weights, intercept, alpha, inputs.read_alphas(self.alphas), labels)
             solver, solution, error = solve(data, task, options, review)
             if reference is not None and len(solution.support) < n:
                 reference = reference.subset(solution.support)
@@ -195,10 +197,10 @@ class RidgeBase(KernelEstimator, ABC):
             matrix = inputs.read_table(self, X, reset=True)
             return matrix, len(matrix)
         kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
-        sequences = inputs.read_samples(self, kernel, X, reset=True)
-        return Reference(kernel, sequences), len(sequences)
+        samples = inputs.read_samples(self, kernel, X, reset=True)
+        return Reference(kernel, samples), len(samples)
 
-    def _read_new(self, X: object) -> Sequences | NDArray[Any]:
+    def _read_new(self, X: object) -> Samples | NDArray[Any]:
         self._require_fitted()
         if (reference := self._fitted.reference) is None:
             return inputs.read_table(self, X, reset=False)

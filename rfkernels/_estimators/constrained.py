@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
+from rfkernels._base.per_token import by_rows
 from rfkernels._estimators.base import all_or_nothing
 from rfkernels._estimators.inputs import read_samples, read_targets, require_y
 from rfkernels._estimators.reference import Reference
@@ -116,7 +117,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
             finite = copy.deepcopy(self.finite)
             sequences = read_samples(self, finite, X, reset=True)
             n = len(sequences)
-            labels = column_or_1d(read_targets(y, n), warn=True)
+            labels = column_or_1d(read_targets(by_rows(y, X, "y"), n), warn=True)
             reference = Reference(finite, sequences)
             batch = reference.batch
             assert batch.features is not None

@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._base.per_token import PerToken, sequences_of
 from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.groups import merge
 from rfkernels._solvers.operator import Entries
@@ -20,6 +21,19 @@ def equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
     # Adding 0 turns -0.0 into 0.0.
     keys = (hashlib.sha256((sequences[row] + 0.0).data).digest() for row in rows.tolist())
     return np.array([firsts.setdefault(key, len(firsts)) for key in keys])
+
+
+def by_sequence(tokens: PerToken) -> IntArray:
+    """Group tokens by their sequence and its copies, or each alone if they have one sequence.
+
+    Tokens after a shared prefix look alike to a causal kernel, but are fair tests of each other.
+    """
+    sequences, (rows, owners) = sequences_of(tokens), np.unique(tokens.groups, return_inverse=True)
+    if len(rows) == 1:
+        return np.arange(len(tokens))
+    equal = equal_sequences(sequences, rows)
+    apart = repeat_by_chance(sequences, rows, equal) | (not equal.any())
+    return np.where(apart, -1 - np.arange(len(rows)), equal)[owners]
 
 
 def repeat_by_chance(sequences: Sequences, rows: IntArray, equal: IntArray) -> BoolArray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import Samples, gathering_order
 from rfkernels._estimators.fitting import design_of
 from rfkernels._estimators.options import require_direct
 from rfkernels._estimators.reference import Reference
@@ -39,14 +39,17 @@ class Fitted:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fitted, tuple(getattr(self, field.name) for field in fields(self))
 
-    def values(self, new: Sequences | RealArray, n_jobs: int | None) -> FloatArray:
+    def values(self, new: Samples | RealArray, n_jobs: int | None) -> FloatArray:
         """The predictions, (m, t), for sequences or for rows of a precomputed matrix."""
         solution = self.solution
         values = np.empty((len(new), len(solution.intercept)))
-        if not isinstance(new, Sequences):
+        if isinstance(new, np.ndarray):
             for part in row_parts(*new.shape):
                 values[part] = new[part].take(solution.support, axis=1) @ solution.coef
             return values + solution.intercept
+        if (order := gathering_order(new)) is not None:
+            values[order] = self.values(new[order], n_jobs)
+            return values
         assert self.reference is not None
         batch = self.reference.bind(new)
         if batch.features is not None and solution.feature_coef is not None:
@@ -55,7 +58,10 @@ class Fitted:
             values = self.reference.combine(batch, solution.coef, n_jobs)
         return values + solution.intercept
 
-    def values_and_std(self, new: Sequences, n_jobs: int | None) -> tuple[FloatArray, FloatArray]:
+    def values_and_std(self, new: Samples, n_jobs: int | None) -> tuple[FloatArray, FloatArray]:
+        if (order := gathering_order(new)) is not None:
+            values, std = self.values_and_std(new[order], n_jobs)
+            return values[np.argsort(order)], std[np.argsort(order)]
         reference, solution = self.reference, self.solution
         assert reference is not None
         assert solution.amplitude is not None
@@ -80,7 +86,7 @@ class Fitted:
     def _inverses(self, reference: Reference, n_jobs: int | None) -> list[tuple[Inverse, IntArray]]:
         """Each ridge's inverse, with the targets that have that ridge."""
         if self._dual is None:
-            require_direct(self.solver, len(reference.sequences))
+            require_direct(self.solver, len(reference.samples))
             matrix = gram_matrix(reference.batch, n_jobs=n_jobs, progress="auto")
             weights, alpha = self.weights[self.solution.support], self.solution.alpha
             sizes = Sizes.of(matrix.diagonal(), weights, alpha.min())

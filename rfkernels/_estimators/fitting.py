@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.per_token import gathering_order
 from rfkernels._estimators.options import Options, blas_threads
 from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review
@@ -52,6 +53,19 @@ class Outcome(NamedTuple):
 
 
 def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
+    if not isinstance(data, Reference) or (order := gathering_order(data.samples)) is None:
+        return _solve_in_order(data, task, options, review)
+    # Solvers take runs of rows, and tokens share work only with those of their own sequence.
+    data, groups = data.subset(order), None if task.groups is None else task.groups[order]
+    task = task._replace(targets=task.targets[order], weights=task.weights[order], groups=groups)
+    outcome = _solve_in_order(data, task, options, replace(review, reference=data, numbers=order))
+    support, coef = order[outcome.solution.support], outcome.solution.coef
+    rising = np.argsort(support)
+    solution = replace(outcome.solution, support=support[rising], coef=coef[rising])
+    return outcome._replace(solution=solution)
+
+
+def _solve_in_order(data: Data, task: Task, options: Options, review: Review) -> Outcome:
     features = data.batch.features if isinstance(data, Reference) else None
     n_features = None if features is None else features.shape[1]
     solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
@@ -105,7 +119,7 @@ def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
     if not isinstance(data, Reference):
         return nullcontext(MatrixOperator(data))
     if options.client is None:
-        source = data.kernel, data.sequences
+        source = data.kernel, data.samples
         return nullcontext(LocalOperator(data.batch, options.n_jobs, options.cache_dir, source))
     return ClusterOperator(options.client, data.batch)
 

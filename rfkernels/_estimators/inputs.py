@@ -20,7 +20,8 @@ from rfkernels._base.checks import (
 )
 from rfkernels._base.containers import holds_objects, is_missing, is_table, opened
 from rfkernels._base.parts import row_parts
-from rfkernels._base.sequences import Sequences, remember_columns
+from rfkernels._base.per_token import PerToken, Samples, sequences_of
+from rfkernels._base.sequences import remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
 
@@ -38,19 +39,19 @@ def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") ->
     return AttentionKernel() if kernel is None else copy.deepcopy(check_kernel(kernel, accepted))
 
 
-def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Sequences:
+def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Samples:
     """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
     X = opened(X)
-    if as_table := takes_tables(kernel) and is_table(X):
+    if as_table := takes_tables(kernel) and not isinstance(X, PerToken) and is_table(X):
         X = read_table(estimator, X, reset=reset)
-    sequences = read(kernel, X)
+    samples = read(kernel, X)
     if reset:
         if not as_table:
-            remember_columns(estimator, sequences)
-        if len(sequences) == 0:
+            remember_columns(estimator, sequences_of(samples))
+        if len(samples) == 0:
             raise ValueError("X holds no sequences, so there is nothing to fit.")
-        estimator.n_features_in_ = sequences.tokens.shape[1]
-    return sequences
+        estimator.n_features_in_ = samples.shape[-1]
+    return samples
 
 
 def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:

@@ -61,7 +61,7 @@ def _model(file: model_file.Contents) -> KernelRidge | KernelRidgeClassifier:
     Options.of(model.set_params(**model_file.MACHINE_SETTINGS))
     model._adopt(fitted)
     reference, n_classes = fitted.reference, 2 if fitted.flat else len(fitted.solution.alpha)
-    model.n_features_in_ = reference.sequences.shape[2] if reference else len(fitted.weights)
+    model.n_features_in_ = reference.samples.shape[-1] if reference else len(fitted.weights)
     if isinstance(model, KernelRidgeClassifier):
         model.classes_ = file.take("classes", model_file.PLAIN_KINDS, n_classes)
     if (names := file.columns(model.n_features_in_)) is not None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, real_array
 from rfkernels._base.columns import Columns
+from rfkernels._base.per_token import Samples, tokens_at, unpacked
 from rfkernels._base.sequences import from_packed
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.inputs import is_precomputed
@@ -33,8 +34,8 @@ MACHINE_SETTINGS = {"n_jobs": None, "cache_dir": None, "client": None}
 
 _LONGEST_HEADER = 2**16
 _COPIES = 3  # The array as read, in this machine's byte order, and what validating it takes.
-# A seed stands for the weights, so these numbers cost memory out of proportion to the file.
-_FINITE_LIMITS = {"width": 2**26, "head_dim": 2**16}
+# These numbers cost memory or time out of proportion to the file.
+_LIMITS = {"width": 2**26, "head_dim": 2**16, "heads": 2**16, "depth": 2**12}
 
 
 def write(
@@ -48,6 +49,7 @@ def write(
     solution, reference = fitted.solution, fitted.reference
     kernel = reference.kernel if reference else "precomputed"
     _check_limits(kernel)
+    sequences, places = unpacked(reference.samples) if reference else (None, None)
     values = {
         "support": solution.support,
         "coef": solution.coef,
@@ -64,8 +66,9 @@ def write(
         "n_iter": solution.n_iter,
         "unit": None if solution.unit == 1 else solution.unit,
         "weights": fitted.weights,
-        "tokens": reference and reference.sequences.tokens,
-        "lengths": reference and reference.sequences.lengths,
+        "tokens": sequences and sequences.tokens,
+        "lengths": sequences and sequences.lengths,
+        "places": places,
         "choices": (reference and reference.batch.choices) or None,
         "classes": None if classes is None else _plain(classes, "classes"),
         "feature_names_in": None if columns is None else _plain(columns, "feature_names_in"),
@@ -172,12 +175,20 @@ class Contents:
         if not isinstance(kernel, Kernel):
             raise ValueError("it names no kernel")
         _check_limits(kernel)
-        tokens, lengths = self.take("tokens", "f", None, None), self.take("lengths", "i", count)
+        per_token = "places" in self.arrays
+        tokens = self.take("tokens", "f", None, None)
+        lengths = self.take("lengths", "i", None if per_token else count)
         if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
             raise ValueError("its lengths do not add up to its tokens")
-        sequences = from_packed(tokens, lengths, "its tokens", self.columns(tokens.shape[1]))
+        samples: Samples
+        samples = from_packed(tokens, lengths, "its tokens", self.columns(tokens.shape[1]))
+        if per_token:
+            places = self.take("places", "i", count).astype(np.int64)
+            if places.min() < 0 or places.max() >= len(tokens):
+                raise ValueError("its places are not among its tokens")
+            samples = tokens_at(samples, places)
         choices = self.take("choices", "i", None).tolist() if "choices" in self.arrays else ()
-        return Reference(kernel, sequences, "its tokens", tuple(choices))
+        return Reference(kernel, samples, "its tokens", tuple(choices))
 
 
 def _plain(labels: NDArray[Any], name: str) -> NDArray[Any]:
@@ -189,7 +200,7 @@ def _plain(labels: NDArray[Any], name: str) -> NDArray[Any]:
 
 def _check_limits(kernel: object) -> None:
     for key, value in kernel.get_params().items() if isinstance(kernel, Kernel) else ():
-        limit = _FINITE_LIMITS.get(name := key.rpartition("__")[2])
+        limit = _LIMITS.get(name := key.rpartition("__")[2])
         if limit and value is not None and check_integer(value, name, minimum=1) > limit:
             raise ValueError(f"a model file allows a {name} of at most {limit:,}, not {value:,}")
 

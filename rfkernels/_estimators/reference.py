@@ -6,7 +6,8 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.sequences import Sequences, column_names, with_columns
+from rfkernels._base.per_token import Samples, compacted, in_column_order, sequences_of
+from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch, work_of
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_match
@@ -17,38 +18,38 @@ _LONGEST_SIDE = 2**14
 
 
 class Reference:
-    """Keeps its sequences bound, so that a single new one costs little beyond its entries."""
+    """Keeps its samples bound, so that a single new one costs little beyond its entries."""
 
     def __init__(
-        self, kernel: Kernel, sequences: Sequences, name: str = "X", choices: tuple[int, ...] = ()
+        self, kernel: Kernel, samples: Samples, name: str = "X", choices: tuple[int, ...] = ()
     ) -> None:
-        self.kernel, self.sequences = kernel, sequences
-        self.batch = bind(kernel, sequences, name, choices)
+        self.kernel, self.samples = kernel, compacted(samples)
+        self.batch = bind(kernel, samples, name, choices)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Reference, (self.kernel, self.sequences, "X", self.batch.choices)
+        return Reference, (self.kernel, self.samples, "X", self.batch.choices)
 
     def subset(self, rows: IntArray) -> "Reference":
-        return Reference(self.kernel, self.sequences[rows], choices=self.batch.choices)
+        return Reference(self.kernel, self.samples[rows], choices=self.batch.choices)
 
-    def bind(self, new: Sequences) -> Batch:
+    def bind(self, new: Samples) -> Batch:
         """Bind new sequences to the same kernel, if they can be compared with these."""
         if len(new) == 0:  # An empty list has no d.
             return self.batch[:0]
-        check_match(self.kernel, new, self.sequences, "the training data")
-        known = column_names(self.sequences)
-        new = with_columns(new, known, "X", "the training data")
+        check_match(self.kernel, new, self.samples, "the training data")
+        known = column_names(sequences_of(self.samples))
+        new = in_column_order(new, known, "X", "the training data")
         return bind(self.kernel, new, choices=self.batch.choices)
 
     def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
         """Yield K(these, new) for a few of the new sequences at a time."""
         with progress_bar(work_of(self.batch, new), "auto") as advance:
-            for part in row_parts(len(new), len(self.sequences), _BLOCK_ENTRIES):
+            for part in row_parts(len(new), len(self.samples), _BLOCK_ENTRIES):
                 yield part, gram_matrix(self.batch, new[part], n_jobs=n_jobs, progress=advance)
 
     def combine(self, new: Batch, coef: FloatArray, n_jobs: int | None) -> FloatArray:
         """K(new, these) @ coef, holding one block of bounded size at a time."""
-        n = len(self.sequences)
+        n = len(self.samples)
         if n * len(new) <= _BLOCK_ENTRIES:
             return gram_matrix(self.batch, new, n_jobs=n_jobs, progress="auto").T @ coef
         values = np.zeros((len(new), coef.shape[1]))

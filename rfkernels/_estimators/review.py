@@ -9,10 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._estimators.copies import equal_sequences, equal_to_kernel, repeat_by_chance
+from rfkernels._base.per_token import PerToken
+from rfkernels._estimators.copies import (
+    by_sequence,
+    equal_sequences,
+    equal_to_kernel,
+    repeat_by_chance,
+)
 from rfkernels._estimators.reference import Reference
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.local import LocalOperator
+from rfkernels._kernels.base import takes_tokens
 from rfkernels._solvers.groups import equal_rows, merge
 from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.operator import Entries
@@ -45,17 +52,17 @@ class Review:
 
     reference: Reference | None  # None with a precomputed matrix.
     report: Callable[[str], object] = warn
+    numbers: IntArray | None = None  # The user's number of each sample, if they were reordered.
 
     def targets(self, targets: FloatArray) -> None:
-        if self.reference is None or targets.ndim != 2:
+        if self.reference is None or self._per_token or targets.ndim != 2:
             return
-        parameters = self.reference.kernel.get_params()
-        modes = [value for name, value in parameters.items() if name.split("__")[-1] == "query"]
-        if "all" in modes and targets.shape[1] == self.reference.sequences.shape[1] > 1:
+        longest = self.reference.samples.shape[1]
+        if takes_tokens(self.reference.kernel) and targets.shape[1] == longest > 1:
             self.report(
-                f"y has shape {targets.shape}, as if it held one label for each token. But "
-                f'query="all" pools a sequence into one sample, so these are fitted as '
-                f"{targets.shape[1]} separate targets of the whole sequence."
+                f"y has shape {targets.shape}, as if it held one label for each token. But the "
+                f"kernel pools a sequence into one sample, so these are fitted as {longest} "
+                "separate targets of the whole sequence. To label tokens, pass rk.PerToken(X)."
             )
 
     def classes(self, classes: NDArray[Any]) -> None:
@@ -110,6 +117,7 @@ class Review:
 
     def solution(self, problem: Problem, solution: Solution, grouped: bool) -> None:
         labels = problem.groups[problem.weights > 0]
+        grouped = grouped or self._per_token
         if problem.alpha is None and not grouped and len(labels) >= 3 * len(np.unique(labels)):
             error = solution.loo_error or solution.holdout_error or 0.0
             if error > _POOR_SHARE * problem.mean_error(problem.targets):
@@ -130,10 +138,15 @@ class Review:
     def _advice(self) -> Advice:
         return _FOR_PRECOMPUTED if self.reference is None else self.reference.batch.advice
 
+    @property
+    def _per_token(self) -> bool:
+        return self.reference is not None and isinstance(self.reference.samples, PerToken)
+
     def _copies(self, rows: IntArray, weighted: BoolArray, entries: Entries) -> list[IntArray]:
         found, fair = [], np.zeros(np.count_nonzero(weighted), dtype=bool)
         if self.reference is not None:
-            sequences = self.reference.sequences
+            if isinstance(sequences := self.reference.samples, PerToken):
+                return [by_sequence(sequences[rows[weighted]])]
             found.append(equal := equal_sequences(sequences, rows[weighted]))
             if (fair := repeat_by_chance(sequences, rows[weighted], equal)).all():
                 return []
@@ -149,7 +162,8 @@ class Review:
         shares = weights * ~large / weights[~large].max()
         # Enough weighty samples can choose a ridge by themselves, as their user means them to.
         weighty &= shares.sum() ** 2 < _FEWEST_SAMPLES * (shares @ shares)
-        kind = "Sample" if self.reference is None else "Sequence"
+        kind = "Sample" if self.reference is None or self._per_token else "Sequence"
+        numbers = numbers if self.numbers is None else self.numbers[numbers]
         for found, values, what, remedy in (
             (large, diagonal, "kernel value with itself", self._advice.uneven),
             (weighty, weights, "sample_weight", "Lower such weights if that is not meant."),

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import by_rows
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import read_labels, read_targets, whole_labels
 from rfkernels._estimators.options import blas_threads
@@ -116,7 +116,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
             return self._values(X)
         new = self._read_new(X)
         self._require_direct("return_std")
-        if not isinstance(new, Sequences):
+        if isinstance(new, np.ndarray):
             raise ValueError(
                 "return_std needs each new sample's kernel value with itself, which a "
                 "precomputed matrix lacks. Fit with the kernel instead."
@@ -124,6 +124,17 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         with blas_threads(self.n_jobs):
             values, std = self._fitted.values_and_std(new, self.n_jobs)
         return self._shaped(values), self._shaped(std)
+
+    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the weighted R² of the predictions, averaged over the targets.
+
+        Parameters
+        ----------
+        X : as for `predict`
+        y, sample_weight : as for `fit`
+        """
+        weights = by_rows(sample_weight, X, "sample_weight")
+        return float(super().score(X, by_rows(y, X, "y"), weights))
 
     def log_marginal_likelihood(self) -> float:
         """Return the log density of the training targets under the Gaussian process.
@@ -215,7 +226,8 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         X : as for `decision_function`
         y, sample_weight : array of shape (m,)
         """
-        return float(super().score(X, whole_labels(y, "y"), sample_weight))
+        labels = whole_labels(by_rows(y, X, "y"), "y")
+        return float(super().score(X, labels, by_rows(sample_weight, X, "sample_weight")))
 
     def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
         classes, codes = np.unique(read_labels(y, len(weights)), return_inverse=True)

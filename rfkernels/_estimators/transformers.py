@@ -78,7 +78,7 @@ class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, K
 
     @property
     def _n_features_out(self) -> int:
-        return len(self._reference.sequences)
+        return len(self._reference.samples)
 
     def _read_training(self, X: object) -> Reference:
         self.kernel_ = kernel = own_kernel(self.kernel)
@@ -190,7 +190,7 @@ class NystromFeatures(_ReferenceTransformer):
     def _fit(self, data: Reference) -> LowRank:
         rank = check_count(self.rank, "rank") or DEFAULT_RANK
         rng = read_random_state(self.random_state)
-        diagonal, n = Review(data).batch(self.n_jobs), len(data.sequences)
+        diagonal, n = Review(data).batch(self.n_jobs), len(data.samples)
         operator, weights = (
             LocalOperator(data.batch, self.n_jobs),
             Sizes.of(diagonal, np.ones(n)).relief,

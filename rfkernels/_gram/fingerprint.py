@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from rfkernels._base.checks import RealArray, numeric_array
+from rfkernels._base.per_token import PerToken, unpacked
 from rfkernels._base.sequences import Sequences
 
 
@@ -18,6 +19,8 @@ def fingerprint_of(*values: object) -> bytes:
     for value in values:
         if isinstance(value, Sequences):
             content = fingerprint_of(value.tokens, value.offsets)
+        elif isinstance(value, PerToken):
+            content = fingerprint_of(*unpacked(value))
         elif hasattr(value, "get_params"):
             parameters = sorted(value.get_params(deep=False).items())
             content = fingerprint_of(type(value).__name__, *chain.from_iterable(parameters))

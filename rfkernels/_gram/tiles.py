@@ -1,11 +1,12 @@
 """Cut a Gram matrix into tiles, and fill them on threads."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import cut
 from rfkernels._gram.batch import Batch
 from rfkernels._runtime.progress import Progress, is_shown, progress_bar
@@ -17,6 +18,8 @@ _TILES_A_SIDE = 32
 _LARGEST_LOAD = 4.0
 _LONGEST_SIDE = 1024
 _LONGEST_THIN_SIDE = 8192
+
+Rows = TypeVar("Rows", bound=Batch)
 
 
 class Tile(NamedTuple):
@@ -78,6 +81,40 @@ def fill_tiles(
 
     with progress_bar(sum(map(work, tiles)), progress) as advance:
         run_tasks(fill, tiles, n_threads, lambda tile: (advance(work(tile)), on_done(tile)))
+
+
+def fill_in_order(
+    x: Rows,
+    y: Rows | None,
+    order_of: Callable[[Rows], IntArray | None],
+    out: RealArray,
+    n_threads: int,
+    progress: Progress,
+) -> bool:
+    """Fill `out` by the tiles of reordered samples, or return False if no order is given."""
+    orders = [order_of(side) for side in ([x] if y is None else [x, y])]
+    if all(order is None for order in orders):
+        return False
+    rows, columns = (
+        np.arange(size) if order is None else order
+        for order, size in zip((orders[0], orders[-1]), out.shape, strict=True)
+    )
+    x, y = x[rows], None if y is None else y[columns]
+    target = cast(RealArray, _Reordered(out, rows, columns))
+    fill_tiles(x, y, target, plan_tiles(x, y), n_threads, progress)
+    return True
+
+
+@dataclass
+class _Reordered:
+    """Takes tiles for a matrix whose rows and columns stand in another order."""
+
+    matrix: RealArray
+    rows: IntArray
+    columns: IntArray
+
+    def __setitem__(self, key: tuple[object, slice, slice], values: RealArray) -> None:
+        self.matrix[np.ix_(self.rows[key[1]], self.columns[key[2]])] = values
 
 
 def write_mirrored(out: RealArray, tile: Tile, values: RealArray) -> None:

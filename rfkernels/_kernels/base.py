@@ -9,7 +9,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._base.checks import FloatArray, FloatType, check_dtype, numeric_array
-from rfkernels._base.sequences import Sequences, as_sequences, column_names, with_columns
+from rfkernels._base.per_token import (
+    PerToken,
+    Samples,
+    as_samples,
+    in_column_order,
+    sequences_of,
+    warn_if_scattered,
+)
+from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
@@ -22,11 +30,15 @@ class Kernel(ABC):
     """A kernel on sequences. A subclass stores its arguments, and writes `_bind`."""
 
     @abstractmethod
-    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
         """Check the parameters, and do the work that each sequence needs only once."""
 
     def _flattens(self) -> bool:
         """Whether a sequence is one vector to it, so that all need one length."""
+        return False
+
+    def _has_token_outputs(self) -> bool:
+        """Whether it takes a `PerToken`."""
         return False
 
     def _keeping(self, choices: tuple[int, ...]) -> "Kernel":
@@ -47,7 +59,7 @@ class Kernel(ABC):
 
         Parameters
         ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or PerToken
         Y : the same, with m sequences, optional
             Without it, one triangle is computed and the result is exactly symmetric.
         dtype : float64 or float32
@@ -78,6 +90,8 @@ class Kernel(ABC):
         x = self._bind(rows, "X", dtype)
         y = None if columns is None else self._bind(columns, "Y", dtype)
         if isinstance(out, str | os.PathLike):
+            warn_if_scattered(rows, "X")
+            warn_if_scattered(columns, "Y")
             source = self, rows, columns
             return write_gram(x, y, out, source=source, n_jobs=n_jobs, progress=progress)
         return gram_matrix(x, y, n_jobs=n_jobs, progress=progress, out=out)
@@ -148,18 +162,29 @@ def takes_tables(kernel: object) -> bool:
     return isinstance(kernel, Kernel) and kernel._flattens()
 
 
-def read(kernel: Kernel, X: object, name: str = "X") -> Sequences:
+def takes_tokens(kernel: object) -> bool:
+    """Whether `kernel` has an output for each token."""
+    return isinstance(kernel, Kernel) and kernel._has_token_outputs()
+
+
+def read(kernel: Kernel, X: object, name: str = "X") -> Samples:
     """Validate input in any form that `kernel` takes."""
-    sequences = as_sequences(X, name, rows_are_sequences=kernel._flattens())
-    if kernel._flattens() and (odd := np.flatnonzero(np.diff(sequences.lengths))).size:
+    samples = as_samples(X, name, rows_are_sequences=kernel._flattens())
+    if isinstance(samples, PerToken):
+        if not kernel._has_token_outputs():
+            raise ValueError(
+                f"{name} is a PerToken, but {kernel!r} has no output for each token. Use an "
+                "attention kernel with query='all', or a TransformerKernel."
+            )
+    elif kernel._flattens() and (odd := np.flatnonzero(np.diff(samples.lengths))).size:
         raise ValueError(
             f"{kernel!r} needs sequences of one length, but sequence {odd[0] + 1} of {name} has "
-            f"{len(sequences[odd[0] + 1])} tokens and sequence 0 has {len(sequences[0])}."
+            f"{len(samples[odd[0] + 1])} tokens and sequence 0 has {len(samples[0])}."
         )
-    return sequences
+    return samples
 
 
-def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Sequences, Sequences | None]:
+def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Samples, Samples | None]:
     if Y is not None and _is_mask(Y, X):
         raise ValueError(
             "The second argument is another batch of sequences, but looks like a mask of the "
@@ -169,21 +194,28 @@ def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Sequences, Sequence
     return rows, None if Y is None else read_against(kernel, Y, rows)
 
 
-def read_against(kernel: Kernel, Y: object, X: Sequences, name: str = "Y") -> Sequences:
+def read_against(kernel: Kernel, Y: object, X: Samples, name: str = "Y") -> Samples:
     columns = read(kernel, Y, name)
     check_match(kernel, X, columns, name)
-    return with_columns(columns, column_names(X), name, "X")
+    return in_column_order(columns, column_names(sequences_of(X)), name, "X")
 
 
 def _is_mask(Y: object, X: object) -> bool:
     shape = tuple(getattr(X, "shape", ()))
     fits = len(shape) == 3 and shape[1] > 1 and tuple(getattr(Y, "shape", ())) == shape[:2]
+    fits &= not isinstance(Y, PerToken)
     return fits and bool(np.isin(numeric_array(Y, "Y"), (0, 1)).all())
 
 
-def check_match(kernel: Kernel, X: Sequences, Y: Sequences, name: str = "Y") -> None:
+def check_match(kernel: Kernel, X: Samples, Y: Samples, name: str = "Y") -> None:
     """Refuse two batches that `kernel` cannot compare. `name` is that of the second."""
-    d_x, d_y = X.tokens.shape[1], Y.tokens.shape[1]
+    if isinstance(X, PerToken) != isinstance(Y, PerToken):
+        tokens, whole = ("X", name) if isinstance(X, PerToken) else (name, "X")
+        raise ValueError(
+            f"The samples of {tokens} are single tokens, but those of {whole} are whole "
+            "sequences. Use PerToken for both or for neither."
+        )
+    d_x, d_y = sequences_of(X).tokens.shape[1], sequences_of(Y).tokens.shape[1]
     if d_x != d_y and d_x and d_y:  # An empty list has no d.
         raise ValueError(f"X has tokens of dimension d={d_x}, but {name} has d={d_y}.")
     if kernel._flattens() and len(X) and len(Y) and len(X[0]) != len(Y[0]):

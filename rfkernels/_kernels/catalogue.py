@@ -19,11 +19,14 @@ NAMED = {
     "smooth": "activations.smooth:SmoothAttentionKernel",
     "softmax": "activations.softmax:SoftmaxAttentionKernel",
     "mlp": "mlp:MLPKernel",
+    "transformer": "transformer.kernel:TransformerKernel",
 }
 _DERIVED = [
     "sampling.finite:FiniteKernel",
     "tangent:TangentKernel",
     "activations.softmax:SampledTangent",
+    "transformer.kernel:TransformerTangent",
+    "transformer.kernel:FiniteTransformer",
 ]
 
 

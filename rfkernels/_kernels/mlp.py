@@ -7,6 +7,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
 from rfkernels._base.parts import Selection, row_parts
+from rfkernels._base.per_token import Samples, sequences_of
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Advice, Batch
 from rfkernels._kernels.sampling import layer
@@ -50,16 +51,16 @@ class MLPKernel(Trainable, sampled=True):
     def _flattens(self) -> bool:
         return True
 
-    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
-        return FlatSequences.of(sequences, name, dtype, tangent=False)
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
+        return FlatSequences.of(sequences_of(samples), name, dtype, tangent=False)
 
-    def _bind_tangent(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
-        return FlatSequences.of(sequences, name, dtype, tangent=True)
+    def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
+        return FlatSequences.of(sequences_of(samples), name, dtype, tangent=True)
 
-    def _sample(self, sequences: Sequences, name: str, dtype: FloatType, draw: Draw) -> Layer:
+    def _sample(self, samples: Samples, name: str, dtype: FloatType, draw: Draw) -> Layer:
         if draw.head_dim is not None:
             raise ValueError(f"head_dim is for attention kernels; {self!r} has no heads.")
-        flat, fan_in = _flatten(sequences)
+        flat, fan_in = _flatten(sequences_of(samples))
         size = flat.shape[1]
         if draw.tangent:
             head = HeadSizes(size + 1, size + 1, 2)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from rfkernels._base.checks import FloatType
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import Samples
 from rfkernels._gram.batch import Batch
-from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._kernels.base import Kernel, takes_tables, takes_tokens
 from rfkernels._kernels.sampling.finite import FiniteKernel, Samplable
 from rfkernels._kernels.sampling.layer import Draw, Layer
 
@@ -13,7 +13,7 @@ from rfkernels._kernels.sampling.layer import Draw, Layer
 class Trainable(Samplable):
     """A kernel that has ``ntk``. That too takes ``sampled=True``, and is not inherited."""
 
-    def _bind_tangent(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
+    def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
         raise NotImplementedError
 
     def ntk(self) -> TangentKernel:
@@ -90,14 +90,17 @@ class TangentKernel(Samplable, sampled=True):
     def _flattens(self) -> bool:
         return takes_tables(self.kernel)
 
+    def _has_token_outputs(self) -> bool:
+        return takes_tokens(self.kernel)
+
     def _keeping(self, choices: tuple[int, ...]) -> Kernel:
         return TangentKernel(self._trainable()._keeping(choices))
 
-    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
-        return self._trainable()._bind_tangent(sequences, name, dtype)
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
+        return self._trainable()._bind_tangent(samples, name, dtype)
 
-    def _sample(self, sequences: Sequences, name: str, dtype: FloatType, draw: Draw) -> Layer:
-        return self._trainable()._sample(sequences, name, dtype, draw.with_gradients())
+    def _sample(self, samples: Samples, name: str, dtype: FloatType, draw: Draw) -> Layer:
+        return self._trainable()._sample(samples, name, dtype, draw.with_gradients())
 
     def _trainable(self) -> Trainable:
         if not (isinstance(self.kernel, Trainable) and self.kernel._sampled):

@@ -7,11 +7,12 @@ from typing import Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from rfkernels._base.checks import FloatArray, check_integer, check_real
+from rfkernels._base.checks import FloatArray, check_flag, check_integer, check_real
 from rfkernels._base.columns import Columns
+from rfkernels._base.parts import positions_of
+from rfkernels._base.per_token import Samples, as_samples, sequences_of, unpacked, with_sequences
 from rfkernels._base.sequences import (
     Sequences,
-    as_sequences,
     column_names,
     from_packed,
     with_columns,
@@ -29,26 +30,27 @@ class _TokenTransformer(SequenceTransformer):
     @abstractmethod
     def _new_tokens(self, sequences: Sequences) -> FloatArray: ...
 
-    def transform(self, X: object) -> FloatArray | Sequences:
+    def transform(self, X: object) -> FloatArray | Samples:
         """Change every token.
 
         Parameters
         ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or PerToken
 
         Returns
         -------
-        ndarray of shape (n, tokens, new d) if `X` is an array, and otherwise Sequences
+        ndarray of shape (n, tokens, new d) if `X` is an array, PerToken if it is one, or Sequences
         """
-        sequences = with_columns(as_sequences(X), self._columns, "X", "the training data")
+        samples = as_samples(X)
+        sequences = with_columns(sequences_of(samples), self._columns, "X", "the training data")
         tokens, columns = self._new_tokens(sequences), column_names(sequences)
         if isinstance(X, np.ndarray) and X.ndim == 3:
             return tokens.reshape(*X.shape[:2], tokens.shape[1])
         names = None if columns is None else tuple(self._names_out(list(columns)))
-        return from_packed(tokens, sequences.lengths, columns=names)
+        return with_sequences(samples, from_packed(tokens, sequences.lengths, columns=names))
 
     def _names_of(self, X: object) -> list[str]:
-        sequences = as_sequences(X)
+        sequences = sequences_of(as_samples(X))
         return list(column_names(sequences) or (f"x{i}" for i in range(sequences.shape[2])))
 
 
@@ -85,9 +87,8 @@ class UnitTokens(_TokenTransformer):
         X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
         y : ignored
         """
-        if not isinstance(self.center, bool | np.bool_):
-            raise ValueError(f"center must be True or False, got {self.center!r}.")
-        sequences = as_sequences(X)
+        check_flag(self.center, "center")
+        sequences = unpacked(as_samples(X))[0]
         tokens = sequences.tokens
         if len(tokens) == 0:
             raise ValueError("X has no sequences to fit.")
@@ -154,9 +155,7 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
         frequencies = 2 * np.pi / np.geomspace(longest, _SHORTEST_WAVELENGTH, count)
         angles = np.outer(np.arange(sequences.shape[1]), frequencies)
         codes = weight / count**0.5 * np.hstack([np.cos(angles), np.sin(angles)])
-        starts = np.repeat(sequences.offsets[:-1], sequences.lengths)
-        positions = np.arange(len(starts)) - starts
-        return np.hstack([sequences.tokens, codes[positions]])
+        return np.hstack([sequences.tokens, codes[positions_of(sequences.offsets)]])
 
     def _names_out(self, names: list[str]) -> list[str]:
         waves = product(("cos", "sin"), range(self.n_frequencies))

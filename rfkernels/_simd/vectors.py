@@ -20,6 +20,7 @@ from numba.extending import lower_builtin, models, register_model
 Vector: TypeAlias = Any
 
 VECTOR_BYTES = 128
+LANES = VECTOR_BYTES // 8  # In float64.
 
 # With AVX-512 a vector is only two registers, so a loop needs twice the sums in flight to hide
 # their latency, and has room for them.

@@ -7,7 +7,7 @@ from scipy import linalg
 from scipy.linalg import lapack
 
 from rfkernels._base.checks import FloatArray, check_real
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import Samples
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import cholesky, eigh
@@ -142,7 +142,7 @@ def _graded_eigenvalues(gram: FloatArray) -> FloatArray:
     return np.asarray(np.sort(singular * (work[0] / work[1]))[::-1] ** 2)
 
 
-def _read(kernel: Kernel, X: object) -> Sequences:
+def _read(kernel: Kernel, X: object) -> Samples:
     sequences = read(check_kernel(kernel), X)
     n, remedy = len(sequences), "Use a subsample of X."
     require_memory(2 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import ridge_twin as twin
+from probes import small_cluster
 
 import rfkernels as rk
 
@@ -19,6 +20,10 @@ KERNELS = [
     rk.AttentionKernel().ntk().finite(2),
     rk.AttentionKernel().ntk().finite(70),
     rk.MLPKernel().ntk().finite(3),
+    rk.AttentionKernel(query="all", causal=True),
+    rk.TransformerKernel(2, attention="softmax"),
+    rk.TransformerKernel(causal=True, pooling="last").ntk(),
+    rk.TransformerKernel().finite(70),
 ]
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=repr)
 (X, Y), NEW = twin.sample(60), 1.2 * twin.sample(9, seed=1)[0]
@@ -49,9 +54,7 @@ def test_a_model_file_limits_the_width_of_an_inner_kernel(tmp_path):
 
 @pytest.mark.slow
 def test_on_a_cluster():
-    from dask.distributed import Client
-
-    with Client(n_workers=1, threads_per_worker=2, dashboard_address=None) as client:
+    with small_cluster() as client:
         for kernel in [*KERNELS, rk.SmoothAttentionKernel(lambda x: np.sin(2 * x)).ntk()]:
             computed = rk.distributed.gram(kernel, X, NEW).compute()
             np.testing.assert_allclose(computed, kernel(X, NEW), atol=1e-12)

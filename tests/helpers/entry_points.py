@@ -39,6 +39,7 @@ JOBS = {
     "self-attention": lambda: rk.AttentionKernel(query="all")(X),
     "biased": lambda: rk.BiasedAttentionKernel()(X, X[:20]),
     "exp": lambda: rk.ExpAttentionKernel()(X),
+    "deep": lambda: rk.TransformerKernel(2).ntk()(X),
     "mlp": lambda: rk.MLPKernel()(X),
     "diag": lambda: rk.AttentionKernel().diag(X),
     "finite": lambda: rk.AttentionKernel().finite(64)(X),

@@ -48,3 +48,11 @@ def subclass_with_offset(offset):
             return rk.AttentionKernel(offset=offset)._bind(*arguments)
 
     return Edited()
+
+
+def small_cluster():
+    """A client of one worker, on ports that no other test can want."""
+    from dask.distributed import Client
+
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    return Client(n_workers=1, threads_per_worker=2, dashboard_address=None, scheduler_kwargs=quiet)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, RealArray, check_integer
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import Samples
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.activations import hermite
@@ -80,6 +80,8 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
         As for `AttentionKernel`. "all" costs the fourth power of the length.
+    causal : bool
+        As for `AttentionKernel`.
 
     Examples
     --------
@@ -98,8 +100,11 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
         weight_variance: float = 0.25,
         offset: float = 1.0,
         query: str = "first",
+        causal: bool = False,
     ) -> None:
-        super().__init__(bias, weight_variance=weight_variance, offset=offset, query=query)
+        super().__init__(
+            bias, weight_variance=weight_variance, offset=offset, query=query, causal=causal
+        )
 
     def series(self, X: object, Y: object = None, *, terms: int) -> BoundedGram:
         """Compute the Gram matrix from the Hermite series of J, cut after `terms` terms.
@@ -136,8 +141,8 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
             )
         summands = hermite.CutSeries(terms), hermite.SeriesBound(terms)
 
-        def bind(sequences: Sequences, name: str) -> Batch:
-            tokens, law = self._inputs(sequences, name)
+        def bind(samples: Samples, name: str) -> Batch:
+            tokens, law = self._inputs(samples, name)
             sums = [Output(summand, law) for summand in summands]
             return bind_pairs(tokens, sums, self._activation.advice, name, np.dtype(np.float64))
 

@@ -120,6 +120,8 @@ class ExpAttentionKernel(AttentionBase, sampled=True):
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
         As for `AttentionKernel`. "all" costs the fourth power of the length.
+    causal : bool
+        As for `AttentionKernel`.
 
     Examples
     --------

@@ -4,6 +4,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._gram.batch import Batch
+from rfkernels._kernels.activations.relu_by_token import ReLUByToken
 from rfkernels._kernels.activations.relu_powers import KAPPA_POWERS, TANGENT_POWERS
 from rfkernels._kernels.activations.relu_self_attention import SelfAttention
 from rfkernels._kernels.attention.activation import Activation
@@ -143,14 +144,18 @@ class ReLU(Rectifier):
 
     def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
         assert not law.bias.any(), "A bias needs ShiftedReLU."
-        if tokens.queries is tokens.keys:
+        if tokens.causal or tokens.places is not None:
+            return ReLUByToken.of(tokens, law.variance, False, self.advice, name, dtype)
+        if tokens.shares_keys:
             return SelfAttention.of(tokens, law.variance, KAPPA_POWERS, self.advice, name, dtype)
         return super().bind(tokens, law, name, dtype)
 
     def bind_tangent(
         self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType
     ) -> Batch:
-        if tokens.queries is tokens.keys:
+        if tokens.causal or tokens.places is not None:
+            return ReLUByToken.of(tokens, law.variance, True, self.advice, name, dtype)
+        if tokens.shares_keys:
             return SelfAttention.of(tokens, law.variance, TANGENT_POWERS, self.advice, name, dtype)
         return super().bind_tangent(tokens, law, name, dtype)
 
@@ -173,7 +178,10 @@ class AttentionKernel(AttentionBase, sampled=True):
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
         "first", "last": that token is the query, and the others are keys. "mean": the mean token
-        is the query, and all tokens are keys. "all": self-attention, averaged over the queries.
+        is the query, and all tokens are keys. "all": self-attention, averaged over the queries,
+        or with one sample for each query if the input is a `PerToken`.
+    causal : bool
+        With ``query="all"``, each token attends only to itself and to those before it.
 
     Examples
     --------
@@ -186,8 +194,14 @@ class AttentionKernel(AttentionBase, sampled=True):
     _activation = ReLU()
 
     def __init__(
-        self, *, weight_variance: float = 0.25, offset: float = 1.0, query: str = "first"
+        self,
+        *,
+        weight_variance: float = 0.25,
+        offset: float = 1.0,
+        query: str = "first",
+        causal: bool = False,
     ) -> None:
         self.weight_variance = weight_variance
         self.offset = offset
         self.query = query
+        self.causal = causal

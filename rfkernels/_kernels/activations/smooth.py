@@ -101,6 +101,8 @@ class SmoothAttentionKernel(AttentionBase, sampled=True):
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
         As for `AttentionKernel`. "all" costs the fourth power of the length.
+    causal : bool
+        As for `AttentionKernel`.
 
     Examples
     --------
@@ -125,8 +127,11 @@ class SmoothAttentionKernel(AttentionBase, sampled=True):
         weight_variance: float = 0.25,
         offset: float = 1.0,
         query: str = "first",
+        causal: bool = False,
     ) -> None:
-        super().__init__(bias, weight_variance=weight_variance, offset=offset, query=query)
+        super().__init__(
+            bias, weight_variance=weight_variance, offset=offset, query=query, causal=causal
+        )
         self.activation = activation
         self.tol = tol
 

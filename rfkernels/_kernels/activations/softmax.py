@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, FloatType
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.per_token import Samples
 from rfkernels._kernels.activations.exp import vector_exp
 from rfkernels._kernels.attention.activation import HeadRule
-from rfkernels._kernels.attention.head_loop import LANES, Activate, HeadVector, head_loop
+from rfkernels._kernels.attention.head_loop import Activate, HeadVector, head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.sampling.finite import FiniteKernel
 from rfkernels._kernels.sampling.layer import Draw, Layer
@@ -17,7 +17,7 @@ from rfkernels._kernels.sampling.sampled import SampledKernel
 from rfkernels._kernels.tangent import TangentKernel
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.products import two_rows
-from rfkernels._simd.vectors import Vector, filled, fma, load, maximum, store, where
+from rfkernels._simd.vectors import LANES, Vector, filled, fma, load, maximum, store, where
 
 
 def _fading_exp(scores: Vector) -> Vector:
@@ -99,6 +99,8 @@ class SoftmaxAttentionKernel(AttentionBase, SampledKernel, sampled=True):
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
         As for `AttentionKernel`.
+    causal : bool
+        As for `AttentionKernel`.
 
     Examples
     --------
@@ -121,8 +123,11 @@ class SoftmaxAttentionKernel(AttentionBase, SampledKernel, sampled=True):
         weight_variance: float = 0.25,
         offset: float = 1.0,
         query: str = "first",
+        causal: bool = False,
     ) -> None:
-        super().__init__(bias, weight_variance=weight_variance, offset=offset, query=query)
+        super().__init__(
+            bias, weight_variance=weight_variance, offset=offset, query=query, causal=causal
+        )
         self.width = width
         self.seed = seed
         self.head_dim = head_dim
@@ -172,11 +177,11 @@ class SoftmaxAttentionKernel(AttentionBase, SampledKernel, sampled=True):
     def _rule(self) -> HeadRule:
         return Softmax()
 
-    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Layer:
-        return self._sample(sequences, name, dtype, self._draw())
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Layer:
+        return self._sample(samples, name, dtype, self._draw())
 
-    def _bind_tangent(self, sequences: Sequences, name: str, dtype: FloatType) -> Layer:
-        return self._sample(sequences, name, dtype, self._draw().with_gradients())
+    def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Layer:
+        return self._sample(samples, name, dtype, self._draw().with_gradients())
 
     def _draw(self) -> Draw:
         return Draw.checked(self.width, self.seed, self.head_dim)

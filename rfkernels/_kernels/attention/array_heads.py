@@ -25,28 +25,40 @@ class ArrayHeads(SampledHeads):
 
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
         features = out[:, column : column + n_heads * self.head.features]
-        for heads, rows, query_parts, keys in self._parts(n_heads):
-            total = sum(self._features(arranged[:, heads], each, keys) for each in query_parts)
-            scale = sum(each.shape[1] for each in query_parts) * self.width**0.5
+        for heads, rows, queries, keys in self._parts(n_heads):
+            weights = arranged[:, heads]
+            pieces = self._pieces(queries, keys, weights.shape[1])
+            total = sum(self._features(weights, *piece) for piece in pieces)
+            scale = queries.shape[1] * self.width**0.5
             place = slice(heads.start * self.head.features, heads.stop * self.head.features)
             features[rows, place] = np.reshape(total, (len(rows), -1)) / scale
         return bool(np.isfinite(features).all())
 
-    def _parts(
-        self, n_heads: int
-    ) -> Iterator[tuple[slice, IntArray, list[FloatArray], FloatArray]]:
-        """Yield some heads, and some sequences of one length with their queries and their keys."""
-        queries, query_offsets, keys, key_offsets = self.tokens
-        lengths = np.column_stack([np.diff(query_offsets), np.diff(key_offsets)])
+    def _parts(self, n_heads: int) -> Iterator[tuple[slice, IntArray, FloatArray, FloatArray]]:
+        """Yield some heads, and some samples of one length with their queries and their keys."""
+        queries, query_offsets, keys = self.tokens[:3]
+        starts, stops = self.tokens.spans()[query_offsets[1:] - 1].T
+        lengths = np.column_stack([np.diff(query_offsets), stops - starts])
         for n_queries, n_keys in np.unique(lengths, axis=0):
             alike = np.flatnonzero((lengths == (n_queries, n_keys)).all(axis=1))
             for heads in row_parts(n_heads, n_keys + keys.shape[1], _NUMBERS_HELD):
-                for_query = (heads.stop - heads.start) * (n_keys + keys.shape[1])
-                for part in row_parts(len(alike), n_queries * for_query, _NUMBERS_HELD):
+                for_queries = n_queries * (heads.stop - heads.start) * (n_keys + keys.shape[1])
+                for part in row_parts(
+                    len(alike), max(for_queries, n_keys * keys.shape[1]), _NUMBERS_HELD
+                ):
                     rows = alike[part]
                     own = queries[query_offsets[rows, np.newaxis] + np.arange(n_queries)]
-                    pieces = [own[:, few] for few in row_parts(n_queries, for_query, _NUMBERS_HELD)]
-                    yield heads, rows, pieces, keys[key_offsets[rows, None] + np.arange(n_keys)]
+                    yield heads, rows, own, keys[starts[rows, np.newaxis] + np.arange(n_keys)]
+
+    def _pieces(
+        self, queries: FloatArray, keys: FloatArray, n_heads: int
+    ) -> list[tuple[FloatArray, FloatArray]]:
+        """A few queries at a time, with the keys that they all see."""
+        _, n_queries, size = queries.shape
+        if self.tokens.causal and n_queries > 1:
+            return [(queries[:, t : t + 1], keys[:, : t + 1]) for t in range(n_queries)]
+        for_query = n_heads * (keys.shape[1] + size)
+        return [(queries[:, few], keys) for few in row_parts(n_queries, for_query, _NUMBERS_HELD)]
 
     def _features(self, arranged: FloatArray, queries: FloatArray, keys: FloatArray) -> FloatArray:
         """The sum of the features over these queries, (sequences, heads, features)."""

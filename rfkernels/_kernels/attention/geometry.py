@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
-from rfkernels._base.parts import Selection, offsets_of, select_rows
+from rfkernels._base.parts import Selection, offsets_of
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._simd.norms import normalise
 
@@ -15,7 +15,7 @@ class Pairs(NamedTuple):
 
     queries: RealArray  # (queries, d + 1)
     bounds: IntArray  # (queries + 1,): query q is in the pairs bounds[q]:bounds[q + 1].
-    owners: IntArray  # (queries,): the sequence that each belongs to.
+    owners: IntArray  # (queries,): the sample that each belongs to.
     keys: RealArray  # (pairs, d + 1)
 
     def astype(self, dtype: FloatType) -> Self:
@@ -28,7 +28,7 @@ class PairSizes(NamedTuple):
 
     log_query_norms: FloatArray  # (queries,)
     log_key_norms: FloatArray  # (pairs,)
-    counts: IntArray  # (queries,): the number of pairs in the whole of each one's sequence.
+    counts: IntArray  # (queries,): the number of its keys, times that of its sample's queries.
 
 
 class Directions(NamedTuple):
@@ -54,28 +54,41 @@ def one_query_pairs(tokens: QueriesAndKeys) -> tuple[Pairs, PairSizes]:
 
 
 class AllPairs:
-    """The pairs of sequences in which every token is both a query and a key."""
+    """The pairs of sequences that have several queries each."""
 
-    def __init__(self, tokens: Directions) -> None:
-        lengths = np.diff(tokens.offsets)
-        self.tokens, self._owners = tokens, np.repeat(np.arange(len(lengths)), lengths)
-        self.bounds = offsets_of(lengths[self._owners])  # As in `Pairs`.
+    def __init__(
+        self, tokens: QueriesAndKeys, log_query_norms: FloatArray, log_key_norms: FloatArray
+    ) -> None:
+        self.tokens, self._log_norms = tokens, (log_query_norms, log_key_norms)
+        self._starts, stops = tokens.spans().T
+        n_queries, n_keys = np.diff(tokens.query_offsets), stops - self._starts
+        self._owners = np.repeat(np.arange(len(n_queries)), n_queries)
+        self._counts = n_queries[self._owners] * n_keys
+        self.bounds = offsets_of(n_keys)  # As in `Pairs`.
+
+    @classmethod
+    def of(cls, tokens: QueriesAndKeys) -> Self:
+        """Take over `tokens`, which are overwritten."""
+        keys = queries = Directions.of(tokens.keys, tokens.key_offsets)
+        if tokens.queries is not tokens.keys:
+            queries = Directions.of(tokens.queries, tokens.query_offsets)
+        return cls(tokens, queries.log_norms, keys.log_norms)
 
     def select(self, selection: Selection) -> Self:
-        rows, offsets = select_rows(self.tokens.offsets, selection)
-        return type(self)(Directions(self.tokens.units[rows], self.tokens.log_norms[rows], offsets))
+        queries, keys = self._log_norms
+        norms = self.tokens._replace(queries=queries, keys=keys).select(selection)
+        return type(self)(self.tokens.select(selection), norms.queries, norms.keys)
 
     def between(self, start: int, stop: int) -> tuple[Pairs, PairSizes]:
-        units, log_norms, offsets = self.tokens
         queries, bounds = clip_bounds(self.bounds, start, stop)
-        owners = self._owners[queries]
-        # A query's first pair has its sequence's first token as the key, and so on.
-        pair_to_key = offsets[owners] - self.bounds[queries]
+        # A query's first pair has the first key that it sees, and so on.
+        pair_to_key = self._starts[queries] - self.bounds[queries]
         keys = np.arange(start, stop) + np.repeat(pair_to_key, np.diff(bounds))
-        counts = (offsets[owners + 1] - offsets[owners]) ** 2
         # Copied, because the loops would be compiled anew for a read-only view.
-        pairs = Pairs(units[queries].copy(), bounds, owners.copy(), units[keys])
-        return pairs, PairSizes(log_norms[queries], log_norms[keys], counts)
+        own = self.tokens.queries[queries].copy()
+        pairs = Pairs(own, bounds, self._owners[queries].copy(), self.tokens.keys[keys])
+        log_queries, log_keys = self._log_norms
+        return pairs, PairSizes(log_queries[queries], log_keys[keys], self._counts[queries])
 
 
 def clip_bounds(bounds: IntArray, start: int, stop: int) -> tuple[slice, IntArray]:

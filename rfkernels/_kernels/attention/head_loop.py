@@ -10,14 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray
-from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._simd.functions import group_of
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import BLAS_DEPTH, multiply, padded_zeros, two_rows
-from rfkernels._simd.vectors import VECTOR_BYTES, Vector, filled, fma, load, store, total
+from rfkernels._simd.vectors import LANES, Vector, filled, fma, load, store, total
 
-LANES = VECTOR_BYTES // 8
+
+class Attending(NamedTuple):
+    """Queries and keys, as the loop takes them."""
+
+    queries: FloatArray
+    query_offsets: IntArray  # By sample.
+    keys: FloatArray
+    spans: IntArray  # (queries, 2): the start and the stop of the keys that each one sees.
 
 
 class Heads(NamedTuple):
@@ -40,26 +46,24 @@ class HeadVector(NamedTuple):
 
 Activate = Callable[[Vector], Vector]
 Attend = Callable[[Activate, FloatArray, FloatArray, float, HeadVector], None]
-HeadLoop = Callable[[QueriesAndKeys, int, int, Heads, FloatArray], bool]
+HeadLoop = Callable[[Attending, int, int, Heads, FloatArray], bool]
 
 
 def head_loop(activate: Activate, attend: Attend | None = None) -> HeadLoop:
     """Make the loop that writes the share of the queries start:stop in the features of `heads`.
 
-    `activate` must not turn a score of NaN into a number. A sequence's first query overwrites its
+    `activate` must not turn a score of NaN into a number. A sample's first query overwrites its
     row of `out`, and the others add to it. The loop returns whether every feature is finite.
     `attend` replaces `_find_attention`, if a key's weight depends on the other keys' scores.
     """
     inlined(activate)
     find_attention = attend or _find_attention
 
-    def loop(tokens: QueriesAndKeys, start: int, stop: int, heads: Heads, out: FloatArray) -> bool:
-        queries, query_offsets, _, key_offsets = tokens
+    def loop(tokens: Attending, start: int, stop: int, heads: Heads, out: FloatArray) -> bool:
+        queries, _, _, spans = tokens
         size, longest = queries.shape[1], 0
-        for sequence in range(
-            group_of(query_offsets, start), group_of(query_offsets, stop - 1) + 1
-        ):
-            longest = max(longest, key_offsets[sequence + 1] - key_offsets[sequence])
+        for query in range(start, stop):
+            longest = max(longest, spans[query, 1] - spans[query, 0])
 
         # The probes in hand are to stay in cache, unless BLAS wants more at once.
         height = min(256 if size > BLAS_DEPTH else 12, stop - start)
@@ -83,22 +87,24 @@ def head_loop(activate: Activate, attend: Attend | None = None) -> HeadLoop:
 def _use_probes(
     activate: Activate,
     attend: Attend,
-    tokens: QueriesAndKeys,
+    tokens: Attending,
     top: int,
     heads: HeadVector,
     out: FloatArray,
 ) -> bool:
-    """Go through the sequences that own the probes, the first of which is that of query `top`."""
-    _, query_offsets, all_keys, key_offsets = tokens
-    sequence = group_of(query_offsets, top)
+    """Go through the samples that own the probes, the first of which is that of query `top`."""
+    _, query_offsets, all_keys, spans = tokens
+    sample = group_of(query_offsets, top)
     query, bottom, finite = top, top + len(heads.probes), True
     while query < bottom:
-        own_start, own_stop = query_offsets[sequence], query_offsets[sequence + 1]
-        keys = all_keys[key_offsets[sequence] : key_offsets[sequence + 1]]
-        end, share = min(own_stop, bottom), heads.scale / (len(keys) * (own_stop - own_start))
+        own_start, own_stop = query_offsets[sample], query_offsets[sample + 1]
+        keys = all_keys[spans[query, 0] : spans[query, 1]]
+        # Queries that see the same keys go together, and causal ones alone.
+        end = min(own_stop, bottom) if spans[query, 1] == spans[own_stop - 1, 1] else query + 1
+        share = heads.scale / (len(keys) * (own_stop - own_start))
         attend(activate, keys, heads.probes[query - top : end - top], share, heads)
-        finite &= _weigh_keys(keys, heads, query > own_start, out[sequence, heads.column :])
-        query, sequence = end, sequence + 1
+        finite &= _weigh_keys(keys, heads, query > own_start, out[sample, heads.column :])
+        query, sample = end, sample + (end == own_stop)
     return finite
 
 

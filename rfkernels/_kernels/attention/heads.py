@@ -8,7 +8,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._kernels.attention.activation import HeadRule
-from rfkernels._kernels.attention.head_loop import LANES, Heads
+from rfkernels._kernels.attention.head_loop import Attending, Heads
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.attention.weights import WeightLaw
 from rfkernels._kernels.sampling import layer
@@ -16,6 +16,7 @@ from rfkernels._kernels.sampling.layer import Draw, HeadSizes, Layer
 from rfkernels._kernels.sampling.seeds import standard_normals
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import padded_zeros
+from rfkernels._simd.vectors import LANES
 
 
 @dataclass
@@ -42,7 +43,7 @@ class SampledHeads(Layer):
         return self.tokens.keys.size
 
     def __len__(self) -> int:
-        return len(self.tokens.key_offsets) - 1
+        return len(self.tokens.query_offsets) - 1
 
     def __getitem__(self, selection: Selection, /) -> Self:
         return replace(self, tokens=self.tokens.select(selection))
@@ -63,9 +64,9 @@ class SampledHeads(Layer):
         return self.matrices(heads)[0].reshape(len(heads), -1)
 
     def heavy_tail(self) -> str | None:
-        queries, query_offsets, keys, key_offsets = self.tokens
-        query_norms = np.maximum.reduceat(np.linalg.norm(queries, axis=1), query_offsets[:-1])
-        key_norms = np.maximum.reduceat(np.linalg.norm(keys, axis=1), key_offsets[:-1])
+        query_norms = np.linalg.norm(self.tokens.queries, axis=1)
+        norms = np.append(np.linalg.norm(self.tokens.keys, axis=1), 0.0)
+        key_norms = np.maximum.reduceat(norms, self.tokens.spans().ravel())[::2]
         sigma = float(self.law.variance**0.5 * (query_norms * key_norms).max())
         return self.rule.heavy_tail(sigma, self.width, self.draw.head_dim)
 
@@ -89,9 +90,15 @@ class CompiledHeads(SampledHeads):
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
         assert self.rule.function is not None
         # Arrays that have crossed a process may be read-only, which Numba would compile anew for.
-        tokens = QueriesAndKeys._make(np.require(each, None, ["C", "W"]) for each in self.tokens)
+        arrays = (
+            self.tokens.queries,
+            self.tokens.query_offsets,
+            self.tokens.keys,
+            self.tokens.spans(),
+        )
+        tokens = Attending._make(np.require(each, None, ["C", "W"]) for each in arrays)
         heads, size = Heads(arranged, n_heads, self.width**-0.5, column), self.head.features
-        longest = int(np.diff(tokens.key_offsets).max(initial=0))
+        longest = int(np.diff(self.tokens.key_offsets).max(initial=0))
         query_cost = len(arranged) * LANES * size * (size + 2 * longest)
         budget = layer.MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
         for queries in row_parts(len(tokens.queries), query_cost, budget):

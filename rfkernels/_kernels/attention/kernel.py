@@ -2,8 +2,8 @@
 
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatType, check_choice, check_real
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.checks import FloatType, check_choice, check_flag, check_real
+from rfkernels._base.per_token import Samples, sequences_of
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.attention.activation import Activation, HeadRule
 from rfkernels._kernels.attention.array_heads import (
@@ -24,6 +24,7 @@ class AttentionBase(Trainable):
     """The kernel of a head with features ``mean(activation(q @ W @ k) * k)``."""
 
     _activation: Activation
+    causal = False  # For a subclass whose constructor does not take it.
     _needs_variance = True  # The exact formulas divide by it.
 
     def __init__(
@@ -33,11 +34,13 @@ class AttentionBase(Trainable):
         weight_variance: float = 0.25,
         offset: float = 1.0,
         query: str = "first",
+        causal: bool = False,
     ) -> None:
         self.bias = bias
         self.weight_variance = weight_variance
         self.offset = offset
         self.query = query
+        self.causal = causal
 
     def finite(self, width: int, *, seed: int = 0, head_dim: int | None = None) -> FiniteKernel:
         """Sample the attention layer whose limit this kernel is.
@@ -66,17 +69,20 @@ class AttentionBase(Trainable):
         """
         return FiniteKernel(self, width, seed=seed, head_dim=head_dim)
 
-    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
-        return self._activation.bind(*self._inputs(sequences, name), name, dtype)
+    def _has_token_outputs(self) -> bool:
+        return isinstance(self.query, str) and self.query == "all"
 
-    def _bind_tangent(self, sequences: Sequences, name: str, dtype: FloatType) -> Batch:
-        return self._activation.bind_tangent(*self._inputs(sequences, name), name, dtype)
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
+        return self._activation.bind(*self._inputs(samples, name), name, dtype)
+
+    def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
+        return self._activation.bind_tangent(*self._inputs(samples, name), name, dtype)
 
     def _rule(self) -> HeadRule:
         return self._activation
 
-    def _sample(self, sequences: Sequences, name: str, dtype: FloatType, draw: Draw) -> Layer:
-        (tokens, law), rule = self._inputs(sequences, name), self._rule()
+    def _sample(self, samples: Samples, name: str, dtype: FloatType, draw: Draw) -> Layer:
+        (tokens, law), rule = self._inputs(samples, name), self._rule()
         if draw.tangent and not rule.has_gradient:
             raise NoHeadsError(
                 "The tangent kernel of sampled heads needs the activation's slope, which is not "
@@ -91,11 +97,16 @@ class AttentionBase(Trainable):
             kind = ArrayHeads if rule.function is None else CompiledHeads
         return kind.of(tokens, law, rule, draw, dtype)
 
-    def _inputs(self, sequences: Sequences, name: str) -> tuple[QueriesAndKeys, WeightLaw]:
+    def _inputs(self, samples: Samples, name: str) -> tuple[QueriesAndKeys, WeightLaw]:
         variance = check_real(
             self.weight_variance, "weight_variance", minimum=0, exclusive=self._needs_variance
         )
         offset = check_real(self.offset, "offset")
         query = check_choice(self.query, "query", QUERY_MODES)
-        bias = checked_bias(getattr(self, "bias", 0.0), sequences.tokens.shape[1])
-        return split_tokens(sequences, query, offset, name), WeightLaw(variance, bias)
+        if (causal := check_flag(self.causal, "causal")) and query != "all":
+            raise ValueError(
+                f"causal=True needs query='all', got {query=}. With query='last' the one query "
+                "sees only earlier tokens as it is."
+            )
+        bias = checked_bias(getattr(self, "bias", 0.0), sequences_of(samples).tokens.shape[1])
+        return split_tokens(samples, query, causal, offset, name), WeightLaw(variance, bias)

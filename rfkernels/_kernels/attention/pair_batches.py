@@ -13,7 +13,6 @@ from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._gram.batch import Advice, Batch
 from rfkernels._kernels.attention.geometry import (
     AllPairs,
-    Directions,
     Pairs,
     PairSizes,
     clip_bounds,
@@ -41,8 +40,8 @@ def bind_pairs(
     tokens: QueriesAndKeys, sums: list[Output], advice: Advice, name: str, dtype: FloatType
 ) -> Batch:
     """Bind `tokens`, which are overwritten. Several `sums` share their dot products."""
-    if tokens.queries is tokens.keys:
-        geometry = AllPairs(Directions.of(tokens.keys, tokens.key_offsets))
+    if tokens.shares_keys:
+        geometry, name = AllPairs.of(tokens), tokens.counted(name)
         sums = [each.fitted(_parts(geometry), name) for each in sums]
         every = EveryQuery(sums, dtype, advice, geometry)
         _check_extents(every.extents(), advice, name, dtype)
@@ -60,7 +59,7 @@ def _working(sums: list[Output], dtype: FloatType) -> FloatType:
 
 
 def _parts(geometry: AllPairs, table_width: int = 0) -> Iterator[tuple[Pairs, PairSizes]]:
-    count, depth = int(geometry.bounds[-1]), geometry.tokens.units.shape[1]
+    count, depth = int(geometry.bounds[-1]), geometry.tokens.keys.shape[1]
     for part in row_parts(count, depth + table_width, _PANEL_NUMBERS // 2):
         yield geometry.between(part.start, part.stop)
 
@@ -184,14 +183,14 @@ class EveryQuery(_PairBatch):
 
     @property
     def loads(self) -> FloatArray:
-        return np.square(np.diff(self.geometry.tokens.offsets)) / _PANEL_PAIRS
+        return np.diff(self.geometry.bounds[self.geometry.tokens.query_offsets]) / _PANEL_PAIRS
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return int(self.geometry.bounds[-1]), self.geometry.tokens.units.shape[1]
+        return int(self.geometry.bounds[-1]), self.geometry.tokens.keys.shape[1]
 
     def __len__(self) -> int:
-        return len(self.geometry.tokens.offsets) - 1
+        return len(self.geometry.tokens.query_offsets) - 1
 
     def __getitem__(self, selection: Selection) -> Self:
         return replace(self, geometry=self.geometry.select(selection))
@@ -203,7 +202,7 @@ class EveryQuery(_PairBatch):
         return _Side(pairs.astype(working), factors)
 
     def extents(self) -> Iterator[Extent]:
-        """For each output, with one ceiling for each sequence."""
+        """For each output, with one ceiling for each sample."""
         for output in self.sums:
             ceilings, largest, loudest = np.zeros(len(self)), 0.0, 0.0
             for pairs, sizes in _parts(self.geometry, output.summand.expanded_width):

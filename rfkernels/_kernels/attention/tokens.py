@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.parts import Selection, select_rows
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.parts import Selection, owners_of, select_contexts, select_rows
+from rfkernels._base.per_token import Samples, unpacked
 
 QUERY_MODES = ("first", "last", "mean", "all")
 
@@ -14,27 +14,61 @@ QUERY_MODES = ("first", "last", "mean", "all")
 class QueriesAndKeys(NamedTuple):
     """Packed tokens, each with the offset as its last coordinate.
 
-    Every query of a sequence meets every key of that sequence. In self-attention, `split_tokens`
-    gives one array as both.
+    A sample is the mean over its queries, which attend to the keys of their sequence. In pooled
+    self-attention one array is both.
     """
 
     queries: FloatArray
-    query_offsets: IntArray
+    query_offsets: IntArray  # By sample.
     keys: FloatArray
-    key_offsets: IntArray
+    key_offsets: IntArray  # By sequence.
+    places: IntArray | None = None  # If the samples are tokens, the row of `keys` that each is.
+    causal: bool = False
+
+    @property
+    def shares_keys(self) -> bool:
+        """Whether a sequence may have several queries."""
+        return self.queries is self.keys or self.places is not None
+
+    def counted(self, name: str) -> str:
+        """The batch's `name` for a message that numbers its samples as sequences."""
+        return name if self.places is None else f"{name} (each token counts as one)"
 
     def select(self, selection: Selection) -> Self:
         queries, query_offsets = select_rows(self.query_offsets, selection)
+        places = None
+        if self.places is not None:
+            selection, places = select_contexts(self.key_offsets, self.places[selection])
         keys, key_offsets = select_rows(self.key_offsets, selection)
-        return type(self)(self.queries[queries], query_offsets, self.keys[keys], key_offsets)
+        own_keys = self.keys[keys]
+        own_queries = own_keys if self.queries is self.keys else self.queries[queries]
+        return type(self)(own_queries, query_offsets, own_keys, key_offsets, places, self.causal)
+
+    def spans(self) -> IntArray:
+        """For each query, the start and the stop of the keys that it sees."""
+        rows = np.arange(len(self.queries)) if self.places is None else self.places
+        owners = owners_of(self.query_offsets if self.places is None else self.key_offsets, rows)
+        stops = rows + 1 if self.causal else self.key_offsets[owners + 1]
+        return np.column_stack([self.key_offsets[owners], stops])
 
 
-def split_tokens(sequences: Sequences, query: str, offset: float, name: str) -> QueriesAndKeys:
+def with_offset(tokens: FloatArray, offset: float) -> FloatArray:
+    extended = np.empty((len(tokens), tokens.shape[1] + 1))
+    extended[:, :-1], extended[:, -1] = tokens, offset
+    return extended
+
+
+def split_tokens(
+    samples: Samples, query: str, causal: bool, offset: float, name: str
+) -> QueriesAndKeys:
+    sequences, places = unpacked(samples)
     offsets, starts = sequences.offsets.copy(), sequences.offsets[:-1]
-    tokens = np.empty((len(sequences.tokens), sequences.tokens.shape[1] + 1))
-    tokens[:, :-1], tokens[:, -1] = sequences.tokens, offset
+    tokens = with_offset(sequences.tokens, offset)
+    if places is not None:
+        one_each = np.arange(len(places) + 1)
+        return QueriesAndKeys(tokens[places], one_each, tokens, offsets, places, causal)
     if query == "all":
-        return QueriesAndKeys(tokens, offsets, tokens, offsets)
+        return QueriesAndKeys(tokens, offsets, tokens, offsets, None, causal)
 
     one_each = np.arange(len(sequences) + 1)
     if query == "mean":

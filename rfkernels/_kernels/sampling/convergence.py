@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
+from rfkernels._base.per_token import as_samples
 from rfkernels._gram.tiles import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
-from rfkernels._kernels.sampling.finite import FiniteKernel, is_samplable
+from rfkernels._kernels.sampling.finite import FiniteKernel, SampledWhole, is_samplable
 from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError, by_heads
 from rfkernels._kernels.sampling.sampled import SampledKernel, sampled_layer
 from rfkernels._kernels.sampling.seeds import check_seed
@@ -22,7 +23,7 @@ from rfkernels._runtime.threads import thread_count
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
-_SEEDS = 16  # And that of a user's layer from this many draws.
+_SEEDS = 16  # And that of a user's layer, or of a transformer, from this many draws.
 
 Sampler = Callable[[Any, int, int], ArrayLike]
 
@@ -37,7 +38,8 @@ class Convergence:
     errors : ndarray of shape (n_widths,)
         The Frobenius norm of ``K_M - K``, relative to that of the exact matrix ``K``.
     expected_errors : ndarray of shape (n_widths,)
-        The root mean square of that error over seeds, estimated from the variance across heads.
+        The root mean square of that error over seeds, estimated from the variance across heads,
+        or for a transformer across seeds.
     """
 
     widths: IntArray
@@ -63,7 +65,9 @@ def convergence(
 ) -> Convergence:
     """Compare ``kernel.finite(width)(X)`` with ``kernel(X)`` at several widths.
 
-    The widths share their heads, so all of them together cost as much as the largest.
+    The widths share their heads, so all of them together cost as much as the largest. A
+    transformer's heads depend on each other, so it is sampled with 16 further seeds at each width.
+    Its `expected_errors` leave out its bias, and with the default heads its slope is about -1/4.
 
     Parameters
     ----------
@@ -105,15 +109,14 @@ def convergence(
     checked, seed = _check_widths(widths), check_seed(seed)
     if sampler is not None and not callable(sampler):
         raise ValueError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
-    width = max(*checked, _FEWEST_HEADS)
-    finite = FiniteKernel(kernel, width, seed=seed, head_dim=head_dim)
-    if is_samplable(kernel) and head_dim is None:
-        finite = kernel.finite(width, seed=seed)  # A softmax kernel has a head_dim of its own.
-    sequences = read(finite, X)
-    layer = sampled_layer(finite, sequences) if sampler is None else _own_layer(finite, sequences)
-    n = len(sequences)
+    samples, layer = read(kernel, X) if isinstance(kernel, Kernel) else as_samples(X), None
+    if not isinstance(kernel, SampledWhole):
+        layer = _heads(
+            kernel, samples, max(*checked, _FEWEST_HEADS), seed, head_dim, sampler is None
+        )
+    n = len(samples)
     require_memory(3 * 8 * n**2, f"Comparing {n:,} x {n:,} matrices", "Pass fewer sequences.")
-    exact = check_kernel(kernel)(sequences)
+    exact = check_kernel(kernel)(samples)
     largest = float(exact.max(initial=0))
     if largest == 0:
         raise ValueError(
@@ -130,7 +133,17 @@ def convergence(
 
     widths_array = np.array(checked, dtype=np.int64)
     distances: dict[int, Any]
-    if layer is None:
+    variance: Any
+    if isinstance(kernel, SampledWhole):
+
+        def own_gram(width: int, seed: int) -> FloatArray:
+            return np.asarray(kernel.finite(width, seed=seed, head_dim=head_dim)(samples) / largest)
+
+        # It need not fall as 1 / width, so each width has its own.
+        by_width = {w: _variance_across_seeds(own_gram, w, seed) for w in dict.fromkeys(checked)}
+        distances = {w: np.linalg.norm(own_gram(w, seed) - exact) for w in by_width}
+        variance = np.array([by_width[width] for width in checked])
+    elif layer is None:
         distances, variance = {}, _variance_across_seeds(users_gram, min(checked), seed)
     else:
         distances, variance = _walk_heads(layer, checked, exact, largest)
@@ -138,7 +151,7 @@ def convergence(
         distances = {w: np.linalg.norm(users_gram(w, seed) - exact) for w in dict.fromkeys(checked)}
     shares = 1 / widths_array
     if isinstance(kernel, SampledKernel) and variance > 0:
-        own = sampled_layer(kernel, sequences).draw
+        own = sampled_layer(kernel, samples).draw
         shares = _against_sampled(own, widths_array, sampler is None and own.seed == seed)
     norm = np.linalg.norm(exact)
     errors = np.array([distances[width] for width in checked]) / norm
@@ -152,10 +165,17 @@ def _check_widths(widths: object) -> list[int]:
     return [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
 
 
-def _own_layer(finite: FiniteKernel, sequences: object) -> Layer | None:
+def _heads(
+    kernel: Kernel, samples: object, width: int, seed: int, head_dim: int | None, needed: bool
+) -> Layer | None:
+    finite = FiniteKernel(kernel, width, seed=seed, head_dim=head_dim)
+    if is_samplable(kernel) and head_dim is None:
+        finite = kernel.finite(width, seed=seed)  # A softmax kernel has a head_dim of its own.
     try:
-        return sampled_layer(finite, sequences)
+        return sampled_layer(finite, samples)
     except NoHeadsError:
+        if needed:
+            raise
         return None
 
 

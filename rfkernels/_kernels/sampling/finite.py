@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import TypeGuard
 
 from rfkernels._base.checks import FloatType
-from rfkernels._base.sequences import Sequences
-from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._base.per_token import Samples
+from rfkernels._kernels.base import Kernel, takes_tables, takes_tokens
 from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError
 from rfkernels._kernels.sampling.sampled import SampledKernel
 
@@ -23,7 +24,7 @@ class Samplable(Kernel):
     def __init_subclass__(cls, *, sampled: bool = False) -> None:
         cls._sampled = sampled
 
-    def _sample(self, sequences: Sequences, name: str, dtype: FloatType, draw: Draw) -> Layer:
+    def _sample(self, samples: Samples, name: str, dtype: FloatType, draw: Draw) -> Layer:
         raise NotImplementedError
 
     def finite(self, width: int, *, seed: int = 0) -> FiniteKernel:
@@ -49,6 +50,13 @@ class Samplable(Kernel):
         (5, 100)
         """
         return FiniteKernel(self, width, seed=seed)
+
+
+class SampledWhole(Kernel):
+    """A kernel whose ``finite`` is one network, and no mean over independent heads."""
+
+    @abstractmethod
+    def finite(self, width: int, *, seed: int = 0, head_dim: int | None = None) -> Kernel: ...
 
 
 class FiniteKernel(Samplable, SampledKernel):
@@ -103,7 +111,10 @@ class FiniteKernel(Samplable, SampledKernel):
     def _flattens(self) -> bool:
         return takes_tables(self.kernel)
 
-    def _bind(self, sequences: Sequences, name: str, dtype: FloatType) -> Layer:
+    def _has_token_outputs(self) -> bool:
+        return takes_tokens(self.kernel)
+
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Layer:
         if isinstance(self.kernel, FiniteKernel):
             raise ValueError(
                 f"{self.kernel!r} is finite already. Only an exact kernel has other widths: use "
@@ -115,7 +126,7 @@ class FiniteKernel(Samplable, SampledKernel):
                 "if its own class is declared with sampled=True."
             )
         draw = Draw.checked(self.width, self.seed, self.head_dim)
-        return self.kernel._sample(sequences, name, dtype, draw)
+        return self.kernel._sample(samples, name, dtype, draw)
 
 
 def is_samplable(kernel: object) -> TypeGuard[Samplable]:

@@ -1,0 +1,184 @@
+"""Batches whose samples are single tokens, each within its sequence."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from rfkernels._base.checks import IntArray
+from rfkernels._base.columns import Columns
+from rfkernels._base.containers import opened
+from rfkernels._base.parts import Selection, owners_of, select_contexts
+from rfkernels._base.sequences import Sequences, as_sequences, with_columns
+
+_BEARABLE_PIECES = 3  # Of an average sequence. The work grows with their square.
+
+
+class PerToken:
+    """One sample for each token, for tagging and next-token tasks. It goes wherever X does.
+
+    The rows run through the tokens in order. Indexing takes some rows, which keep their whole
+    sequences as context. The kernel must have ``query="all"``, or be a `TransformerKernel`.
+
+    Parameters
+    ----------
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+
+    Attributes
+    ----------
+    groups : ndarray of shape (rows,)
+        The number in `X` of each row's sequence, for cross-validation by whole sequences.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> tokens = rk.PerToken([np.eye(3), np.ones((2, 3))])
+    >>> len(tokens), tokens.groups.tolist()
+    (5, [0, 0, 0, 1, 1])
+    >>> rk.AttentionKernel(query="all", causal=True)(tokens, tokens[3:]).shape
+    (5, 2)
+    """
+
+    _sequences: Sequences
+    _places: IntArray  # Each sample's row of the packed tokens.
+
+    def __init__(self, X: object) -> None:
+        if isinstance(X, PerToken):
+            self._sequences, self._places = X._sequences, X._places
+        else:
+            self._sequences = as_sequences(X)
+            self._places = np.arange(len(self._sequences.tokens))
+
+    @property
+    def groups(self) -> IntArray:
+        """The number of each row's sequence, of shape (rows,)."""
+        return owners_of(self._sequences.offsets, self._places)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and the dimension d of the tokens."""
+        return len(self), self._sequences.tokens.shape[1]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, key: int | Selection | tuple[Any, ...]) -> PerToken:
+        if isinstance(key, tuple):  # scikit-learn splits data with X[indices, ...].
+            if len(key) != 2 or key[1] is not Ellipsis:
+                raise IndexError("PerToken is indexed by rows only.")
+            key = key[0]
+        places = np.array(self._places[key], ndmin=1)
+        if places.ndim != 1:
+            raise IndexError(f"PerToken is indexed by a flat list of rows, not {places.shape}.")
+        return tokens_at(self._sequences, places)
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise ValueError(
+            "a PerToken is no array, and only kernels, their models and the transformers of "
+            "tokens take one. Pass the sequences themselves."
+        )
+
+    def __repr__(self) -> str:
+        n_sequences = len(np.unique(self.groups))
+        return f"<PerToken: {len(self)} tokens of {n_sequences} sequences, d={self.shape[1]}>"
+
+
+Samples: TypeAlias = Sequences | PerToken
+
+
+def tokens_at(sequences: Sequences, places: IntArray) -> PerToken:
+    """The samples at these rows of the packed tokens."""
+    tokens = object.__new__(PerToken)
+    tokens._sequences, tokens._places = sequences, places
+    return tokens
+
+
+def as_samples(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Samples:
+    if isinstance(X, PerToken):
+        return X
+    return as_sequences(X, name, rows_are_sequences=rows_are_sequences)
+
+
+def sequences_of(samples: Samples) -> Sequences:
+    """The sequences as they were given, among which some may hold no sample."""
+    return samples._sequences if isinstance(samples, PerToken) else samples
+
+
+def with_sequences(samples: Samples, sequences: Sequences) -> Samples:
+    """The same samples of other sequences, which have the same lengths."""
+    return tokens_at(sequences, samples._places) if isinstance(samples, PerToken) else sequences
+
+
+def in_column_order(samples: Samples, wanted: Columns, name: str, other: str) -> Samples:
+    return with_sequences(samples, with_columns(sequences_of(samples), wanted, name, other))
+
+
+def unpacked(samples: Samples) -> tuple[Sequences, IntArray | None]:
+    """The sequences that the samples need, and for single tokens their places in those."""
+    if not isinstance(samples, PerToken):
+        return samples, None
+    sequences = samples._sequences
+    kept, places = select_contexts(sequences.offsets, samples._places)
+    return sequences if len(kept) == len(sequences) else sequences[kept], places
+
+
+def compacted(samples: Samples) -> Samples:
+    """The same samples, without the sequences that they do not need."""
+    sequences, places = unpacked(samples)
+    return sequences if places is None else tokens_at(sequences, places)
+
+
+def gathering_order(samples: Samples) -> IntArray | None:
+    """An order that brings each sequence's rows together, or None if they are so already."""
+    if not isinstance(samples, PerToken) or _pieces(samples) <= 1:
+        return None
+    return np.argsort(samples._places, kind="stable")
+
+
+def warn_if_scattered(samples: Samples | None, name: str) -> None:
+    """For matrices that are computed in the order of their rows."""
+    if isinstance(samples, PerToken) and _pieces(samples) > _BEARABLE_PIECES:
+        warnings.warn(
+            f"The rows of each sequence lie apart in {name}, so on disk or in Dask they cannot "
+            f"share their work. Pass {name}[np.argsort({name}.groups)] to save time.",
+            stacklevel=3,
+        )
+
+
+def _pieces(tokens: PerToken) -> float:
+    groups = tokens.groups
+    return len(_run_lengths(groups)) / max(len(np.unique(groups)), 1)
+
+
+def _run_lengths(groups: IntArray) -> IntArray:
+    return np.diff(np.flatnonzero(np.diff(groups, prepend=-1, append=-1)))
+
+
+def by_rows(values: Any, X: object, name: str) -> Any:
+    """Flatten labels or weights that come as one array for each sequence of a `PerToken`."""
+    if not isinstance(X, PerToken):
+        return values
+    lengths, items = _run_lengths(X.groups), opened(values)
+    items = items.to_numpy() if hasattr(items, "columns") else items
+    if not hasattr(items, "__len__") or getattr(items, "ndim", 1) == 0 or isinstance(items, str):
+        return values
+    parts = [opened(item) for item in items] if len(items) == len(lengths) else []
+    is_nested = all(not isinstance(part, str | bytes) and np.iterable(part) for part in parts)
+    # With one token a sequence, a table has a row for each either way.
+    is_table = len(items) == len(X) and not (parts and is_nested and len(parts[0]) == 1)
+    if is_table:
+        return values
+    if not (parts and is_nested):
+        raise ValueError(
+            f"X has {len(X)} tokens in {len(lengths)} sequences, but {name} has length "
+            f"{len(items)}. It needs an entry for each token, or an array for each sequence."
+        )
+    for number, (part, length) in enumerate(zip(parts, lengths, strict=True)):
+        if len(part) != length:
+            raise ValueError(
+                f"Sequence {number} of X has {length} tokens, but {name}[{number}] has {len(part)}."
+            )
+    return [item for part in parts for item in part]

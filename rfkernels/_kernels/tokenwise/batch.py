@@ -1,0 +1,154 @@
+"""The batch that reads its entries off token matrices: single tokens, or means over them."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
+from rfkernels._base.parts import Selection, cut, owners_of, positions_of, select_contexts
+from rfkernels._gram.batch import Advice, Batch
+from rfkernels._gram.tiles import fill_in_order
+from rfkernels._kernels.tokenwise.stacks import Stack, stacks_of
+from rfkernels._runtime.progress import Progress
+from rfkernels._simd.jit import jit
+from rfkernels._simd.products import padded_zeros
+from rfkernels._simd.vectors import LANES, filled, fma, load, store
+
+_TILE_TOKENS = 1024
+_LONGEST_RUN = 2048  # A tile takes a sequence's rows together, up to this many.
+_PANEL_ENTRIES = 2**18
+
+
+class Readout(NamedTuple):
+    """Terms of samples, by rising token. A sample is the sum of its terms' weighted tokens."""
+
+    samples: IntArray
+    tokens: IntArray
+    weights: FloatArray
+
+    def between(self, start: int, stop: int) -> Self:
+        terms = slice(*self.tokens.searchsorted((start, stop)))
+        return type(self)(self.samples[terms], self.tokens[terms] - start, self.weights[terms])
+
+    def in_stack(self, stack: Stack, n_tokens: int) -> Self:
+        slots = stack.slots(n_tokens)[self.tokens]
+        return type(self)(self.samples[slots >= 0], slots[slots >= 0], self.weights[slots >= 0])
+
+
+@dataclass
+class TokenBatch(Batch):
+    """A subclass computes token matrices, in float64 whatever the type of the result."""
+
+    units: FloatArray  # The packed tokens' directions.
+    offsets: IntArray
+    places: IntArray | None  # The token that each sample is. With None, a sequence's mean.
+    dtype: FloatType
+    advice: Advice
+
+    @abstractmethod
+    def _sequences(self, selection: Selection) -> Self:
+        """The batch of some sequences, with `places` left as they are."""
+
+    @abstractmethod
+    def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
+        """Yield the token matrix against a stack of `other` in parts, each with its first row."""
+
+    def _token_scales(self) -> FloatArray:
+        """What each token's row or column of those matrices is multiplied by."""
+        return np.ones(len(self.units))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1 if self.places is None else len(self.places)
+
+    def __getitem__(self, selection: Selection) -> Self:
+        if self.places is None:
+            return self._sequences(selection)
+        kept, places = select_contexts(self.offsets, self.places[selection])
+        return replace(self._sequences(_as_slice(kept)), places=places)
+
+    @property
+    def loads(self) -> FloatArray:
+        # In powers of two, so that a tile of equal sequences makes full stacks.
+        loads = np.exp2(np.log2(np.maximum(np.diff(self.offsets), 4)).round()) / _TILE_TOKENS
+        if self.places is None or not len(self.places):
+            return np.asarray(loads)
+        # The first of a run of rows pays for their whole sequence.
+        owners = owners_of(self.offsets, self.places)
+        runs = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
+        return np.where(positions_of(runs) % _LONGEST_RUN == 0, loads[owners], 0.0)
+
+    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
+        return fill_in_order(self, other, lambda x: x._order(), out, n_threads, progress)
+
+    def block(self, other: Self) -> FloatArray:
+        own, theirs = stacks_of(self.offsets), stacks_of(other.offsets)
+        if _n_slots(own) * len(other.units) < _n_slots(theirs) * len(self.units):
+            return other._against(self, own).T
+        return self._against(other, theirs)
+
+    def _order(self) -> IntArray | None:
+        """A better order for tiles: each sequence's rows together, and like lengths too."""
+        lengths = np.diff(self.offsets)
+        if self.places is None:
+            return np.argsort(lengths, kind="stable") if np.diff(lengths).any() else None
+        owners = owners_of(self.offsets, self.places)
+        if len(self.places) > len(lengths) and (np.diff(owners) >= 0).all():
+            return None  # These entries are too cheap to be worth moving.
+        return np.lexsort((self.places, lengths[owners]))
+
+    def _against(self, other: Self, stacks: list[Stack]) -> FloatArray:
+        out, rows, columns = np.zeros((len(self), len(other))), self._readout(), other._readout()
+        for stack in stacks:
+            slots = columns.in_stack(stack, len(other.units))
+            for top, matrix in self._matrices(other, stack):
+                _collect(matrix, rows.between(top, top + len(matrix)), slots, out)
+        return out
+
+    def _panels(self, stack: Stack) -> list[slice]:
+        """Runs of sequences whose matrices against `stack` stay in cache together."""
+        return cut(np.diff(self.offsets) * len(stack.tokens) / _PANEL_ENTRIES, 1.0, len(self.units))
+
+    def _readout(self) -> Readout:
+        if self.places is not None:
+            samples = np.argsort(self.places, kind="stable")
+            tokens = self.places[samples]
+            return Readout(samples, tokens, self._token_scales()[tokens])
+        lengths = np.diff(self.offsets)
+        samples = np.repeat(np.arange(len(lengths)), lengths)
+        return Readout(samples, np.arange(len(samples)), self._token_scales() / lengths[samples])
+
+
+def visible_counts(offsets: IntArray, causal: bool) -> IntArray:
+    """How many keys each token sees as a query."""
+    lengths = np.diff(offsets)
+    return positions_of(offsets) + 1 if causal else np.repeat(lengths, lengths)
+
+
+def _as_slice(rising: IntArray) -> Selection:
+    """Consecutive sequences need no copy."""
+    is_run = len(rising) and rising[-1] - rising[0] == len(rising) - 1
+    return slice(int(rising[0]), int(rising[-1]) + 1) if is_run else rising
+
+
+def _n_slots(stacks: list[Stack]) -> int:
+    return sum(len(stack.tokens) for stack in stacks)
+
+
+@jit
+def _collect(matrix: FloatArray, rows: Readout, columns: Readout, out: FloatArray) -> None:
+    sums = padded_zeros(matrix, 1, matrix.shape[1])[0]
+    for term in range(len(rows.samples)):
+        sample, row, weight = rows.samples[term], rows.tokens[term], rows.weights[term]
+        for slot in range(0, len(sums), LANES):
+            store(sums, slot, fma(load(matrix, row, slot), weight, load(sums, slot)))
+        if term + 1 < len(rows.samples) and rows.samples[term + 1] == sample:
+            continue
+        entries = out[sample]
+        for k in range(len(columns.samples)):  # Unsigned, to skip the test for a negative index.
+            share = columns.weights[k] * sums[np.uint64(columns.tokens[k])]
+            entries[np.uint64(columns.samples[k])] += share
+        for slot in range(0, len(sums), LANES):
+            store(sums, slot, filled(sums, 0.0))

@@ -1,0 +1,219 @@
+"""The sums of self-attention, at the cost of pairs of tokens instead of quadruples.
+
+For the cosines c between the tokens of two sequences, a function f and values v, they are
+
+    out[t, u] = sum over i, j of  f(c[t, u] c[i, j]) v[i, j]
+
+with i <= t and j <= u if causal. Each power p of f needs only the sum of c^p v: one total, or a
+running sum in both directions. Padding must have values of 0, and `out` may be `values`.
+"""
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._kernels.tokenwise.series import PowerSum
+from rfkernels._simd.jit import inlined, jit
+from rfkernels._simd.products import padded_zeros
+from rfkernels._simd.vectors import (
+    LANES,
+    Vector,
+    absolute,
+    filled,
+    fma,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+    where,
+)
+
+_FLOOR = 1e-100  # Added to every power, which keeps it clear of denormals at no cost.
+_SHORT_SUM = 64  # Vectors. Equal terms round one way, so long sums are sums of short ones.
+
+Powers = tuple[Vector, Vector, Vector]
+
+
+@jit
+def attend(
+    cosines: FloatArray,
+    values: FloatArray,
+    bounds: IntArray,
+    series: PowerSum,
+    causal: bool,
+    is_split: bool,
+    out: FloatArray,
+) -> None:
+    """Write the sums of the sequences in the rows bounds[i]:bounds[i + 1], against a stack."""
+    storage = padded_zeros(cosines, 1, 0)[0]
+    for i in range(len(bounds) - 1):
+        rows = slice(bounds[i], bounds[i + 1])
+        terms = terms_needed(series, reach_of(cosines[rows]) if series.doubling else 1.0)
+        width = cosines.shape[1] if causal else LANES
+        if len(storage) < terms.size * width:
+            storage = padded_zeros(cosines, 1, terms.size * width)[0]
+        sums = storage[: terms.size * width]
+        sums[:] = 0
+        if causal:
+            run_down(cosines[rows], values[rows], terms, series.doubling, is_split, sums, out[rows])
+        else:
+            add_totals(cosines[rows], values[rows], series.doubling, sums)
+            use_totals(cosines[rows], terms, series.doubling, is_split, sums, out[rows])
+
+
+@jit
+def reach_of(cosines: FloatArray) -> float:
+    """The largest product of two cosines, apart from those that are both exactly +-1."""
+    top = below_one = filled(cosines, 0.0)
+    for row in range(len(cosines)):
+        for slot in range(0, cosines.shape[1], LANES):
+            size = absolute(load(cosines, row, slot))
+            top, below_one = maximum(top, size), maximum(below_one, where(size < 1.0, size, 0.0))
+    return largest(top) * largest(below_one)  # type: ignore[no-any-return]
+
+
+@jit
+def terms_needed(series: PowerSum, reach: float) -> FloatArray:
+    """Cut the coefficients. Parallel tokens never die out, so the last takes on all the rest."""
+    levels = 1
+    while levels < len(series.reaches) and series.reaches[levels - 1] <= reach:
+        levels += 1
+    terms = series.coefficients[:levels].copy()
+    for level in range(levels, len(series.reaches)):
+        for j in range(3):
+            terms[-1, -1] += series.coefficients[level, j]
+    return terms
+
+
+@jit
+def add_totals(cosines: FloatArray, values: FloatArray, doubling: bool, totals: FloatArray) -> None:
+    """Add the sum of c^p v to the vector that `totals` has for each power p."""
+    some, count = padded_zeros(cosines, 1, len(totals))[0], 0
+    for row in range(len(cosines)):
+        _add_row(cosines[row], values[row], doubling, some)
+        count += cosines.shape[1] // LANES
+        if count >= _SHORT_SUM or row + 1 == len(cosines):
+            for at in range(0, len(totals), LANES):
+                store(totals, at, load(totals, at) + load(some, at))
+                store(some, at, filled(some, 0.0))
+            count = 0
+
+
+@jit
+def use_totals(
+    cosines: FloatArray,
+    terms: FloatArray,
+    doubling: bool,
+    is_split: bool,
+    totals: FloatArray,
+    out: FloatArray,
+) -> None:
+    """Write the sums of queries that see every key."""
+    factors = padded_zeros(cosines, 1, len(totals))[0]
+    for p in range(terms.size):
+        sums = load(totals, p * LANES)
+        sums = filled(sums, total(sums)) if is_split else sums
+        store(factors, p * LANES, sums * terms[p // 3, p % 3])
+    for row in range(len(cosines)):
+        for slot in range(0, cosines.shape[1], LANES):
+            powers, step = _first_powers(load(cosines, row, slot))
+            first = second = third = filled(cosines, 0.0)
+            for level in range(len(terms)):
+                powers, at = _level(level, powers, step, doubling), 3 * LANES * level
+                first = fma(powers[0], load(factors, at), first)
+                second = fma(powers[1], load(factors, at + LANES), second)
+                third = fma(powers[2], load(factors, at + 2 * LANES), third)
+            store(out, row, slot, first + second + third)
+
+
+@jit
+def run_down(
+    cosines: FloatArray,
+    values: FloatArray,
+    terms: FloatArray,
+    doubling: bool,
+    is_split: bool,
+    above: FloatArray,
+    out: FloatArray,
+) -> None:
+    """Write causal sums. `above` holds, for each slot and power, the sum over the rows so far."""
+    before = padded_zeros(cosines, 1, terms.size * LANES)[0]  # The sums along the row in hand.
+    for row in range(len(cosines)):
+        for at in range(0, len(before), LANES):
+            store(before, at, filled(before, 0.0))
+        if is_split:  # A lane starts from the sum of the pieces to its left.
+            _add_row(cosines[row], values[row], doubling, before)
+            _sum_earlier_lanes(before)
+        for slot in range(0, cosines.shape[1], LANES):
+            powers, step = _first_powers(load(cosines, row, slot))
+            value, own = load(values, row, slot), slot * terms.size
+            first = second = third = filled(cosines, 0.0)
+            for level in range(len(terms)):
+                powers, at = _level(level, powers, step, doubling), 3 * LANES * level
+                a = _run(powers[0], value, terms[level, 0], before, at, above, own)
+                b = _run(powers[1], value, terms[level, 1], before, at + LANES, above, own)
+                c = _run(powers[2], value, terms[level, 2], before, at + 2 * LANES, above, own)
+                first, second = fma(powers[0], a, first), fma(powers[1], b, second)
+                third = fma(powers[2], c, third)
+            store(out, row, slot, first + second + third)
+
+
+@inlined
+def _run(
+    power: Vector,
+    value: Vector,
+    coefficient: float,
+    before: FloatArray,
+    at: int,
+    above: FloatArray,
+    own: int,
+) -> Vector:
+    """Take one term into both running sums."""
+    along = fma(power, value, load(before, at))
+    whole = fma(along, coefficient, load(above, own + at))
+    store(before, at, along)
+    store(above, own + at, whole)
+    return whole
+
+
+@inlined
+def _add_row(cosines: FloatArray, values: FloatArray, doubling: bool, sums: FloatArray) -> None:
+    for slot in range(0, len(cosines), LANES):
+        (powers, step), value = _first_powers(load(cosines, slot)), load(values, slot)
+        for level in range(len(sums) // (3 * LANES)):
+            powers, at = _level(level, powers, step, doubling), 3 * LANES * level
+            store(sums, at, fma(powers[0], value, load(sums, at)))
+            store(sums, at + LANES, fma(powers[1], value, load(sums, at + LANES)))
+            store(sums, at + 2 * LANES, fma(powers[2], value, load(sums, at + 2 * LANES)))
+
+
+@inlined
+def _sum_earlier_lanes(vectors: FloatArray) -> None:
+    for at in range(0, len(vectors), LANES):
+        earlier = 0.0
+        for lane in range(LANES):
+            place = np.uint64(at + lane)  # Unsigned, to skip the test for a negative index.
+            vectors[place], earlier = earlier, earlier + vectors[place]
+
+
+@inlined
+def _first_powers(c: Vector) -> tuple[Powers, Vector]:
+    """The powers of level 0, and the cube."""
+    square = fma(c, c, _FLOOR)
+    return (filled(c, 1.0), c, square), fma(square, c, _FLOOR)
+
+
+@inlined
+def _level(level: int, previous: Powers, cube: Vector, doubling: bool) -> Powers:
+    """The powers of a level, in the order of `PowerSum`."""
+    a, b, c = previous
+    if level == 0:
+        return previous
+    if not doubling:
+        return fma(a, cube, _FLOOR), fma(b, cube, _FLOOR), fma(c, cube, _FLOOR)
+    if level > 2:
+        return fma(a, a, _FLOOR), fma(b, b, _FLOOR), fma(c, c, _FLOOR)
+    if level == 2:
+        return fma(a, a, _FLOOR), fma(a, b, _FLOOR), fma(b, b, _FLOOR)
+    fourth, sixth = fma(c, c, _FLOOR), fma(cube, cube, _FLOOR)
+    return fourth, sixth, fma(fma(fourth, fourth, _FLOOR), sixth, _FLOOR)

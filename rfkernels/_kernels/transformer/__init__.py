@@ -1,0 +1,1 @@
+"""A whole transformer: its exact recursion, and a sampled network."""

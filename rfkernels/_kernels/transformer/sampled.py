@@ -1,0 +1,223 @@
+"""The batches of a sampled transformer: its last hidden layer, and its gradients."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
+from rfkernels._base.parts import Selection, owners_of, row_parts, select_contexts, select_rows
+from rfkernels._gram.batch import Advice, Batch, Features
+from rfkernels._gram.tiles import fill_tiles, plan_tiles
+from rfkernels._kernels.scales import overflow
+from rfkernels._kernels.transformer.architecture import ADVICE, NetworkInput
+from rfkernels._kernels.transformer.network import Network, Tape
+from rfkernels._runtime.memory import allocate, require_memory
+from rfkernels._runtime.progress import Progress, progress_bar
+from rfkernels._runtime.threads import checkpoint, run_tasks
+
+_NUMBERS_HELD = 2**23
+_TOKENS_AT_ONCE = 512
+
+
+class _Group(NamedTuple):
+    """Sequences of one length, and the samples that are read from them."""
+
+    tokens: FloatArray  # (sequences, tokens, d + 1)
+    samples: IntArray
+    sequences: IntArray  # (samples,): in `tokens`.
+    positions: IntArray | None  # (samples,). With None, the samples are means.
+
+
+@dataclass
+class _NetworkBatch(Batch):
+    network: Network
+    inputs: NetworkInput
+    dtype: FloatType
+    advice: Advice = ADVICE
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @abstractmethod
+    def _write(self, group: _Group, out: FloatArray) -> None:
+        """Write the features of the group's samples into their rows."""
+
+    @property
+    def features(self) -> Features:
+        return self
+
+    def __len__(self) -> int:
+        _, offsets, places = self.inputs
+        return len(offsets) - 1 if places is None else len(places)
+
+    def __getitem__(self, selection: Selection, /) -> Self:
+        packed, offsets, places = self.inputs
+        if places is not None:
+            selection, places = select_contexts(offsets, places[selection])
+        rows, offsets = select_rows(offsets, selection)
+        return replace(self, inputs=NetworkInput(packed[rows], offsets, places))
+
+    def rows(self, selection: Selection, n_threads: int, progress: Progress = False) -> FloatArray:
+        chosen = self[selection]
+        features = allocate(chosen.shape, "feature matrix", "Pass fewer sequences at a time.")
+
+        def write(group: _Group) -> None:
+            with np.errstate(all="ignore"):
+                chosen._write(group, features)
+
+        with progress_bar(len(chosen), progress) as advance:
+            run_tasks(write, chosen._groups(), n_threads, lambda done: advance(len(done.samples)))
+        return self._finite(features)
+
+    def pieces(self, n_threads: int) -> Iterator[tuple[slice, slice, FloatArray]]:
+        for rows in row_parts(*self.shape, _NUMBERS_HELD):
+            yield rows, slice(0, self.shape[1]), self.rows(rows, n_threads)
+
+    def _owners(self) -> IntArray:
+        _, offsets, places = self.inputs
+        return np.arange(len(self)) if places is None else owners_of(offsets, places)
+
+    def _groups(self) -> list[_Group]:
+        (packed, offsets, places), owners, groups = self.inputs, self._owners(), []
+        lengths = np.diff(offsets)
+        for length in np.unique(lengths):
+            alike = np.flatnonzero(lengths == length)
+            for part in row_parts(len(alike), length, _TOKENS_AT_ONCE):
+                samples = np.flatnonzero(np.isin(owners, alike[part]))
+                tokens = packed[offsets[alike[part], np.newaxis] + np.arange(length)]
+                sequences = alike[part].searchsorted(owners[samples])
+                positions = None if places is None else places[samples] - offsets[owners[samples]]
+                groups.append(_Group(tokens, samples, sequences, positions))
+        return groups
+
+    def _finite(self, values: FloatArray) -> FloatArray:
+        if not max(values.max(initial=0), -values.min(initial=0)) < np.finfo(self.dtype).max:
+            raise overflow(self.dtype, self.advice.overflow)
+        return values
+
+
+class HiddenBatch(_NetworkBatch):
+    """The readout's weights are averaged out, so the features are what it sees."""
+
+    @property
+    def width(self) -> int:
+        return self.network.plan.width
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    def block(self, other: Self) -> FloatArray:
+        rows = self.rows(slice(None), 1)
+        return rows @ (rows if other is self else other.rows(slice(None), 1)).T
+
+    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
+        sides = [self] if other is None else [self, other]
+        if sum(math.prod(side.shape) for side in sides) > max(_NUMBERS_HELD, out.size):
+            return False
+        x, *rest = (
+            _Rows(side.rows(slice(None), n_threads, progress), self.dtype) for side in sides
+        )
+        y = rest[0] if rest else None
+        fill_tiles(x, y, out, plan_tiles(x, y), n_threads, progress=False)
+        return True
+
+    def _write(self, group: _Group, out: FloatArray) -> None:
+        hidden = self.network.hidden(group.tokens) / math.sqrt(self.width)
+        if group.positions is None:
+            out[group.samples] = hidden.mean(axis=1)
+        else:
+            out[group.samples] = hidden[group.sequences, group.positions]
+
+
+@dataclass
+class _Rows(Batch):
+    """Features that are in memory."""
+
+    values: FloatArray
+    dtype: FloatType
+    advice: Advice = ADVICE
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, selection: Selection, /) -> Self:
+        return replace(self, values=self.values[selection])
+
+    def block(self, other: Self) -> FloatArray:
+        return np.asarray(self.values @ other.values.T)
+
+
+class GradientBatch(_NetworkBatch):
+    """The features are the gradients in every weight. A Gram matrix never writes them out."""
+
+    width = 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), sum(matrix.size for matrix in self.network.matrices.values())
+
+    @property
+    def loads(self) -> FloatArray:
+        for_token = sum(sum(matrix.shape) for matrix in self.network.matrices.values())
+        lengths = np.diff(self.inputs.offsets)[self._owners()]
+        return np.asarray(np.maximum(lengths * for_token / _NUMBERS_HELD, 1 / 512))
+
+    def block(self, other: Self) -> FloatArray:
+        out = np.empty((len(self), len(other)))
+        with np.errstate(all="ignore"):
+            own = [tape for group in self._groups() for tape in self._tapes(group)]
+            theirs = own if other is self else [t for g in other._groups() for t in other._tapes(g)]
+            for (rows, x), (columns, y) in product(own, theirs):
+                checkpoint()
+                terms = sum(_products(x[m][0], y[m][0]) * _products(x[m][1], y[m][1]) for m in x)
+                out[np.ix_(rows, columns)] = np.sum(terms, axis=(1, 3))
+        return self._finite(out)
+
+    def _tapes(self, group: _Group) -> Iterator[tuple[IntArray, Tape]]:
+        """Each sample needs a backward pass of its own, even if it shares its sequence."""
+        length = group.tokens.shape[1]
+        for part in row_parts(len(group.samples), length, _TOKENS_AT_ONCE):
+            tokens = group.tokens[group.sequences[part]]
+            pooling = np.full(tokens.shape[:2], 1 / length)
+            if group.positions is not None:
+                pooling = 1.0 * (group.positions[part, np.newaxis] == np.arange(length))
+            yield group.samples[part], self.network.gradients(tokens, pooling)
+
+    def _write(self, group: _Group, out: FloatArray) -> None:
+        for samples, tape in self._tapes(group):
+            left = 0
+            for number, matrix in self.network.matrices.items():
+                for sample, outputs, inputs in zip(samples, *tape[number], strict=True):
+                    out[sample, left : left + matrix.size] = (outputs.T @ inputs).ravel()
+                left += matrix.size
+
+
+def bind_network(
+    network: Network, inputs: NetworkInput, dtype: FloatType, tangent: bool
+) -> HiddenBatch | GradientBatch:
+    plan, longest = network.plan, int(np.diff(inputs.offsets).max(initial=0))
+    for_block = longest * (
+        4 * longest * plan.heads + 20 * max(plan.width, plan.heads * plan.head_dim)
+    )
+    require_memory(
+        8 * for_block * (2 + tangent * plan.architecture.depth),
+        f"A sampled transformer on a sequence of {longest:,} tokens",
+        "Cut the sequences shorter, or use fewer heads.",
+    )
+    return (GradientBatch if tangent else HiddenBatch)(network, inputs, dtype)
+
+
+def _products(x: FloatArray, y: FloatArray) -> FloatArray:
+    """Between all tokens, as (x's sequences, their tokens, y's sequences, their tokens)."""
+    return np.tensordot(x, y, axes=(2, 2))

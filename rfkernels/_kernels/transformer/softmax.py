@@ -1,0 +1,109 @@
+"""Softmax attention whose queries and keys share a matrix, so that its weights W are fixed.
+
+The branch of a token matrix M is then W M W'^T. The square matrices W of some sequences are packed
+end to end, row by row.
+"""
+
+import math
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.parts import offsets_of, owners_of, row_parts
+from rfkernels._kernels.tokenwise.stacks import Stack, token_matrix
+from rfkernels._runtime.threads import checkpoint
+from rfkernels._simd.jit import jit
+from rfkernels._simd.products import multiply
+from rfkernels._simd.vectors import LANES, filled, fma, load, store
+
+_MULTIPLY_ADDS_BETWEEN_CHECKPOINTS = 2**31
+_FAINTEST = -230.0  # The logarithm of a weight. Products of two smaller ones could be denormal.
+
+
+def square_offsets(offsets: IntArray) -> IntArray:
+    """Where each sequence's W starts."""
+    return offsets_of(np.diff(offsets) ** 2)
+
+
+@jit
+def softmax_weights(
+    cosines: FloatArray, bounds: IntArray, slots: IntArray, scale: float, causal: bool
+) -> FloatArray:
+    """The W of the sequences in the rows, whose own tokens are also in these `slots`."""
+    weights, at = np.zeros(np.sum((bounds[1:] - bounds[:-1]) ** 2)), 0
+    for i in range(len(bounds) - 1):
+        start, stop = bounds[i], bounds[i + 1]
+        for row in range(start, stop):
+            count, total = (row + 1 if causal else stop) - start, 0.0
+            for key in range(count):  # The largest cosine is the token's own 1.
+                exponent = scale * (cosines[row, slots[start + key]] - 1)
+                weights[at + key] = math.exp(max(exponent, _FAINTEST))
+                total += weights[at + key]
+            for key in range(count):
+                weights[at + key] /= total
+            at += stop - start
+    return weights
+
+
+def lay_weights(weights: FloatArray, offsets: IntArray, stack: Stack) -> FloatArray:
+    """A stack's W: (slots, slots) if it is split, and else (queries, keys x lanes)."""
+    if not weights.size:  # Random attention has none.
+        return weights
+    owners = owners_of(offsets, stack.tokens)
+    positions = stack.tokens - offsets[owners]
+    starts = square_offsets(offsets)[owners] + positions * np.diff(offsets)[owners]
+    lanes = 1 if stack.is_split else LANES
+    places = starts.reshape(-1, 1, lanes) + positions.reshape(-1, lanes)
+    laid: FloatArray = weights[places.reshape(len(places), -1)]
+    return laid
+
+
+def mixed(
+    matrix: FloatArray, bounds: IntArray, weights: FloatArray, laid: FloatArray, stack: Stack
+) -> FloatArray:
+    """W M W'^T, for the packed `weights` of the rows and those `laid` in the stack."""
+    by_slots, out = token_matrix(len(matrix), stack), token_matrix(len(matrix), stack)
+    if stack.is_split:
+        _long_product(matrix, laid.T, by_slots)
+    else:
+        _mix_lanes(matrix, laid, by_slots)
+    if len(bounds) == 2:
+        _long_product(weights.reshape(len(matrix), -1), by_slots, out)
+    else:
+        # An array that has crossed a process may be read-only, which Numba would compile anew for.
+        _mix_rows(np.require(weights, None, ["C", "W"]), bounds, by_slots, out)
+    return out
+
+
+def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
+    for rows in row_parts(len(left), right.size, _MULTIPLY_ADDS_BETWEEN_CHECKPOINTS):
+        checkpoint()
+        np.matmul(left[rows], right, out=out[rows])
+
+
+@jit
+def _mix_rows(weights: FloatArray, bounds: IntArray, matrix: FloatArray, out: FloatArray) -> None:
+    at = 0
+    for i in range(len(bounds) - 1):
+        rows, count = slice(bounds[i], bounds[i + 1]), bounds[i + 1] - bounds[i]
+        multiply(weights[at : at + count**2].reshape(count, count), matrix[rows], out[rows])
+        at += count**2
+
+
+@jit
+def _mix_lanes(matrix: FloatArray, laid: FloatArray, out: FloatArray) -> None:
+    """Two rows and two queries share their loads. An odd last one is done twice."""
+    for top in range(0, len(matrix), 2):
+        bottom = min(top + 1, len(matrix) - 1)
+        for left in range(0, len(laid), 2):
+            right = min(left + 1, len(laid) - 1)
+            a = b = c = d = filled(matrix, 0.0)
+            for key in range(0, matrix.shape[1], LANES):
+                upper, lower = load(matrix, top, key), load(matrix, bottom, key)
+                first, second = load(laid, left, key), load(laid, right, key)
+                a, b = fma(upper, first, a), fma(upper, second, b)
+                c, d = fma(lower, first, c), fma(lower, second, d)
+            store(out, top, left * LANES, a)
+            store(out, top, right * LANES, b)
+            store(out, bottom, left * LANES, c)
+            store(out, bottom, right * LANES, d)

@@ -24,7 +24,7 @@ def token_pairs(X, Y):
 
 def against_neural_tangents(bench, python):
     """`python` is the interpreter of an environment that has that library."""
-    X, Y = bench.two(256, 15)
+    X, Y = bench.two(512, 15)
     script = Path(__file__).with_name("neural_tangents_worker.py")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory() as folder:
@@ -40,7 +40,7 @@ def against_neural_tangents(bench, python):
             for attention in ("softmax", "identity"):
                 plain = rk.TransformerKernel(DEPTH, attention=attention)
                 for get, kernel in (("nngp", plain), ("ntk", plain.ntk())):
-                    ways = [partial(ask, attention, get, side, side) for side in (8, 16, 32, 128)]
+                    ways = [partial(ask, attention, get, side, side) for side in (8, 16, 32)]
                     yield bench.race(
                         f"Transformer, {attention}, {get.upper()}",
                         partial(kernel, X, Y),
@@ -52,7 +52,7 @@ def against_neural_tangents(bench, python):
 
 
 def against_jax(bench):
-    X, Y = bench.two(256, 15)
+    X, Y = bench.two(512, 15)
     ways = [
         partial(jax_gram, X, Y, columns=columns, unroll=unroll)
         for columns in (16, 128)

@@ -238,3 +238,34 @@ def test_gram_loads_nothing_it_does_not_need():
         report(loaded=sorted({"sklearn", "matplotlib", "dask"} & set(sys.modules)))
     """
     assert reported(python(source)) == {"loaded": []}
+
+
+def test_transformers_and_single_tokens(tmp_path, capsys):
+    X = rk.datasets.sphere_sequences(3, n_keys=2, d=2)
+    np.save(tmp_path / "x.npy", X)
+    deep = rk.TransformerKernel(2, attention="exp", score_scale=0.5, attention_gain=2, mlp_gain=3)
+    flags = "--depth 2 --attention exp --score-scale 0.5 --attention-gain 2 --mlp-gain 3"
+
+    def run(options):
+        paths = [str(tmp_path / "x.npy"), "-o", str(tmp_path / "k.npy")]
+        return _cli.main(["gram", *paths, "-q", *options.split()])
+
+    for options, expected in {
+        f"--kernel transformer {flags} --ntk": deep.ntk()(X),
+        f"--kernel transformer {flags} --width 8 --heads 2 --ntk": deep.finite(8, heads=2).ntk()(X),
+        "--kernel transformer --causal --pooling first": rk.TransformerKernel(
+            causal=True, pooling="first"
+        )(X),
+        "--query all --causal --per-token": rk.AttentionKernel(query="all", causal=True)(
+            rk.PerToken(X)
+        ),
+    }.items():
+        assert run(options) == 0
+        np.testing.assert_allclose(np.load(tmp_path / "k.npy"), expected, atol=1e-12)
+    for options, message in {
+        "--per-token": "needs --query all",
+        "--depth 2": "--depth does not apply",
+        "--kernel transformer --per-token --pooling last": "--pooling does not apply",
+    }.items():
+        assert run(options) == 1
+        assert message in capsys.readouterr().err

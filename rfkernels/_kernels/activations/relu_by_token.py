@@ -13,9 +13,9 @@ from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.scales import require_in_range
 from rfkernels._kernels.tokenwise import sums
 from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
-from rfkernels._kernels.tokenwise.cosines import cosines_between, gap_for
+from rfkernels._kernels.tokenwise.cosines import gap_for, write_cosines
 from rfkernels._kernels.tokenwise.series import RELU, PowerSum
-from rfkernels._kernels.tokenwise.stacks import Stack, token_matrix
+from rfkernels._kernels.tokenwise.stacks import Stack, token_matrices
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
 from rfkernels._simd.norms import normalise
@@ -68,8 +68,8 @@ class ReLUByToken(TokenBatch):
 
         def cosines_and_values(rows: slice) -> tuple[FloatArray, FloatArray]:
             checkpoint()
-            cosines = cosines_between(self.units[rows], laid, stack, gap_for(self.tangent))
-            values = token_matrix(len(cosines), stack)
+            cosines, values = token_matrices(2, rows.stop - rows.start, stack)
+            write_cosines(self.units[rows], laid, gap_for(self.tangent), cosines)
             _scale(cosines, self.norms[rows] ** 2, squares, values)
             return cosines, values
 

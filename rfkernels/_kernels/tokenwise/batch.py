@@ -105,6 +105,7 @@ class TokenBatch(Batch):
             slots = columns.in_stack(stack, len(other.units))
             for top, matrix in self._matrices(other, stack):
                 _collect(matrix, rows.between(top, top + len(matrix)), slots, out)
+                del matrix  # So that the next can take its place.
         return out
 
     def _panels(self, stack: Stack) -> list[slice]:

@@ -1,7 +1,6 @@
 """Cosines between tokens, in which rounding never hides that two tokens are parallel."""
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._kernels.tokenwise.stacks import Stack, token_matrix
 from rfkernels._simd.functions import PARALLEL_GAP
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import dot_products
@@ -16,11 +15,9 @@ def gap_for(tangent: bool) -> float:
     return PARALLEL_GAP if tangent else _ROUNDING_GAP
 
 
-def cosines_between(rows: FloatArray, laid: FloatArray, stack: Stack, gap: float) -> FloatArray:
-    """The token matrix of some unit tokens against those `laid` in a stack."""
-    cosines = dot_products(rows, laid, token_matrix(len(rows), stack))
-    _snap_all(cosines.reshape(-1), gap)
-    return cosines
+def write_cosines(rows: FloatArray, laid: FloatArray, gap: float, out: FloatArray) -> None:
+    """Fill the token matrix of some unit tokens against those `laid` in a stack."""
+    _snap_all(dot_products(rows, laid, out).reshape(-1), gap)
 
 
 @inlined

@@ -45,11 +45,15 @@ class Moments(NamedTuple):
     plain: PowerSum  # G
     slope: PowerSum  # rho dG/drho
     tangent: PowerSum  # Their sum.
+    is_linear: bool = False  # Then the first two are equal.
 
     @classmethod
     def taylor(cls, coefficients: FloatArray) -> Self:
         exponents = np.arange(len(coefficients))
-        return cls(*(PowerSum.taylor(coefficients * f) for f in (1, exponents, 1 + exponents)))
+        plain, slope, both = (
+            PowerSum.taylor(coefficients * f) for f in (1, exponents, 1 + exponents)
+        )
+        return cls(plain, slope, both)
 
 
 RELU = Moments(
@@ -57,7 +61,7 @@ RELU = Moments(
     PowerSum.fitted(1 / 4, np.r_[0, EVEN_SLOPE]),
     PowerSum.fitted(1 / 2, EVEN_TANGENT),
 )
-IDENTITY = Moments.taylor(np.array([0.0, 1.0]))
+IDENTITY = Moments.taylor(np.array([0.0, 1.0]))._replace(is_linear=True)
 
 
 def exp_moments(variance: float) -> Moments:

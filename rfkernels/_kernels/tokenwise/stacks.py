@@ -63,9 +63,13 @@ def stacks_of(offsets: IntArray) -> list[Stack]:
     return stacks
 
 
-def token_matrix(n_rows: int, stack: Stack) -> FloatArray:
-    """An empty matrix whose vectors do not straddle cache lines."""
-    size = n_rows * len(stack.tokens)
+def token_matrices(count: int, n_rows: int, stack: Stack) -> FloatArray:
+    """Empty matrices whose vectors do not straddle cache lines.
+
+    They come in one piece, which malloc keeps for the next time. Several would go back to the
+    system, and faulting them in again can take as long as the work.
+    """
+    size = count * n_rows * len(stack.tokens)
     flat = np.empty(size + LANES)
     skip = -flat.__array_interface__["data"][0] % VECTOR_BYTES // flat.itemsize
-    return flat[skip : skip + size].reshape(n_rows, -1)
+    return flat[skip : skip + size].reshape(count, n_rows, -1)

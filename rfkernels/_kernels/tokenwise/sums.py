@@ -45,20 +45,27 @@ def attend(
     out: FloatArray,
 ) -> None:
     """Write the sums of the sequences in the rows bounds[i]:bounds[i + 1], against a stack."""
-    storage = padded_zeros(cosines, 1, 0)[0]
     for i in range(len(bounds) - 1):
         rows = slice(bounds[i], bounds[i + 1])
-        terms = terms_needed(series, reach_of(cosines[rows]) if series.doubling else 1.0)
-        width = cosines.shape[1] if causal else LANES
-        if len(storage) < terms.size * width:
-            storage = padded_zeros(cosines, 1, terms.size * width)[0]
-        sums = storage[: terms.size * width]
-        sums[:] = 0
-        if causal:
-            run_down(cosines[rows], values[rows], terms, series.doubling, is_split, sums, out[rows])
-        else:
-            add_totals(cosines[rows], values[rows], series.doubling, sums)
-            use_totals(cosines[rows], terms, series.doubling, is_split, sums, out[rows])
+        attend_one(cosines[rows], values[rows], series, causal, is_split, out[rows])
+
+
+@jit
+def attend_one(
+    cosines: FloatArray,
+    values: FloatArray,
+    series: PowerSum,
+    causal: bool,
+    is_split: bool,
+    out: FloatArray,
+) -> None:
+    terms = terms_needed(series, reach_of(cosines)) if series.doubling else series.coefficients
+    sums = padded_zeros(cosines, 1, terms.size * (cosines.shape[1] if causal else LANES))[0]
+    if causal:
+        run_down(cosines, values, terms, series.doubling, is_split, sums, out)
+    else:
+        add_totals(cosines, values, series.doubling, sums)
+        use_totals(cosines, terms, series.doubling, is_split, sums, out)
 
 
 @jit

@@ -13,7 +13,7 @@ from rfkernels._kernels.scales import overflow
 from rfkernels._kernels.tokenwise.batch import TokenBatch
 from rfkernels._kernels.tokenwise.stacks import Stack
 from rfkernels._kernels.transformer.architecture import ADVICE, Architecture
-from rfkernels._kernels.transformer.recursion import Meeting, Own, Recursion, own_blocks
+from rfkernels._kernels.transformer.recursion import Own, Recursion, own_blocks, through_blocks
 from rfkernels._kernels.transformer.softmax import square_offsets
 from rfkernels._kernels.transformer.steps import N_FACTORS
 from rfkernels._runtime.blas import single_threaded_blas
@@ -69,7 +69,7 @@ class TransformerBatch(TokenBatch):
         return block
 
     def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
-        recursion, columns = self.recursion, other._sequences(stack.members)
+        columns = other._sequences(stack.members)
         laid, own_stack = stack.lay(other.units), stack.alone(other.offsets)
 
         def slot_blocks() -> Iterator[Own]:
@@ -77,13 +77,10 @@ class TransformerBatch(TokenBatch):
 
         once = None if columns.kept is None else list(slot_blocks())
         for panel in self._panels(stack):
-            rows, top = self._sequences(panel), int(self.offsets[panel.start])
-            meeting = Meeting(recursion, rows.units, rows.offsets, stack, laid)
-            if recursion.tangent:
-                meeting.track_tangents()
-            for x, y in zip(rows._blocks(), once or slot_blocks(), strict=True):
-                meeting.finish(meeting.attend(x.weights, y.weights), x.factors, y.factors)
-            yield top, meeting.output()
+            rows = self if panel == slice(0, len(self.offsets) - 1) else self._sequences(panel)
+            blocks = zip(rows._blocks(), once or slot_blocks(), strict=True)
+            matrix = through_blocks(self.recursion, rows.units, rows.offsets, stack, laid, blocks)
+            yield int(self.offsets[panel.start]), matrix
 
     def _squares(self) -> IntArray:
         return square_offsets(self.offsets) * (self.recursion.moments is None)

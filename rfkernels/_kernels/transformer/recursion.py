@@ -5,7 +5,7 @@ from a pass of each sequence against itself.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,9 +14,9 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import offsets_of, select_rows
 from rfkernels._kernels.scales import overflow
 from rfkernels._kernels.tokenwise.batch import visible_counts
-from rfkernels._kernels.tokenwise.cosines import cosines_between, gap_for
-from rfkernels._kernels.tokenwise.series import IDENTITY, RELU, Moments, PowerSum, exp_moments
-from rfkernels._kernels.tokenwise.stacks import Stack, stacks_of, token_matrix
+from rfkernels._kernels.tokenwise.cosines import gap_for, write_cosines
+from rfkernels._kernels.tokenwise.series import IDENTITY, RELU, Moments, exp_moments
+from rfkernels._kernels.tokenwise.stacks import Stack, stacks_of, token_matrices
 from rfkernels._kernels.tokenwise.sums import attend
 from rfkernels._kernels.transformer import softmax, steps
 from rfkernels._kernels.transformer.architecture import Architecture
@@ -56,63 +56,39 @@ class Own(NamedTuple):
         return type(self)(stack.lay(self.factors).T.copy(), weights)
 
 
-class Meeting:
-    """Some sequences in the rows against a stack, on their way through the blocks."""
-
-    def __init__(
-        self,
-        recursion: Recursion,
-        units: FloatArray,
-        bounds: IntArray,
-        stack: Stack,
-        laid: FloatArray,
-    ) -> None:
-        self.recursion, self.bounds, self.stack = recursion, bounds, stack
-        self.gap = gap_for(recursion.tangent)
-        self.cosines = cosines_between(units, laid, stack, self.gap)
-        self.tangents: FloatArray | None = None
-
-    def track_tangents(self) -> None:
-        self.tangents = token_matrix(len(self.cosines), self.stack)
-        self.tangents[:] = self.cosines
-
-    def attend(self, row_weights: FloatArray, slot_weights: FloatArray) -> tuple[FloatArray, ...]:
-        """The sums over keys: for the covariance, and then for the tangent if that is tracked."""
-        cosines, tangents, moments = self.cosines, self.tangents, self.recursion.moments
-        if moments is None:
-            both = [cosines] if tangents is None else [cosines, tangents]
-            return tuple(
-                softmax.mixed(each, self.bounds, row_weights, slot_weights, self.stack)
-                for each in both
-            )
-        if tangents is None:
-            return (self._sum(moments.plain, cosines),)
-        steps.avoid_zeros(cosines.ravel())
-        branch, slopes = self._sum(moments.tangent, tangents), self._sum(moments.slope, cosines)
-        steps.add_score_terms(*(each.ravel() for each in (branch, slopes, cosines, tangents)))
-        return self._sum(moments.plain, cosines, slopes), branch
-
-    def finish(self, sums: tuple[FloatArray, ...], rows: FloatArray, slots: FloatArray) -> None:
+def through_blocks(
+    recursion: Recursion,
+    units: FloatArray,
+    bounds: IntArray,
+    stack: Stack,
+    laid: FloatArray,
+    blocks: Iterable[tuple[Own, Own]],
+) -> FloatArray:
+    """The kernel between some sequences' tokens and those `laid` in a stack."""
+    state, gap = (
+        token_matrices(1 + recursion.tangent, len(units), stack),
+        gap_for(recursion.tangent),
+    )
+    write_cosines(units, laid, gap, state[0])
+    state[1:] = state[0]
+    for x, y in blocks:
         checkpoint()
-        # Copied, because the loops would be compiled anew for a read-only view.
-        rest = rows.copy(), slots, self.gap
-        if self.tangents is not None:
-            steps.advance_tangents(self.tangents, self.cosines, sums[0], sums[1], *rest)
-        steps.finish_block(self.cosines, sums[0], *rest)
-
-    def output(self) -> FloatArray:
-        if self.tangents is not None:
-            self.cosines += self.tangents
-        return self.cosines
-
-    def _sum(
-        self, series: PowerSum, values: FloatArray, out: FloatArray | None = None
-    ) -> FloatArray:
-        checkpoint()
-        out = token_matrix(len(values), self.stack) if out is None else out
-        causal = self.recursion.network.causal
-        attend(self.cosines, values, self.bounds, series, causal, self.stack.is_split, out)
-        return out
+        # An array that has crossed a process may be read-only, which Numba would compile anew for.
+        factors, weights = (np.require(each, None, ["C", "W"]) for each in x)
+        if recursion.moments is not None:
+            layout = recursion.network.causal, stack.is_split
+            steps.random_block(state, bounds, recursion.moments, *layout, factors, y.factors, gap)
+        elif stack.is_split:
+            sums = token_matrices(len(state), len(units), stack)
+            for matrix, out in zip(state, sums, strict=True):
+                softmax.mixed(matrix, bounds, weights, y.weights, True, out)
+            steps.add_branches(state, 0, len(units), sums, factors, y.factors, gap)
+        else:
+            steps.softmax_block(state, bounds, weights, y.weights, factors, y.factors, gap)
+    output: FloatArray = state[0]
+    if recursion.tangent:
+        output += state[1]
+    return output
 
 
 def own_blocks(
@@ -137,19 +113,24 @@ def _own_pass(
     recursion: Recursion, units: FloatArray, deviations: FloatArray, bounds: IntArray, stack: Stack
 ) -> Iterator[Own]:
     """A stack's members meet it as any others would, so that their rounding is the same."""
-    network, slots = recursion.network, stack.slots(len(units))
-    meeting = Meeting(recursion, units, bounds, stack, stack.lay(units))
+    network, slots, gap = recursion.network, stack.slots(len(units)), gap_for(recursion.tangent)
+    state, sums = np.split(token_matrices(2, len(units), stack), 2)
+    write_cosines(units, stack.lay(units), gap, cosines := state[0])
     gains, weights = np.full(len(units), recursion.gain), np.empty(0)
     if recursion.moments is not None:
         gains /= visible_counts(bounds, network.causal)
     while True:
+        checkpoint()
         if recursion.moments is None:
-            weights = softmax.softmax_weights(
-                meeting.cosines, bounds, slots, network.score_scale, network.causal
-            )
-        sums = meeting.attend(weights, softmax.lay_weights(weights, bounds, stack))
+            scores = network.score_scale, network.causal
+            weights = softmax.softmax_weights(cosines, bounds, slots, *scores)
+            laid = softmax.lay_weights(weights, bounds, stack)
+            softmax.mixed(cosines, bounds, weights, laid, stack.is_split, sums[0])
+        else:
+            series = recursion.moments.plain
+            attend(cosines, cosines, bounds, series, network.causal, stack.is_split, sums[0])
         # A branch's variance is negative only by rounding.
-        variances = np.maximum(sums[0][np.arange(len(units)), slots], 0)
+        variances = np.maximum(sums[0, np.arange(len(units)), slots], 0)
         with np.errstate(all="ignore"):  # The batch reports overflow.
             between = np.hypot(deviations, gains * np.sqrt(variances))
             after = np.hypot(between, network.mlp_gain)  # The MLP adds just that to a unit token.
@@ -161,4 +142,4 @@ def _own_pass(
             )
         factors, deviations = np.column_stack(shares), after
         yield Own(factors, weights)
-        meeting.finish(sums, factors, stack.lay(factors).T.copy())
+        steps.add_branches(state, 0, len(units), sums, factors, stack.lay(factors).T.copy(), gap)

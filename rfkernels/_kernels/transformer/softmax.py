@@ -5,12 +5,13 @@ end to end, row by row.
 """
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import offsets_of, owners_of, row_parts
-from rfkernels._kernels.tokenwise.stacks import Stack, token_matrix
+from rfkernels._kernels.tokenwise.stacks import Stack
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
 from rfkernels._simd.products import multiply
@@ -59,20 +60,23 @@ def lay_weights(weights: FloatArray, offsets: IntArray, stack: Stack) -> FloatAr
 
 
 def mixed(
-    matrix: FloatArray, bounds: IntArray, weights: FloatArray, laid: FloatArray, stack: Stack
-) -> FloatArray:
-    """W M W'^T, for the packed `weights` of the rows and those `laid` in the stack."""
-    by_slots, out = token_matrix(len(matrix), stack), token_matrix(len(matrix), stack)
-    if stack.is_split:
+    matrix: FloatArray,
+    bounds: IntArray,
+    weights: FloatArray,
+    laid: FloatArray,
+    is_split: bool,
+    out: FloatArray,
+) -> None:
+    """Write W M W'^T, from the packed `weights` of the rows and those `laid` in the stack."""
+    by_slots = np.empty_like(matrix)
+    if is_split:
         _long_product(matrix, laid.T, by_slots)
-    else:
-        _mix_lanes(matrix, laid, by_slots)
-    if len(bounds) == 2:
-        _long_product(weights.reshape(len(matrix), -1), by_slots, out)
-    else:
-        # An array that has crossed a process may be read-only, which Numba would compile anew for.
-        _mix_rows(np.require(weights, None, ["C", "W"]), bounds, by_slots, out)
-    return out
+    for start, (top, bottom) in zip(square_offsets(bounds), pairwise(bounds), strict=False):
+        own = weights[start : start + (bottom - top) ** 2].reshape(bottom - top, -1)
+        if is_split:
+            _long_product(own, by_slots[top:bottom], out[top:bottom])
+        else:
+            mix_short(own, matrix[top:bottom], laid, by_slots[top:bottom], out[top:bottom])
 
 
 def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
@@ -82,28 +86,23 @@ def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
 
 
 @jit
-def _mix_rows(weights: FloatArray, bounds: IntArray, matrix: FloatArray, out: FloatArray) -> None:
-    at = 0
-    for i in range(len(bounds) - 1):
-        rows, count = slice(bounds[i], bounds[i + 1]), bounds[i + 1] - bounds[i]
-        multiply(weights[at : at + count**2].reshape(count, count), matrix[rows], out[rows])
-        at += count**2
-
-
-@jit
-def _mix_lanes(matrix: FloatArray, laid: FloatArray, out: FloatArray) -> None:
-    """Two rows and two queries share their loads. An odd last one is done twice."""
-    for top in range(0, len(matrix), 2):
-        bottom = min(top + 1, len(matrix) - 1)
-        for left in range(0, len(laid), 2):
-            right = min(left + 1, len(laid) - 1)
+def mix_short(
+    weights: FloatArray, matrix: FloatArray, laid: FloatArray, spare: FloatArray, out: FloatArray
+) -> None:
+    """Write W M W'^T for one sequence, against a stack that is not split."""
+    # Two rows and two queries share their loads. An odd last one is done twice.
+    for left in range(0, len(laid), 2):
+        right = min(left + 1, len(laid) - 1)
+        for top in range(0, len(matrix), 2):
+            bottom = min(top + 1, len(matrix) - 1)
             a = b = c = d = filled(matrix, 0.0)
             for key in range(0, matrix.shape[1], LANES):
                 upper, lower = load(matrix, top, key), load(matrix, bottom, key)
                 first, second = load(laid, left, key), load(laid, right, key)
                 a, b = fma(upper, first, a), fma(upper, second, b)
                 c, d = fma(lower, first, c), fma(lower, second, d)
-            store(out, top, left * LANES, a)
-            store(out, top, right * LANES, b)
-            store(out, bottom, left * LANES, c)
-            store(out, bottom, right * LANES, d)
+            store(spare, top, left * LANES, a)
+            store(spare, top, right * LANES, b)
+            store(spare, bottom, left * LANES, c)
+            store(spare, bottom, right * LANES, d)
+    multiply(weights, spare, out)

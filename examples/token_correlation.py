@@ -38,7 +38,7 @@ def main():
         "two sequences": ~together,
     }
 
-    figure, axes = plt.subplots(1, 2, figsize=(8, 3.4), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     print(f"{'Depth':38}", *(f"{depth:5}" for depth in arguments.depths))
     for name, settings in KERNELS.items():
         grams = [
@@ -52,7 +52,7 @@ def main():
             ax.set(title=f"Tokens of {title}", xlabel="Depth")
             ax.spines[["top", "right"]].set_visible(False)
     axes[0].set(ylabel="Mean correlation")
-    axes[0].legend(frameon=False, fontsize="small")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right", frameon=False)
     figure.savefig(arguments.output, dpi=110)
 
 

@@ -40,6 +40,8 @@ def public_objects(module=rk):
     if module is rk:
         yield from members("finite", type(rk.MLPKernel().finite(1)))
         yield from members("ntk", type(rk.MLPKernel().ntk()))
+        yield from members("ntk", type(rk.TransformerKernel().ntk()))
+        yield from members("finite", type(rk.TransformerKernel().finite(1)))
 
 
 def described():

@@ -18,6 +18,7 @@ from ._kernels.activations.smooth import SmoothAttentionKernel as SmoothAttentio
 from ._kernels.activations.softmax import SoftmaxAttentionKernel as SoftmaxAttentionKernel
 from ._kernels.mlp import MLPKernel as MLPKernel
 from ._kernels.sampling.convergence import convergence as convergence
+from ._kernels.several import grams as grams
 from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
 from ._theory.complexities import complexity as complexity
 from ._theory.complexities import complexity_by_degree as complexity_by_degree

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from . import footprint, transformer
+from . import baseline, footprint, transformer
 from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
@@ -53,10 +53,14 @@ def main():
     parser.add_argument(
         "--neural-tangents", metavar="PYTHON", help="the interpreter of an environment that has it"
     )
+    parser.add_argument("--baseline", metavar="COMMIT", help="time only whole jobs, beside this")
+    parser.add_argument("--jobs", default="", metavar="TEXT", help="those whose names hold this")
     arguments = parser.parse_args()
 
     libraries = {"NumPy", "SciPy"}
-    if not arguments.tiny:
+    if arguments.baseline:
+        arguments.only = ()
+    elif not arguments.tiny:
         if not all(importlib.util.find_spec(module) for module in ("jax", "pykeops", "torch")):
             parser.error('the peers need JAX, KeOps and PyTorch: pip install ".[bench,plot]"')
         libraries |= {"JAX", "KeOps", "PyTorch"}
@@ -71,6 +75,8 @@ def main():
         if "JAX" in libraries:
             parts.append(transformer.against_jax(bench))
         parts += [transformer.costs(bench), transformer.per_token(bench)]
+    if arguments.baseline:
+        parts.append(baseline.against_commit(bench, arguments.baseline, arguments.jobs))
     for part in parts:
         for row in part:
             print(format_row(row), flush=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from rfkernels._base.checks import IntArray
 from rfkernels._base.columns import Columns
-from rfkernels._base.containers import opened
 from rfkernels._base.parts import Selection, owners_of, select_contexts
 from rfkernels._base.sequences import Sequences, as_sequences, with_columns
 
@@ -68,12 +67,14 @@ class PerToken:
     def __getitem__(self, key: int | Selection | tuple[Any, ...]) -> PerToken:
         if isinstance(key, tuple):  # scikit-learn splits data with X[indices, ...].
             if len(key) != 2 or key[1] is not Ellipsis:
-                raise IndexError("PerToken is indexed by rows only.")
+                raise IndexError("PerToken is indexed by rows only, as in tokens[mask.ravel()].")
             key = key[0]
-        places = np.array(self._places[key], ndmin=1)
-        if places.ndim != 1:
-            raise IndexError(f"PerToken is indexed by a flat list of rows, not {places.shape}.")
-        return tokens_at(self._sequences, places)
+        if isinstance(key, list | np.ndarray) and len(key) and np.ndim(key[0]):
+            raise IndexError(
+                "PerToken is indexed by a flat list or mask of rows. For one mask a sequence, "
+                "write tokens[np.concatenate(masks)]."
+            )
+        return tokens_at(self._sequences, np.array(self._places[key], ndmin=1))
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise ValueError(
@@ -150,35 +151,9 @@ def warn_if_scattered(samples: Samples | None, name: str) -> None:
 
 def _pieces(tokens: PerToken) -> float:
     groups = tokens.groups
-    return len(_run_lengths(groups)) / max(len(np.unique(groups)), 1)
+    return np.count_nonzero(np.diff(groups, prepend=-1)) / max(len(np.unique(groups)), 1)
 
 
-def _run_lengths(groups: IntArray) -> IntArray:
-    return np.diff(np.flatnonzero(np.diff(groups, prepend=-1, append=-1)))
-
-
-def by_rows(values: Any, X: object, name: str) -> Any:
-    """Flatten labels or weights that come as one array for each sequence of a `PerToken`."""
-    if not isinstance(X, PerToken):
-        return values
-    lengths, items = _run_lengths(X.groups), opened(values)
-    items = items.to_numpy() if hasattr(items, "columns") else items
-    if not hasattr(items, "__len__") or getattr(items, "ndim", 1) == 0 or isinstance(items, str):
-        return values
-    parts = [opened(item) for item in items] if len(items) == len(lengths) else []
-    is_nested = all(not isinstance(part, str | bytes) and np.iterable(part) for part in parts)
-    # With one token a sequence, a table has a row for each either way.
-    is_table = len(items) == len(X) and not (parts and is_nested and len(parts[0]) == 1)
-    if is_table:
-        return values
-    if not (parts and is_nested):
-        raise ValueError(
-            f"X has {len(X)} tokens in {len(lengths)} sequences, but {name} has length "
-            f"{len(items)}. It needs an entry for each token, or an array for each sequence."
-        )
-    for number, (part, length) in enumerate(zip(parts, lengths, strict=True)):
-        if len(part) != length:
-            raise ValueError(
-                f"Sequence {number} of X has {length} tokens, but {name}[{number}] has {len(part)}."
-            )
-    return [item for part in parts for item in part]
+def places_of(tokens: PerToken) -> IntArray:
+    """Each sample's row among the tokens of `sequences_of`."""
+    return tokens._places

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -12,7 +13,8 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from rfkernels._base.checks import FloatArray, check_flag
-from rfkernels._base.per_token import Samples, by_rows
+from rfkernels._base.per_token import Samples
+from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators import inputs, model_file
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Data, Task, solve
@@ -128,10 +130,19 @@ class RidgeBase(KernelEstimator, ABC):
         return self
 
     def _fit(
-        self, X: object, y: object, weight: object, groups: object, report: Callable[[str], object]
+        self,
+        X: object,
+        y: object,
+        weight: object,
+        groups: object,
+        report: Callable[[str], object],
+        gram: FloatArray | None = None,
     ) -> float:
-        """Fit, tell `report` what deserves a warning, and return `Outcome.comparable_error`."""
-        options = Options.of(self)
+        """Fit, tell `report` what deserves a warning, and return `Outcome.comparable_error`.
+
+        `gram` is the kernel's matrix on X, if that is at hand.
+        """
+        options = replace(Options.of(self), gram=gram)
         if self.client is None and vars(self).get("_lost_client"):
             report(
                 "This model's client stayed behind when it was pickled or deep-copied, as "
@@ -146,7 +157,14 @@ class RidgeBase(KernelEstimator, ABC):
             data, n = self._read_training(X)
             reference = data if isinstance(data, Reference) else None
             review, weights = Review(reference, report), inputs.read_weights(weight, n)
-            targets = self._encode(y, weights, review)
+            try:
+                targets = self._encode(y, weights, review)
+            except ValueError as failure:
+                if review.suggests_tokens(y):
+                    raise ValueError(
+                        f"{failure} To label each token, pass rk.PerToken(X)."
+                    ) from None
+                raise
             if not isinstance(data, Reference):
                 inputs.check_gram(data)
             columns = targets.reshape(n, -1)

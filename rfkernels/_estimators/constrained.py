@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
-from rfkernels._base.per_token import by_rows
+from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators.base import all_or_nothing
 from rfkernels._estimators.inputs import read_samples, read_targets, require_y
 from rfkernels._estimators.reference import Reference
@@ -160,6 +160,17 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         new = self._reference.bind(read_samples(self, self.finite_, X, reset=False)).features
         assert new is not None
         return times(new, self.values_.reshape(-1, 1) * math.sqrt(new.width), n_jobs=None)[:, 0]
+
+    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the weighted R² of the predictions.
+
+        Parameters
+        ----------
+        X, y : as for `fit`
+        sample_weight : array of shape (n,), optional
+        """
+        weights = by_rows(sample_weight, X, "sample_weight")
+        return float(super().score(X, by_rows(y, X, "y"), weights))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -5,7 +5,8 @@ import hashlib
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.per_token import PerToken, sequences_of
+from rfkernels._base.parts import owners_of
+from rfkernels._base.per_token import PerToken, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.groups import merge
 from rfkernels._solvers.operator import Entries
@@ -14,6 +15,7 @@ _PROBES = 8
 _ROUNDING = 2e-6  # Of a copy that went through float32, or through six decimals.
 _SHARE_OF_USUAL = 0.01
 _CHANCE_FACTOR = 1.5
+_SHORTEST_PREFIX = 3  # Tokens. Many sentences begin with a shorter one.
 
 
 def equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
@@ -24,16 +26,33 @@ def equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
 
 
 def by_sequence(tokens: PerToken) -> IntArray:
-    """Group tokens by their sequence and its copies, or each alone if they have one sequence.
+    """Group tokens by their sequence, with its copies and prefixes; or by place if that is all.
 
-    Tokens after a shared prefix look alike to a causal kernel, but are fair tests of each other.
+    Tokens after a short shared prefix look alike to a causal kernel, but are fair tests.
     """
-    sequences, (rows, owners) = sequences_of(tokens), np.unique(tokens.groups, return_inverse=True)
-    if len(rows) == 1:
-        return np.arange(len(tokens))
-    equal = equal_sequences(sequences, rows)
-    apart = repeat_by_chance(sequences, rows, equal) | (not equal.any())
-    return np.where(apart, -1 - np.arange(len(rows)), equal)[owners]
+    sequences, places = unpacked(tokens)
+    assert places is not None
+    owners, rows = owners_of(sequences.offsets, places), np.arange(len(sequences))
+    mantissas, exponents = np.frexp(sequences.tokens)
+    rounded = np.ldexp(mantissas.astype(np.float32).astype(np.float64), exponents) + 0.0
+    words = np.unique(rounded.view(f"V{rounded[0].nbytes}").ravel(), return_inverse=True)[1]
+    sentences = np.split(words, sequences.offsets[1:-1])
+    firsts: dict[bytes, int] = {}
+    equal = np.array([firsts.setdefault(each.tobytes(), i) for i, each in enumerate(sentences)])
+    if (by_chance := repeat_by_chance(sequences, rows, equal)).any():
+        return np.where(by_chance, rows, equal)[owners]
+    labels = equal.copy()
+    for i in np.argsort(sequences.lengths):  # A prefix has its label before what it begins.
+        labels[i] = labels[_prefix_of(sentences[i], firsts)]
+    return labels[owners] if np.ptp(labels) else places - sequences.offsets[owners]
+
+
+def _prefix_of(sentence: IntArray, known: dict[bytes, int]) -> int:
+    """The longest of the `known` sentences that is a good part of this one, or else its own."""
+    for length in range(len(sentence) - 1, max((len(sentence) - 1) // 2, _SHORTEST_PREFIX - 1), -1):
+        if (found := known.get(sentence[:length].tobytes())) is not None:
+            return found
+    return known[sentence.tobytes()]
 
 
 def repeat_by_chance(sequences: Sequences, rows: IntArray, equal: IntArray) -> BoolArray:

@@ -118,6 +118,8 @@ def _unit_of(targets: FloatArray) -> float:
 def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
     if not isinstance(data, Reference):
         return nullcontext(MatrixOperator(data))
+    if options.gram is not None:
+        return nullcontext(MatrixOperator(options.gram))
     if options.client is None:
         source = data.kernel, data.samples
         return nullcontext(LocalOperator(data.batch, options.n_jobs, options.cache_dir, source))

@@ -1,6 +1,7 @@
 """Check what the estimators are given, in the words that scikit-learn's users expect."""
 
 import copy
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,8 @@ def read_labels(y: object, n: int) -> NDArray[Any]:
         raise ValueError(f"y must hold one label a sample, but has shape {labels.shape}.")
     labels = np.asarray(column_or_1d(labels, warn=True))
     _check_length(labels, n)
+    if labels.dtype == object and all(isinstance(label, Integral) for label in labels):
+        labels = np.array(labels.tolist())  # As from a column of lists that was exploded.
     if labels.dtype.kind == "f":
         real_array(labels, "y")
     check_classification_targets(labels)

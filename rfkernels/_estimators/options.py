@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from numpy.random import RandomState
 
-from rfkernels._base.checks import check_choice, check_count, check_real
+from rfkernels._base.checks import FloatArray, check_choice, check_count, check_real
 from rfkernels._estimators.inputs import is_precomputed, read_random_state
 from rfkernels._io.files import PathLike
 from rfkernels._runtime import memory
@@ -31,6 +31,7 @@ class Options:
     n_jobs: int | None
     cache_dir: PathLike | None
     client: Any
+    gram: FloatArray | None = None  # The kernel's matrix, if a search has computed it.
 
     @classmethod
     def of(cls, model: Any) -> Self:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.per_token import PerToken
+from rfkernels._base.token_labels import are_by_token
 from rfkernels._estimators.copies import (
     by_sequence,
     equal_sequences,
@@ -65,9 +66,17 @@ class Review:
                 "separate targets of the whole sequence. To label tokens, pass rk.PerToken(X)."
             )
 
+    def suggests_tokens(self, y: object) -> bool:
+        """Whether labels that were refused are likely those of the tokens."""
+        if self.reference is None or isinstance(samples := self.reference.samples, PerToken):
+            return False
+        return takes_tokens(self.reference.kernel) and are_by_token(y, samples)
+
     def classes(self, classes: NDArray[Any]) -> None:
         names = [name.decode("latin-1") if isinstance(name, bytes) else name for name in classes]
         odd = [str(name) for name in names if str(name).strip().lower() in _SPELT_MISSING]
+        if self._per_token and -100 in names:  # PyTorch's label for a token to ignore.
+            odd.append("-100")
         if odd := [name for name in odd if name != "none"]:  # As in none, mild and severe.
             self.report(
                 f"y has the label {odd[0]!r}, which looks like a missing one but is fitted as a "

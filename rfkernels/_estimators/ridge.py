@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._base.per_token import by_rows
+from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import read_labels, read_targets, whole_labels
 from rfkernels._estimators.options import blas_threads

@@ -1,17 +1,24 @@
 """Choose among kernels by exact leave-one-out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.parts import row_parts
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import own_kernel
 from rfkernels._estimators.review import warn
-from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.base import Kernel, read
+from rfkernels._kernels.several import check_kernels, grams, sharing_groups
+from rfkernels._runtime.memory import available_bytes
 
 Model = TypeVar("Model", bound=RidgeBase)
+
+_BYTES_HELD = 2**30  # In matrices that wait for their fit; or a quarter of the free memory.
 
 
 def select_kernel(
@@ -25,8 +32,9 @@ def select_kernel(
 ) -> Model:
     """Fit `model` with each kernel, and return the fit with the least leave-one-out error.
 
-    A kernel costs one Gram matrix and one decomposition, however many ridges are tried. The
-    winner is not fitted again. Samples that dominate a kernel's fit count against it, as if they
+    A kernel costs one Gram matrix and one decomposition, however many ridges are tried, and
+    kernels share their dot products as in `grams`. The winner is not fitted again.
+    Samples that dominate a kernel's fit count against it, as if they
     were predicted by the mean; a warning says so if that decides the choice.
 
     Parameters
@@ -63,20 +71,18 @@ def select_kernel(
             'select_kernel needs the leave-one-out errors of solver="direct", without a client. '
             "Select on a subsample, or use scikit-learn's GridSearchCV."
         )
-    if isinstance(kernels, str) or not isinstance(kernels, Iterable):
-        raise ValueError(f"kernels must be a list of kernels, got {kernels!r}.")
-    candidates = [own_kernel(kernel) for kernel in kernels]
-    if not candidates:
-        raise ValueError("kernels is empty.")
+    if isinstance(kernels, Iterable) and not isinstance(kernels, str):
+        kernels = map(own_kernel, kernels)
+    candidates = check_kernels(kernels)
 
     best: tuple[float, Model, list[str]] | None = None
     failures: list[tuple[Kernel, ValueError]] = []
     scores: list[tuple[float, Kernel]] = []
-    for kernel in candidates:
+    for kernel, gram in _with_shared_grams(candidates, X, model.n_jobs):
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
         findings: list[str] = []
         try:
-            error = candidate._fit(X, y, sample_weight, groups, findings.append)
+            error = candidate._fit(X, y, sample_weight, groups, findings.append, gram)
         except ValueError as failure:
             failures.append((kernel, failure.with_traceback(None)))  # That would hold its matrix.
             continue
@@ -95,3 +101,20 @@ def select_kernel(
     for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
         warn(finding)
     return best[1].set_params(solver=model.solver)
+
+
+def _with_shared_grams(
+    kernels: list[Kernel], X: object, n_jobs: int | None
+) -> Iterator[tuple[Kernel, FloatArray | None]]:
+    """Yield the kernels in order, each with its matrix if that came cheaper along with others."""
+    samples = None
+    with suppress(ValueError):  # The fits will tell.
+        samples = read(kernels[0], X)
+    size = 8 * len(samples or ()) ** 2
+    for part in row_parts(len(kernels), size, max(min(_BYTES_HELD, available_bytes() // 4), 1)):
+        some, known = kernels[part], dict[int, FloatArray]()
+        with suppress(ValueError):  # Each is then fitted alone, and the culprit is skipped.
+            for numbers in sharing_groups(some, samples) if samples else ():
+                together = grams([some[number] for number in numbers], samples, n_jobs=n_jobs)
+                known |= zip(numbers, together, strict=True)
+        yield from ((kernel, known.pop(number, None)) for number, kernel in enumerate(some))

@@ -160,14 +160,21 @@ class Inverses:
         if not sizes.heavy.any() and (np.ptp(alphas) > 0 or alphas.max() <= sizes.cutoff):
             self.matrix, self._shared = None, Decomposition(matrix, *self._settings)
         self._last: dict[float, Decomposition] = {}
+        self._kept: dict[float, Decomposition] = {}
 
     def at(self, alpha: float) -> Inverse:
         if self._shared is not None:
             return Inverse(self._shared, alpha)
+        if alpha in self._kept:
+            return Inverse(self._kept[alpha], 0.0)
         if alpha not in self._last:
             self._last.clear()
             self._last[alpha] = self._build_in(alpha)
         return Inverse(self._last[alpha], 0.0)
+
+    def keep_last(self) -> None:
+        """Hold the newest factor while others are tried, in place of any that was held."""
+        self._kept, self._last = self._last, {}
 
     def _build_in(self, alpha: float) -> Decomposition:
         assert self.matrix is not None

@@ -1,12 +1,16 @@
-"""The direct solver: one decomposition gives every ridge its fit and its leave-one-out error."""
+"""The direct solver: exact fits and leave-one-out errors, from a decomposition of the matrix."""
+
+from functools import partial
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._solvers.arrays import column_dots
 from rfkernels._solvers.decomposition import Inverse, Inverses
+from rfkernels._solvers.descent import descend, guide_from
 from rfkernels._solvers.groups import by_size
 from rfkernels._solvers.problem import (
+    Choice,
     Problem,
     Solution,
     by_ridge,
@@ -14,14 +18,14 @@ from rfkernels._solvers.problem import (
     warn_singular,
 )
 
+_FEWEST_FOR_DESCENT = 2000  # Samples.
+_LEAST_SHARE_OF_GROUPS = 0.9  # Among the samples. The guide knows copies, but no other groups.
+
 
 def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     """Solve a problem whose weights are all positive. `matrix` is overwritten."""
     n, t = problem.targets.shape
-    inverses = Inverses(
-        matrix, problem.weights, problem.sizes, problem.fit_intercept, problem.candidates()
-    )
-    choice = problem.choose(lambda candidates: _left_out_errors(inverses, problem, candidates))
+    inverses, choice = _choose_by_descent(matrix, problem) or _choose(matrix, problem)
 
     coef, singular = np.empty((n, t)), False
     intercept, squared_norm, energy, log_det = np.zeros((4, t))
@@ -63,6 +67,42 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
         loo_error=choice.error,
         better_ridge=choice.better,
     )
+
+
+def _inverses(matrix: FloatArray, problem: Problem, alphas: FloatArray) -> Inverses:
+    return Inverses(matrix, problem.weights, problem.sizes, problem.fit_intercept, alphas)
+
+
+def _choose(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice]:
+    inverses = _inverses(matrix, problem, problem.candidates())
+    return inverses, problem.choose(partial(_left_out_errors, inverses, problem))
+
+
+def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice] | None:
+    """A few Cholesky factors cost less than the eigenvectors do. `matrix` is left as it is."""
+    is_default = problem.alpha is None and problem.alphas is None
+    if not is_default or len(matrix) < _FEWEST_FOR_DESCENT or problem.sizes.heavy.any():
+        return None
+    if len(np.unique(problem.groups)) < _LEAST_SHARE_OF_GROUPS * len(matrix):
+        return None
+    candidates = problem.candidates()
+    inverses, errors = _inverses(matrix, problem, candidates[:1]), dict[int, float]()
+
+    def error_of(index: int) -> float:
+        errors[index] = float(_left_out_errors(inverses, problem, candidates[[index]])[0])
+        if errors[index] <= min(errors.values()):
+            inverses.keep_last()
+        return errors[index]
+
+    middle = len(candidates) // 2
+    error_of(middle)
+    shifts = candidates[:, 0] - candidates[middle, 0]
+    if not (factor := inverses.at(candidates[middle, 0]).of).factored:  # It is no kernel.
+        return None
+    guide = guide_from(factor, problem, shifts)
+    del factor  # So that another can take its memory.
+    best = descend(guide, errors, error_of)
+    return None if best is None else (inverses, Choice(candidates[best], errors[best]))
 
 
 def _left_out_errors(inverses: Inverses, problem: Problem, candidates: FloatArray) -> FloatArray:

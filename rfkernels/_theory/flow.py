@@ -8,6 +8,7 @@ from scipy import linalg
 
 from rfkernels._base.checks import FloatArray, numeric_array, real_array
 from rfkernels._base.parts import row_parts
+from rfkernels._base.token_labels import by_rows
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 from rfkernels._runtime.memory import allocate, require_memory
@@ -60,7 +61,7 @@ def gradient_flow(
     """
     train = read(check_kernel(kernel), X)
     new = read_against(kernel, X_new, train, "X_new")
-    n, labels = len(train), real_array(y, "y")
+    n, labels = len(train), real_array(by_rows(y, train, "y"), "y")
     if n == 0 or labels.shape[:1] != (n,):
         raise ValueError(
             f"y needs a row for each of X's {n} sequences, but has shape {labels.shape}."

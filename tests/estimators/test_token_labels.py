@@ -81,7 +81,12 @@ def test_a_fit_on_one_sequence_leaves_out_rows():
 def test_labels_may_come_by_sequence():
     model = rk.KernelRidge(DEEP)
     expected = model.fit(TOKENS, Y, np.abs(Y)).predict(NEW)
-    for form in (NESTED, [each.tolist() for each in NESTED], pd.Series(NESTED)):
+    for form in (
+        NESTED,
+        [each.tolist() for each in NESTED],
+        pd.Series(NESTED),
+        pd.DataFrame({"y": NESTED}),
+    ):
         assert np.array_equal(
             model.fit(TOKENS, form, [abs(y) for y in NESTED]).predict(NEW), expected
         )
@@ -104,10 +109,57 @@ def test_labels_that_do_not_fit_are_refused():
     for y, message in [
         (np.arange(20), f"{len(Y)} tokens in 20 sequences, but y has length 20"),
         ([NESTED[0], NESTED[1][:-1], *NESTED[2:]], r"Sequence 1 of X has \d tokens, but y\[1\]"),
-        ([["a"] * (len(y) - 1) + [None] for y in NESTED], "NaN or missing"),
+        ([["a"] * (len(y) - 1) + [None] for y in NESTED], r"y\[0\]\[\d\] is NaN or missing"),
+        ([NESTED[0], None, *NESTED[2:]], r"y\[1\] is no array"),
+        ([dict(enumerate(y)) for y in NESTED], "or an array for each sequence"),
     ]:
         with pytest.raises(ValueError, match=message):
             rk.KernelRidgeClassifier(DEEP).fit(TOKENS, y)
+
+
+def test_nested_labels_need_rows_in_order():
+    with pytest.raises(ValueError, match="out of order"):
+        rk.KernelRidge(DEEP).fit(rk.PerToken(np.ones((4, 3, 2)))[::-1], np.ones((4, 3)))
+
+
+def test_frames_of_labels_are_read_by_rows():
+    square, y = rk.PerToken(RNG.normal(size=(6, 3, 3))), RNG.normal(size=(6, 3, 3))
+    framed, plain = (
+        rk.KernelRidge(DEEP).fit(square, each) for each in ([*map(pd.DataFrame, y)], y)
+    )
+    assert np.array_equal(framed.predict(NEW), plain.predict(NEW))
+
+
+def test_exploded_tags_and_the_label_to_ignore():
+    tags = pd.Series([[1 if value > 0 else -100 for value in y] for y in NESTED]).explode()
+    with pytest.warns(UserWarning, match="'-100', which looks like a missing one"):
+        assert rk.KernelRidgeClassifier(DEEP).fit(TOKENS, tags).classes_.tolist() == [-100, 1]
+
+
+@pytest.mark.parametrize("y", [Y > 0, [y > 0 for y in NESTED]], ids=["flat", "nested"])
+def test_the_tags_of_plain_sequences_name_the_remedy(y):
+    with pytest.raises(ValueError, match=r"pass rk.PerToken"):
+        rk.KernelRidgeClassifier(DEEP).fit(X, y)
+
+
+def test_a_causal_first_token_is_blind():
+    kernel = rk.TransformerKernel(causal=True, pooling="first")
+    with pytest.warns(UserWarning, match="pooling='last'"):
+        rk.KernelRidge(kernel).fit([np.r_[X[0][:1], x] for x in X], np.arange(20))
+
+
+def test_copies_that_are_cut_or_rounded_stay_with_their_originals():
+    Z, model = RNG.normal(size=(5, 6, 3)), rk.KernelRidge(DEEP, alpha=0.1)
+    one, twice = rk.PerToken(Z[:1]), np.r_[0:6, 0:6]
+    for tokens, groups in [
+        (rk.PerToken([*Z, *Z[:, :4], *Z[:, :5]]), None),
+        (rk.PerToken([*Z, *Z.astype(np.float32)]), None),
+        (rk.PerToken(Z[[0, 0]]), twice),
+        (one[twice], twice),
+    ]:
+        y = RNG.normal(size=len(tokens))
+        expected = left_out_error(tokens, y, tokens.groups % 5 if groups is None else groups)
+        assert model.fit(tokens, y).loo_error_ == pytest.approx(expected)
 
 
 def test_pooled_labels_of_the_length_of_a_sequence_get_a_warning():

@@ -11,28 +11,38 @@ from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.activations import hermite
 from rfkernels._kernels.activations.biased_loop import (
+    SERIES_REACH,
     TABLE_TERMS,
     TANGENT_TERMS,
     add_biased_tangents,
     add_biased_terms,
 )
 from rfkernels._kernels.activations.relu import Rectifier
+from rfkernels._kernels.attention.binding import bind_pairs
 from rfkernels._kernels.attention.kernel import AttentionBase
-from rfkernels._kernels.attention.pair_batches import bind_pairs
 from rfkernels._kernels.attention.terms import Output, Summand
 from rfkernels._kernels.base import read_both
 
 _MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
 
 
-def _loudness(table: RealArray) -> FloatArray:
-    # Below zero, J(a, a, 1) falls as the normal density does.
-    return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
+class _Shifted(Summand):
+    weigh = staticmethod(hermite.weigh_shifts)
+    series_reach, loop_cost = SERIES_REACH, 60
+
+    def loudness(self, table: RealArray) -> FloatArray:
+        # Below zero, J(a, a, 1) falls as the normal density does.
+        return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
+
+    def series_length(self, table: RealArray) -> int:
+        return self.expanded_width
+
+    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
+        return table[:, hermite.COEFFICIENTS :]
 
 
-class ShiftedTangent(Summand):
-    loop, weigh = staticmethod(add_biased_tangents), staticmethod(hermite.weigh_shifts)
-    loudness, expanded_width, needs_float64 = staticmethod(_loudness), TANGENT_TERMS, True
+class ShiftedTangent(_Shifted):
+    loop, expanded_width, needs_float64 = staticmethod(add_biased_tangents), TANGENT_TERMS, True
 
     def expand(self, table: RealArray) -> RealArray:
         whole = hermite.tabulate(table.ravel(), TANGENT_TERMS)
@@ -40,9 +50,8 @@ class ShiftedTangent(Summand):
         return whole
 
 
-class ShiftedReLU(Rectifier):
-    loop, weigh = staticmethod(add_biased_terms), staticmethod(hermite.weigh_shifts)
-    loudness, expanded_width = staticmethod(_loudness), max(TABLE_TERMS.values())
+class ShiftedReLU(_Shifted, Rectifier):
+    loop, expanded_width = staticmethod(add_biased_terms), int(max(TABLE_TERMS.values()))
     tangent = ShiftedTangent()
     advice = Rectifier.advice._replace(
         overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"
@@ -79,7 +88,8 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
     offset : float
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`. "all" costs the fourth power of the length.
+        As for `AttentionKernel`. "all" costs the third power of the length, or on
+        clustered tokens the fourth.
     causal : bool
         As for `AttentionKernel`.
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._gram.batch import RESCALE
 from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
@@ -16,6 +17,7 @@ from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum, where
 
 _LOG2_E = math.log2(math.e)
+_WIDEST_SERIES = 300  # A variance. Beyond it the first coefficients would be lost as too small.
 
 
 @inlined
@@ -60,25 +62,46 @@ def _strip_sum(strip: Strip, query_cosines: Vector, tangent: bool) -> Vector:
     return sums
 
 
-def _weigh(scores: Scores) -> Weighing:
-    sigmas = np.exp(scores.log_sigmas)
-    in_base_two = sigmas * math.sqrt(_LOG2_E)
-    table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
-    return Weighing(sigmas * (scores.shifts + sigmas), table)
+class _ExpTerms(Summand):
+    def weigh(self, scores: Scores) -> Weighing:
+        sigmas = np.exp(scores.log_sigmas)
+        in_base_two = sigmas * math.sqrt(_LOG2_E)
+        table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
+        return Weighing(sigmas * (scores.shifts + sigmas), table)
+
+    def series_length(self, table: RealArray) -> int:
+        """The squared coefficients are Poisson's probabilities, of mean sigma^2."""
+        mean = float(table[:, 0].max(initial=0)) ** 2 / _LOG2_E
+        if mean > _WIDEST_SERIES:
+            return 0
+        length, share = 0, math.exp(-mean)
+        while length <= mean or share * (1 + length) > 1e-13:
+            length, share = length + 1, share * mean / (length + 1)
+        return length
+
+    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
+        sigmas, terms = table[:, 0] / math.sqrt(_LOG2_E), np.empty((length, len(table)))
+        terms[0] = np.exp2(table[:, 1])
+        for degree in range(1, length):
+            np.multiply(terms[degree - 1], sigmas / math.sqrt(degree), out=terms[degree])
+        return terms.T
 
 
-class ExpTangent(Summand):
+class ExpTangent(_ExpTerms):
     loop = staticmethod(add_exp_tangents)
     needs_float64 = True  # Its factor 1 + sigma^2 would lift float32's errors past the bound.
 
     def weigh(self, scores: Scores) -> Weighing:
-        return _weigh(scores)._replace(reaches=np.hypot(1.0, np.exp(scores.log_sigmas)))
+        return super().weigh(scores)._replace(reaches=np.hypot(1.0, np.exp(scores.log_sigmas)))
+
+    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
+        return np.asarray(super().coefficients(table, length) * np.sqrt(1 + np.arange(length)))
 
 
-class Exp(Activation):
+class Exp(_ExpTerms, Activation):
     function, loop = staticmethod(exponential), staticmethod(add_exp_terms)
     value = slope = np.exp
-    weigh, tangent = staticmethod(_weigh), ExpTangent()
+    tangent = ExpTangent()
     advice = Activation.advice._replace(
         overflow="it grows as exp(2 * weight_variance * norm^4) in the token norm. Scale the "
         "tokens down, as preprocessing.UnitTokens does, or lower weight_variance or bias",
@@ -119,7 +142,7 @@ class ExpAttentionKernel(AttentionBase, sampled=True):
     offset : float
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`. "all" costs the fourth power of the length.
+        As for `AttentionKernel`. "all" costs the third power of the length.
     causal : bool
         As for `AttentionKernel`.
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rfkernels._base.checks import RealArray
+from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import Summand, Weighing
 from rfkernels._kernels.attention.weights import Scores
@@ -37,15 +37,23 @@ def tabulate(shifts: RealArray, terms: int) -> RealArray:
         table[pair, COEFFICIENTS] = a * distribution + density
         table[pair, DISTRIBUTION] = table[pair, COEFFICIENTS + 1] = distribution
         current[pair] = density
-    for n in range(terms - 2):
+    # A few pairs at a time: enough to fill vectors, while their rows stay in cache.
+    for first in range(0, len(shifts), 32):
+        few = slice(first, first + 32)
+        _recur(shifts[few], previous[few], current[few], table[few, COEFFICIENTS + 2 :])
+    return table
+
+
+@inlined
+def _recur(shifts: RealArray, previous: FloatArray, current: FloatArray, out: RealArray) -> None:
+    for n in range(out.shape[1]):
         # `current` is density * He_n(-a) / sqrt(n!), which Cramer's inequality keeps below 1.
         scale = 1 / math.sqrt((n + 1) * (n + 2))
         forward, backward = 1 / math.sqrt(n + 1), math.sqrt(n / (n + 1))
         for pair in range(len(shifts)):
-            table[pair, COEFFICIENTS + 2 + n] = current[pair] * scale
+            out[pair, n] = current[pair] * scale
             following = -shifts[pair] * forward * current[pair] - backward * previous[pair]
             previous[pair], current[pair] = current[pair], following
-    return table
 
 
 @inlined

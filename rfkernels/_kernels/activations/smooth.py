@@ -100,7 +100,7 @@ class SmoothAttentionKernel(AttentionBase, sampled=True):
     offset : float
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`. "all" costs the fourth power of the length.
+        As for `AttentionKernel`. "all" costs the third power of the length.
     causal : bool
         As for `AttentionKernel`.
 

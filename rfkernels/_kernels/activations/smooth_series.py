@@ -64,6 +64,7 @@ class SmoothSeries(Summand):
 
     def __post_init__(self) -> None:
         self.expanded_width = COEFFICIENTS + self.resolution.terms + _BINS
+        self.loop_cost = self.resolution.terms
 
     def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], law: WeightLaw, name: str) -> Self:
         search = _Search(self)
@@ -74,7 +75,7 @@ class SmoothSeries(Summand):
                 if not fits.all():
                     owner = np.repeat(pairs.owners, np.diff(pairs.bounds))[fits.argmin()]
                     raise overflow(np.dtype(np.float64), _REMEDY, f" on sequence {owner} of {name}")
-                search.cover(laws, sizes.log_key_norms, pairs)
+                search.cover(laws, sizes.log_values, pairs)
         if search.tol > self.tol:
             raise search.refusal(name)
         if self.settled:
@@ -107,6 +108,12 @@ class SmoothSeries(Summand):
             changes = np.where(table[:, _NORM] > 0, finer[:, _NORM] / table[:, _NORM], 0.0)
         finer[:, COEFFICIENTS:-_BINS] *= changes[:, np.newaxis]
         return finer
+
+    def series_length(self, table: RealArray) -> int:
+        return self.resolution.terms
+
+    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
+        return table[:, COEFFICIENTS:-_BINS]
 
     def _tabulate(self, laws: Normals) -> FloatArray:
         at, remedy = self.resolution, "Raise tol, scale the tokens down, or pass fewer sequences."

@@ -6,6 +6,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
 from rfkernels._base.parts import Selection, offsets_of
+from rfkernels._kernels.attention.repeats import count_repeats
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._simd.norms import normalise
 
@@ -28,6 +29,7 @@ class PairSizes(NamedTuple):
 
     log_query_norms: FloatArray  # (queries,)
     log_key_norms: FloatArray  # (pairs,)
+    log_values: FloatArray  # (pairs,): of the key's norm, times how often it occurs.
     counts: IntArray  # (queries,): the number of its keys, times that of its sample's queries.
 
 
@@ -46,11 +48,18 @@ class Directions(NamedTuple):
 
 
 def one_query_pairs(tokens: QueriesAndKeys) -> tuple[Pairs, PairSizes]:
-    """All the pairs of sequences with one query each. `tokens` are overwritten."""
+    """The distinct pairs of sequences with one query each. `tokens` are overwritten."""
     queries = Directions.of(tokens.queries, tokens.query_offsets)
-    keys = Directions.of(tokens.keys, tokens.key_offsets)
+    distinct, offsets = tokens.keys, tokens.key_offsets
+    if not (repeats := count_repeats(distinct, offsets)).all():
+        firsts = np.flatnonzero(repeats)
+        distinct, offsets, repeats = distinct[firsts], firsts.searchsorted(offsets), repeats[firsts]
+    keys = Directions.of(distinct, offsets)
     pairs = Pairs(queries.units, keys.offsets, queries.offsets[:-1], keys.units)
-    return pairs, PairSizes(queries.log_norms, keys.log_norms, keys.offsets[1:] - keys.offsets[:-1])
+    log_values = keys.log_norms + np.log(repeats)
+    return pairs, PairSizes(
+        queries.log_norms, keys.log_norms, log_values, np.diff(tokens.key_offsets)
+    )
 
 
 class AllPairs:
@@ -60,8 +69,8 @@ class AllPairs:
         self, tokens: QueriesAndKeys, log_query_norms: FloatArray, log_key_norms: FloatArray
     ) -> None:
         self.tokens, self._log_norms = tokens, (log_query_norms, log_key_norms)
-        self._starts, stops = tokens.spans().T
-        n_queries, n_keys = np.diff(tokens.query_offsets), stops - self._starts
+        self.starts, stops = tokens.spans().T
+        n_queries, n_keys = np.diff(tokens.query_offsets), stops - self.starts
         self._owners = np.repeat(np.arange(len(n_queries)), n_queries)
         self._counts = n_queries[self._owners] * n_keys
         self.bounds = offsets_of(n_keys)  # As in `Pairs`.
@@ -82,13 +91,13 @@ class AllPairs:
     def between(self, start: int, stop: int) -> tuple[Pairs, PairSizes]:
         queries, bounds = clip_bounds(self.bounds, start, stop)
         # A query's first pair has the first key that it sees, and so on.
-        pair_to_key = self._starts[queries] - self.bounds[queries]
+        pair_to_key = self.starts[queries] - self.bounds[queries]
         keys = np.arange(start, stop) + np.repeat(pair_to_key, np.diff(bounds))
         # Copied, because the loops would be compiled anew for a read-only view.
         own = self.tokens.queries[queries].copy()
         pairs = Pairs(own, bounds, self._owners[queries].copy(), self.tokens.keys[keys])
-        log_queries, log_keys = self._log_norms
-        return pairs, PairSizes(log_queries[queries], log_keys[keys], self._counts[queries])
+        log_queries, log_keys = self._log_norms[0][queries], self._log_norms[1][keys]
+        return pairs, PairSizes(log_queries, log_keys, log_keys, self._counts[queries])
 
 
 def clip_bounds(bounds: IntArray, start: int, stop: int) -> tuple[slice, IntArray]:

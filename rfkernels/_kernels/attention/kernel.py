@@ -98,6 +98,10 @@ class AttentionBase(Trainable):
         return kind.of(tokens, law, rule, draw, dtype)
 
     def _inputs(self, samples: Samples, name: str) -> tuple[QueriesAndKeys, WeightLaw]:
+        query, causal, offset, law = self._settings(sequences_of(samples).tokens.shape[1])
+        return split_tokens(samples, query, causal, offset, name), law
+
+    def _settings(self, d: int) -> tuple[str, bool, float, WeightLaw]:
         variance = check_real(
             self.weight_variance, "weight_variance", minimum=0, exclusive=self._needs_variance
         )
@@ -108,5 +112,5 @@ class AttentionBase(Trainable):
                 f"causal=True needs query='all', got {query=}. With query='last' the one query "
                 "sees only earlier tokens as it is."
             )
-        bias = checked_bias(getattr(self, "bias", 0.0), sequences_of(samples).tokens.shape[1])
-        return split_tokens(samples, query, causal, offset, name), WeightLaw(variance, bias)
+        bias = checked_bias(getattr(self, "bias", 0.0), d)
+        return query, causal, offset, WeightLaw(variance, bias)

@@ -1,9 +1,8 @@
 """The batches that sum over pairs of (query, key) pairs, a panel at a time."""
 
-import warnings
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,71 +11,29 @@ from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._gram.batch import Advice, Batch
 from rfkernels._kernels.attention.geometry import (
-    AllPairs,
     Pairs,
-    PairSizes,
     clip_bounds,
-    one_query_pairs,
 )
 from rfkernels._kernels.attention.pair_loop import Cosines, Factors
-from rfkernels._kernels.attention.terms import Extent, Output, Summand
-from rfkernels._kernels.attention.tokens import QueriesAndKeys
-from rfkernels._kernels.scales import require_in_range
+from rfkernels._kernels.attention.terms import Output, Summand
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import is_too_long
 
 # A panel has about this many pairs a side: enough to hide the cost of Python, and few enough to
 # bound the workspace and the wait for Ctrl-C. Outputs that share cosines hold all of a panel's.
-_PANEL_PAIRS = 2048
+PANEL_PAIRS = 2048
 _SHARED_PANEL_PAIRS = 1024
-_PANEL_NUMBERS = 2**20
+PANEL_NUMBERS = 2**20
 # To save fewer multiply-adds than this, a loop does better to take its own cosines, in cache.
 _LEAST_SAVING = 64
-# That of a ReLU 6 deviations below zero. Beyond, a matrix is no longer semidefinite to 1e-9.
-_LEAST_LOUDNESS = 1e-4
 
 
-def bind_pairs(
-    tokens: QueriesAndKeys, sums: list[Output], advice: Advice, name: str, dtype: FloatType
-) -> Batch:
-    """Bind `tokens`, which are overwritten. Several `sums` share their dot products."""
-    if tokens.shares_keys:
-        geometry, name = AllPairs.of(tokens), tokens.counted(name)
-        sums = [each.fitted(_parts(geometry), name) for each in sums]
-        every = EveryQuery(sums, dtype, advice, geometry)
-        _check_extents(every.extents(), advice, name, dtype)
-        return every
-    pairs, sizes = one_query_pairs(tokens)
-    sums, working = [each.fitted([(pairs, sizes)], name) for each in sums], _working(sums, dtype)
-    factors, extents = zip(*(each.factors(pairs, sizes, working) for each in sums), strict=True)
-    _check_extents(extents, advice, name, dtype)
-    return OneQuery(sums, dtype, advice, _Side(pairs.astype(working), list(factors)))
-
-
-def _working(sums: list[Output], dtype: FloatType) -> FloatType:
+def working_type(sums: list[Output], dtype: FloatType) -> FloatType:
     """The type of the loops, for a result of type `dtype`."""
     return np.dtype(np.float64) if any(each.summand.needs_float64 for each in sums) else dtype
 
 
-def _parts(geometry: AllPairs, table_width: int = 0) -> Iterator[tuple[Pairs, PairSizes]]:
-    count, depth = int(geometry.bounds[-1]), geometry.tokens.keys.shape[1]
-    for part in row_parts(count, depth + table_width, _PANEL_NUMBERS // 2):
-        yield geometry.between(part.start, part.stop)
-
-
-def _check_extents(extents: Iterable[Extent], advice: Advice, name: str, dtype: FloatType) -> None:
-    for ceilings, largest, loudest in extents:
-        require_in_range(ceilings, dtype, name, advice.overflow)
-        if loudest < _LEAST_LOUDNESS * largest:
-            warnings.warn(
-                f"The heads are all but silent on {name}: every score lies so far below zero that "
-                "the kernel's values may be smaller than their rounding errors. Bring the bias "
-                "nearer to 0, or raise weight_variance.",
-                stacklevel=2,
-            )
-
-
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """Some pairs, with their factors for each output."""
 
     pairs: Pairs
@@ -94,7 +51,7 @@ class _Side(NamedTuple):
 
 
 @dataclass
-class _PairBatch(Batch):
+class PairBatch(Batch):
     sums: list[Output]
     dtype: FloatType
     advice: Advice
@@ -113,49 +70,56 @@ class _PairBatch(Batch):
         """The number of pairs, and of coordinates."""
 
     @abstractmethod
-    def _between(self, start: int, stop: int) -> _Side: ...
+    def _between(self, start: int, stop: int) -> Side: ...
 
     def block(self, other: Self) -> FloatArray:
         out = np.zeros((len(self.sums), len(self), len(other)))
-        depth, working = self._shape[1], _working(self.sums, self.dtype)
+        self.add_pairs(range(self._shape[0]), other, range(other._shape[0]), out)
+        return out if self.outputs else out[0]
+
+    def add_pairs(self, rows: range, other: Self, columns: range, out: FloatArray) -> None:
+        """Add the terms between some pairs of each batch to every output's entries."""
+        depth, working = self._shape[1], working_type(self.sums, self.dtype)
         sharing = (len(self.sums) - 1) * depth >= _LEAST_SAVING or is_too_long(depth, working)
-        side = _SHARED_PANEL_PAIRS if sharing else _PANEL_PAIRS
-        summands = self._against(other)
-        for y in other._sides(side, other._against(self)):
-            for x in self._sides(side**2 // len(y.pairs.keys), summands):
+        side = _SHARED_PANEL_PAIRS if sharing else PANEL_PAIRS
+        summands = self.against(other)
+        for y in other._sides(columns, side, other.against(self)):
+            for x in self._sides(rows, side**2 // len(y.pairs.keys), summands):
                 shared = Cosines.between(x.pairs, y.pairs) if sharing else None
                 for k, summand in enumerate(summands):
                     checkpoint()
                     summand.loop(x.pairs, x.factors[k], y.pairs, y.factors[k], shared, out[k])
-        return out if self.outputs else out[0]
 
-    def _against(self, other: Self) -> list[Summand]:
+    def against(self, other: Self) -> list[Summand]:
         both = zip(self.sums, other.sums, strict=True)
         return [own.summand.against(theirs.summand) for own, theirs in both]
 
-    def _sides(self, most: int, summands: list[Summand]) -> Iterator[_Side]:
+    def _sides(self, within: range, most: int, summands: list[Summand]) -> Iterator[Side]:
         """Yield the rows, or the columns, of one panel after another."""
-        count, depth = self._shape
-        width = depth + sum(summand.expanded_width for summand in summands)
-        for part in row_parts(count, 1, max(min(most, _PANEL_NUMBERS // width), 32)):
-            pairs, factors = self._between(part.start, part.stop)
-            expanded = [
-                Factors(roots, weights, summand.expand(table))
-                for summand, (roots, weights, table) in zip(summands, factors, strict=True)
-            ]
-            yield _Side(pairs, expanded)
+        width = self._shape[1] + sum(summand.expanded_width for summand in summands)
+        for part in row_parts(len(within), 1, max(min(most, PANEL_NUMBERS // width), 32)):
+            yield self.side(slice(within.start + part.start, within.start + part.stop), summands)
+
+    def side(self, part: slice, summands: list[Summand]) -> Side:
+        """Some pairs, as the loops of `summands` take them."""
+        pairs, factors = self._between(part.start, part.stop)
+        expanded = [
+            Factors(roots, weights, summand.expand(table))
+            for summand, (roots, weights, table) in zip(summands, factors, strict=True)
+        ]
+        return Side(pairs, expanded)
 
 
 @dataclass
-class OneQuery(_PairBatch):
+class OneQuery(PairBatch):
     """Sequences with one query each. Their factors are computed once, and panels are views."""
 
-    whole: _Side
+    whole: Side
 
     @property
     def loads(self) -> FloatArray:
         # Short sequences count as longer ones, so that a tile's entries stay in cache.
-        return np.maximum(np.diff(self.whole.pairs.bounds), 8) / _PANEL_PAIRS
+        return np.maximum(np.diff(self.whole.pairs.bounds), 8) / PANEL_PAIRS
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -168,45 +132,8 @@ class OneQuery(_PairBatch):
         whole = self.whole.part(selection, *select_rows(self.whole.pairs.bounds, selection), 0)
         return type(self)(self.sums, self.dtype, self.advice, whole)
 
-    def _between(self, start: int, stop: int) -> _Side:
+    def _between(self, start: int, stop: int) -> Side:
         if stop - start == len(self.whole.pairs.keys):
             return self.whole
         queries, bounds = clip_bounds(self.whole.pairs.bounds, start, stop)
         return self.whole.part(queries, slice(start, stop), bounds, first_owner=queries.start)
-
-
-@dataclass
-class EveryQuery(_PairBatch):
-    """Sequences whose tokens are all queries. Pairs are too many to keep, so are made on demand."""
-
-    geometry: AllPairs
-
-    @property
-    def loads(self) -> FloatArray:
-        return np.diff(self.geometry.bounds[self.geometry.tokens.query_offsets]) / _PANEL_PAIRS
-
-    @property
-    def _shape(self) -> tuple[int, int]:
-        return int(self.geometry.bounds[-1]), self.geometry.tokens.keys.shape[1]
-
-    def __len__(self) -> int:
-        return len(self.geometry.tokens.query_offsets) - 1
-
-    def __getitem__(self, selection: Selection) -> Self:
-        return replace(self, geometry=self.geometry.select(selection))
-
-    def _between(self, start: int, stop: int) -> _Side:
-        pairs, sizes = self.geometry.between(start, stop)
-        working = _working(self.sums, self.dtype)
-        factors = [each.factors(pairs, sizes, working)[0] for each in self.sums]
-        return _Side(pairs.astype(working), factors)
-
-    def extents(self) -> Iterator[Extent]:
-        """For each output, with one ceiling for each sample."""
-        for output in self.sums:
-            ceilings, largest, loudest = np.zeros(len(self)), 0.0, 0.0
-            for pairs, sizes in _parts(self.geometry, output.summand.expanded_width):
-                extent = output.factors(pairs, sizes, _working(self.sums, self.dtype))[1]
-                np.add.at(ceilings, pairs.owners, np.minimum(extent.ceilings, 1e200))
-                largest, loudest = max(largest, extent.largest), max(loudest, extent.loudest)
-            yield Extent(ceilings, largest, loudest)

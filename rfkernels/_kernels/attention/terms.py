@@ -27,6 +27,8 @@ class Summand(ABC):
     loop: PairLoop
     expanded_width = 0  # The most columns that `expand` gives.
     needs_float64 = False  # Then a result in float32 is only rounded.
+    series_reach = 1.0  # The largest |rho| at which `coefficients` will do.
+    loop_cost = 14  # The loop's multiply-adds for a term, roughly, without its dot product.
 
     @abstractmethod
     def weigh(self, scores: Scores) -> Weighing: ...
@@ -47,6 +49,14 @@ class Summand(ABC):
     def expand(self, table: RealArray) -> RealArray:
         """Widen a part of the table just before the loop, if all of it would be too large."""
         return table
+
+    def series_length(self, table: RealArray) -> int:
+        """How many `coefficients` these pairs need within `series_reach`. With 0 there are none."""
+        return 0
+
+    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
+        """From an expanded table, the a_l for which the term is t times sum of a_l a'_l rho^l."""
+        raise NotImplementedError
 
     def loudness(self, table: RealArray) -> FloatArray | None:
         """Each pair's true size as a share of its weight, where that can be far below 1."""
@@ -75,7 +85,7 @@ class Output(NamedTuple):
         starts = pairs.bounds[:-1]
         with np.errstate(all="ignore"):  # The caller reports overflow.
             log_weights, table, reaches = self.summand.weigh(self.law.scores(pairs, sizes))
-            weights, log_peaks = relative_weights(log_weights + sizes.log_key_norms, pairs.bounds)
+            weights, log_peaks = relative_weights(log_weights + sizes.log_values, pairs.bounds)
             roots = np.exp(log_peaks / 2) / np.sqrt(sizes.counts)
             if reaches is None:
                 shares = np.add.reduceat(weights, starts) * roots**2

@@ -32,7 +32,7 @@ class QueriesAndKeys(NamedTuple):
 
     def counted(self, name: str) -> str:
         """The batch's `name` for a message that numbers its samples as sequences."""
-        return name if self.places is None else f"{name} (each token counts as one)"
+        return name if self.places is None else f"{name} (a PerToken, so that is its row)"
 
     def select(self, selection: Selection) -> Self:
         queries, query_offsets = select_rows(self.query_offsets, selection)

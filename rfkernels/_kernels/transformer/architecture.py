@@ -13,7 +13,7 @@ from rfkernels._base.checks import (
     check_real,
 )
 from rfkernels._base.parts import owners_of
-from rfkernels._base.per_token import Samples, sequences_of, unpacked
+from rfkernels._base.per_token import PerToken, Samples, sequences_of, unpacked
 from rfkernels._gram.batch import RESCALE, Advice
 from rfkernels._kernels.attention.tokens import with_offset
 
@@ -55,6 +55,12 @@ class Architecture(NamedTuple):
             check_flag(kernel.causal, "causal"),
             check_choice(kernel.pooling, "pooling", ("mean", "first", "last")),
         )
+
+    def advice(self, samples: Samples) -> Advice:
+        if self.causal and self.pooling == "first" and not isinstance(samples, PerToken):
+            blind = "With causal=True the first token sees no other: use pooling='last'."
+            return ADVICE._replace(nearly_constant=blind)
+        return ADVICE
 
     def read(self, samples: Samples, name: str) -> NetworkInput:
         given = sequences_of(samples)

@@ -12,7 +12,7 @@ from rfkernels._base.per_token import Samples
 from rfkernels._kernels.scales import overflow
 from rfkernels._kernels.tokenwise.batch import TokenBatch
 from rfkernels._kernels.tokenwise.stacks import Stack
-from rfkernels._kernels.transformer.architecture import ADVICE, Architecture
+from rfkernels._kernels.transformer.architecture import Architecture
 from rfkernels._kernels.transformer.recursion import Own, Recursion, own_blocks, through_blocks
 from rfkernels._kernels.transformer.softmax import square_offsets
 from rfkernels._kernels.transformer.steps import N_FACTORS
@@ -49,7 +49,7 @@ class TransformerBatch(TokenBatch):
                 "Cut the sequences shorter, or set OMP_NUM_THREADS lower.",
             )
         norms = normalise(inputs.tokens)
-        return cls(*inputs, dtype, ADVICE, norms, recursion)._with_own_passes()
+        return cls(*inputs, dtype, network.advice(samples), norms, recursion)._with_own_passes()
 
     def _sequences(self, selection: Selection) -> Self:
         (rows, offsets), kept = select_rows(self.offsets, selection), self.kept

@@ -83,6 +83,24 @@ class _NetworkBatch(Batch):
         for rows in row_parts(*self.shape, _NUMBERS_HELD):
             yield rows, slice(0, self.shape[1]), self.rows(rows, n_threads)
 
+    def block(self, other: Self) -> FloatArray:
+        rows = self.rows(slice(None), 1)
+        with np.errstate(over="ignore"):
+            return self._finite(rows @ (rows if other is self else other.rows(slice(None), 1)).T)
+
+    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
+        sides = [self] if other is None else [self, other]
+        if sum(math.prod(side.shape) for side in sides) > max(4 * _NUMBERS_HELD, out.size):
+            return False
+        x, *rest = (
+            _Rows(side.rows(slice(None), n_threads, progress), self.dtype) for side in sides
+        )
+        y = rest[0] if rest else None
+        with np.errstate(over="ignore"):
+            fill_tiles(x, y, out, plan_tiles(x, y), n_threads, progress=False)
+        self._finite(out)
+        return True
+
     def _owners(self) -> IntArray:
         _, offsets, places = self.inputs
         return np.arange(len(self)) if places is None else owners_of(offsets, places)
@@ -117,21 +135,6 @@ class HiddenBatch(_NetworkBatch):
     def shape(self) -> tuple[int, int]:
         return len(self), self.width
 
-    def block(self, other: Self) -> FloatArray:
-        rows = self.rows(slice(None), 1)
-        return rows @ (rows if other is self else other.rows(slice(None), 1)).T
-
-    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
-        sides = [self] if other is None else [self, other]
-        if sum(math.prod(side.shape) for side in sides) > max(_NUMBERS_HELD, out.size):
-            return False
-        x, *rest = (
-            _Rows(side.rows(slice(None), n_threads, progress), self.dtype) for side in sides
-        )
-        y = rest[0] if rest else None
-        fill_tiles(x, y, out, plan_tiles(x, y), n_threads, progress=False)
-        return True
-
     def _write(self, group: _Group, out: FloatArray) -> None:
         hidden = self.network.hidden(group.tokens) / math.sqrt(self.width)
         if group.positions is None:
@@ -159,7 +162,7 @@ class _Rows(Batch):
 
 
 class GradientBatch(_NetworkBatch):
-    """The features are the gradients in every weight. A Gram matrix never writes them out."""
+    """The features are the gradients in every weight. A Gram matrix need not write them out."""
 
     width = 1
 
@@ -174,6 +177,9 @@ class GradientBatch(_NetworkBatch):
         return np.asarray(np.maximum(lengths * for_token / _NUMBERS_HELD, 1 / 512))
 
     def block(self, other: Self) -> FloatArray:
+        # Unless sequences are short beside the width, their gradients are no larger than a tape.
+        if max(math.prod(side.shape) for side in (self, other)) <= 2 * _NUMBERS_HELD:
+            return super().block(other)
         out = np.empty((len(self), len(other)))
         with np.errstate(all="ignore"):
             own = [tape for group in self._groups() for tape in self._tapes(group)]

@@ -162,7 +162,7 @@ def test_refusals():
         (lambda: rk.AttentionKernel(query="all", causal=1)(X), "causal must be True or False"),
         (lambda: every(tokens, X), "for both or for neither"),
         (lambda: every(X, tokens), "for both or for neither"),
-        (lambda: every(rk.PerToken([X[0], 1e60 * X[1]])), r"sequence 3 of X \(each token"),
+        (lambda: every(rk.PerToken([X[0], 1e60 * X[1]])), r"sequence 3 of X \(a PerToken"),
         (lambda: rk.Sequences(tokens), "PerToken is no array"),
     ]:
         with pytest.raises(ValueError, match=message):

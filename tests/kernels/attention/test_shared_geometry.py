@@ -11,7 +11,7 @@ import rfkernels as rk
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._kernels.attention import pair_batches, pair_loop
+from rfkernels._kernels.attention import binding, pair_batches, pair_loop
 from rfkernels._kernels.attention.terms import Output
 
 
@@ -27,7 +27,7 @@ def kernels_of(query, d):
 def bind_together(kernels, X, dtype=np.float64):
     inputs = [kernel._inputs(rk.Sequences(X), "X") for kernel in kernels]
     results = [Output(k._activation, law) for k, (_, law) in zip(kernels, inputs, strict=True)]
-    return pair_batches.bind_pairs(inputs[0][0], results, Advice(), "X", np.dtype(dtype))
+    return binding.bind_pairs(inputs[0][0], results, Advice(), "X", np.dtype(dtype))
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from naive import assert_close
 
 import rfkernels as rk
 from rfkernels._kernels.base import bind
+from rfkernels._kernels.transformer import sampled
 
 RNG = np.random.default_rng(0)
 X = [RNG.normal(size=(n, 2)) for n in (3, 1, 3, 2)]
@@ -19,7 +20,7 @@ causal_or_not = pytest.mark.parametrize("causal", [False, True])
 
 @every_attention
 @causal_or_not
-def test_features_are_outputs_and_gradients(attention, causal):
+def test_features_are_outputs_and_gradients(attention, causal, monkeypatch):
     plain = rk.TransformerKernel(2, attention=attention, causal=causal, **SETTINGS)
     for kernel in (plain, plain.ntk()):
         by_token = [twin.token_features(kernel, x, 3, 2, 2, seed=5) for x in X]
@@ -32,6 +33,9 @@ def test_features_are_outputs_and_gradients(attention, causal):
         F = np.concatenate(by_token)
         assert_close(finite.features(rk.PerToken(X)[rows]), F[rows], 1e-11)
         assert_close(finite(rk.PerToken(X), rk.PerToken(X)[rows]), F @ F[rows].T, 1e-11)
+        with monkeypatch.context() as patch:  # Gradients that are too large stay factored.
+            patch.setattr(sampled, "_NUMBERS_HELD", 300)
+            assert_close(finite(rk.PerToken(X)), F @ F.T, 1e-11)
         assert_close(finite.diag(rk.PerToken(X)), np.sum(F * F, axis=1), 1e-11)
 
 

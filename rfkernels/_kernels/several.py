@@ -1,0 +1,153 @@
+"""The Gram matrices of several kernels on the same samples."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rfkernels._base.checks import FloatType, RealArray, check_dtype
+from rfkernels._base.per_token import Samples, sequences_of
+from rfkernels._gram.batch import Advice, Batch
+from rfkernels._gram.matrix import gram_matrix
+from rfkernels._gram.tiles import fill_tiles, plan_tiles
+from rfkernels._kernels.attention.binding import bind_pairs
+from rfkernels._kernels.attention.geometry import one_query_pairs
+from rfkernels._kernels.attention.kernel import AttentionBase
+from rfkernels._kernels.attention.offsets import SeveralOffsets, without_directions
+from rfkernels._kernels.attention.pair_batches import OneQuery
+from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.attention.tokens import split_tokens
+from rfkernels._kernels.base import Kernel, check_kernel, read_both
+from rfkernels._kernels.sampling.sampled import SampledKernel
+from rfkernels._kernels.tangent import TangentKernel
+from rfkernels._runtime.memory import allocate
+from rfkernels._runtime.progress import check_progress
+from rfkernels._runtime.threads import thread_count
+
+_NARROWEST = 48  # Below this d, a loop takes its own dot products faster than it reads them.
+_MOST_TOGETHER = 16  # Bounds a tile, and the tables that a batch holds.
+
+
+def grams(
+    kernels: Iterable[Kernel],
+    X: object,
+    Y: object = None,
+    *,
+    dtype: DTypeLike = np.float64,
+    n_jobs: int | None = None,
+    progress: bool | str = "auto",
+) -> NDArray[Any]:
+    """Compute the Gram matrices of several kernels, sharing their dot products.
+
+    Exact one-layer kernels and their tangent kernels share them if they have the same `query`,
+    other than "all", and the tokens are wide enough for that to pay. Their activations, biases,
+    variances and offsets may differ. Other kernels are computed one by one.
+
+    Parameters
+    ----------
+    kernels : iterable of kernels
+    X, Y, dtype, n_jobs, progress
+        As for calling a kernel.
+
+    Returns
+    -------
+    ndarray of shape (kernels, n, m)
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=64)
+    >>> rk.grams([rk.BiasedAttentionKernel(bias) for bias in (-4, 1, 4)], X).shape
+    (3, 5, 5)
+    """
+    kernels, dtype = check_kernels(kernels), check_dtype(dtype)
+    check_progress(progress)
+    rows, columns = read_both(kernels[0], X, Y)
+    for kernel in kernels[1:]:  # Each has conditions of its own.
+        read_both(kernel, rows, columns)
+    shape = len(kernels), len(rows), len(rows if columns is None else columns)
+    out = allocate(shape, "array of Gram matrices", "Pass fewer kernels at a time.", dtype)
+    alone = set(range(len(kernels)))
+    for numbers in sharing_groups(kernels, rows):
+        together = [kernels[number] for number in numbers]
+        x = _bind_together(together, rows, "X", dtype)
+        y = None if columns is None else _bind_together(together, columns, "Y", dtype)
+        target = cast(RealArray, _Layers(out, numbers))
+        fill_tiles(x, y, target, plan_tiles(x, y), thread_count(n_jobs), progress)
+        alone -= {*numbers}
+    for number in sorted(alone):
+        x = kernels[number]._bind(rows, "X", dtype)
+        y = None if columns is None else kernels[number]._bind(columns, "Y", dtype)
+        gram_matrix(x, y, n_jobs=n_jobs, progress=progress, out=out[number])
+    return out
+
+
+def check_kernels(kernels: object) -> list[Kernel]:
+    if isinstance(kernels, str) or not isinstance(kernels, Iterable):
+        raise ValueError(f"kernels must be a list of kernels, got {kernels!r}.")
+    if not (listed := [check_kernel(kernel) for kernel in kernels]):
+        raise ValueError("kernels is empty.")
+    return listed
+
+
+def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int]]:
+    """The numbers of the kernels that gain from being computed together, by rising offset."""
+    d, families = sequences_of(samples).tokens.shape[1], defaultdict(list)
+    for number, kernel in enumerate(kernels):
+        if d >= _NARROWEST and (term := _term_of(kernel, d)) is not None:
+            families[term.query, term.output.summand.needs_float64].append((term.offset, number))
+    for family in families.values():
+        numbers = [number for _, number in sorted(family)]
+        parts = np.array_split(numbers, -(-len(numbers) // _MOST_TOGETHER))
+        yield from (part.tolist() for part in parts if len(part) > 1)
+
+
+class _Term(NamedTuple):
+    query: str
+    offset: float
+    output: Output
+    advice: Advice
+
+
+def _term_of(kernel: Kernel, d: int) -> _Term | None:
+    """What `kernel` is, if it is a sum over the pairs of one query. A subclass may not be."""
+    layer = kernel.kernel if type(kernel) is TangentKernel else kernel
+    if (
+        not isinstance(layer, AttentionBase)
+        or not layer._sampled
+        or isinstance(layer, SampledKernel)
+    ):
+        return None
+    query, _, offset, law = layer._settings(d)
+    summand = layer._activation if layer is kernel else layer._activation.tangent
+    if query == "all" or summand is None:
+        return None
+    return _Term(query, offset, Output(summand, law), layer._activation.advice)
+
+
+def _bind_together(kernels: list[Kernel], samples: Samples, name: str, dtype: FloatType) -> Batch:
+    d, members = sequences_of(samples).tokens.shape[1], []
+    terms = cast(list[_Term], [_term_of(kernel, d) for kernel in kernels])
+    query = terms[0].query
+    for offset, group in groupby(terms, lambda term: term.offset):
+        tokens, alike = split_tokens(samples, query, False, offset, name), list(group)
+        remedies = "; or ".join(dict.fromkeys(term.advice.overflow for term in alike))
+        batch = bind_pairs(tokens, [term.output for term in alike], Advice(remedies), name, dtype)
+        members.append(without_directions(cast(OneQuery, batch)))
+    bare = one_query_pairs(split_tokens(samples, query, False, 0.0, name))[0]
+    return SeveralOffsets.of(bare, members)
+
+
+@dataclass
+class _Layers:
+    """Takes tiles for some of the matrices."""
+
+    matrices: RealArray
+    numbers: list[int]
+
+    def __setitem__(self, key: tuple[object, slice, slice], values: RealArray) -> None:
+        self.matrices[self.numbers, key[1], key[2]] = values

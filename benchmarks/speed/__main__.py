@@ -4,12 +4,12 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from . import baseline, footprint, transformer
+from . import baseline, crossover, footprint, transformer
 from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
-PARTS = (*TIMED, "transformer", "start_up", "growth")
+PARTS = (*TIMED, "transformer", "crossover", "start_up", "growth")
 KERNELS = (
     "AttentionKernel",
     "BiasedAttentionKernel",
@@ -48,7 +48,7 @@ def plot(rows, path):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--output", type=Path, help="a folder for the plot, speed.png")
+    parser.add_argument("--output", type=Path, help="a folder for the plots")
     parser.add_argument("--tiny", action="store_true", help="only check that the cases run")
     parser.add_argument(
         "--neural-tangents", metavar="PYTHON", help="the interpreter of an environment that has it"
@@ -81,9 +81,15 @@ def main():
         for row in part:
             print(format_row(row), flush=True)
             races += [row] if row.against else []
-    if arguments.output and races:
+    if arguments.output:
         arguments.output.mkdir(parents=True, exist_ok=True)
+    if arguments.output and races:
         plot(races, arguments.output / "speed.png")
+    if "crossover" in arguments.only:
+        ratios = crossover.measure(bench)
+        print("", *crossover.table(ratios), sep="\n")
+        if arguments.output:
+            crossover.plot(ratios, arguments.output / "crossover.png")
     if "start_up" in arguments.only:
         print("", *footprint.start_up(KERNELS[-1:] if arguments.tiny else KERNELS), sep="\n")
     if "growth" in arguments.only:

@@ -164,24 +164,21 @@ class Bench:
         yield self.race("Finite MLP features", ours, rivals, 1.5, count=count, unit="unit")
 
     def approximation(self):
-        yield self.against_heads(4096, 16, must=1)
-        yield from (self.against_heads(512, n_keys, must=None) for n_keys in (16, 32, 64))
+        exact, sampled = self.against_heads(self.tokens(4096))
+        measured = f"exact {exact:.3g} s, sampled {sampled:.3g} s"
+        yield Row("Exact against width 1,000, n = 4,096", measured, sampled / exact, 1)
 
-    def against_heads(self, n, n_keys, must):
-        X = self.tokens(n, n_keys)
+    def against_heads(self, X):
+        """The seconds of the exact matrix, and of the faster way to that of 1,000 heads."""
 
         def from_features():
             features = RELU.finite(1000).features(X)
             return features @ features.T
 
         calls = {"exact": partial(RELU, X), "tiled": partial(RELU.finite(1000), X)}
-        calls["`F @ F.T`"] = from_features
         RELU(X[:2]), RELU.finite(1000)(X[:2])
-        times = contest(calls, min(self.repeats, 3))
-        measured = ", ".join(f"{name} {time:.3g} s" for name, time in times.items())
-        exact = times.pop("exact")
-        case = f"Exact against width 1,000, n = {n:,}, N = {n_keys}"
-        return Row(case, measured, min(times.values()) / exact, must)
+        times = contest(calls | {"features": from_features}, min(self.repeats, 3))
+        return times.pop("exact"), min(times.values())
 
     def rates(self):
         """Multiply-adds a second, as a share of DGEMM's."""

@@ -154,7 +154,7 @@ class RidgeBase(KernelEstimator, ABC):
         y, weight = by_rows(y, X, "y"), by_rows(weight, X, "sample_weight")
         groups = by_rows(groups, X, "groups")
         with all_or_nothing(self):
-            data, n = self._read_training(X)
+            data, n = self._read_training(X, is_checked=gram is not None)
             reference = data if isinstance(data, Reference) else None
             review, weights = Review(reference, report), inputs.read_weights(weight, n)
             try:
@@ -210,13 +210,13 @@ class RidgeBase(KernelEstimator, ABC):
     def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
         """Turn y into regression targets, of shape (n,) or (n, targets)."""
 
-    def _read_training(self, X: object) -> tuple[Data, int]:
+    def _read_training(self, X: object, is_checked: bool) -> tuple[Data, int]:
         if inputs.is_precomputed(self.kernel):
             matrix = inputs.read_table(self, X, reset=True)
             return matrix, len(matrix)
         kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
         samples = inputs.read_samples(self, kernel, X, reset=True)
-        return Reference(kernel, samples), len(samples)
+        return Reference(kernel, samples, is_checked=is_checked), len(samples)
 
     def _read_new(self, X: object) -> Samples | NDArray[Any]:
         self._require_fitted()

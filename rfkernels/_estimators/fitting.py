@@ -66,7 +66,7 @@ def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
 
 
 def _solve_in_order(data: Data, task: Task, options: Options, review: Review) -> Outcome:
-    features = data.batch.features if isinstance(data, Reference) else None
+    features = data.batch.features if isinstance(data, Reference) and options.gram is None else None
     n_features = None if features is None else features.shape[1]
     solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
     with blas_threads(options.n_jobs), _operator(data, options) as operator:

@@ -1,6 +1,7 @@
 """The fitted side of a kernel method: the sequences that new ones are compared with."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -21,10 +22,22 @@ class Reference:
     """Keeps its samples bound, so that a single new one costs little beyond its entries."""
 
     def __init__(
-        self, kernel: Kernel, samples: Samples, name: str = "X", choices: tuple[int, ...] = ()
+        self,
+        kernel: Kernel,
+        samples: Samples,
+        name: str = "X",
+        choices: tuple[int, ...] = (),
+        *,
+        is_checked: bool = False,
     ) -> None:
+        """Binding checks the samples. If that `is_checked` already, it waits until it is needed."""
         self.kernel, self.samples = kernel, compacted(samples)
-        self.batch = bind(kernel, samples, name, choices)
+        if not is_checked:
+            self.batch = bind(kernel, samples, name, choices)
+
+    @cached_property
+    def batch(self) -> Batch:
+        return bind(self.kernel, self.samples)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Reference, (self.kernel, self.samples, "X", self.batch.choices)

@@ -78,11 +78,11 @@ def select_kernel(
     best: tuple[float, Model, list[str]] | None = None
     failures: list[tuple[Kernel, ValueError]] = []
     scores: list[tuple[float, Kernel]] = []
-    for kernel, gram in _with_shared_grams(candidates, X, model.n_jobs):
+    for kernel, data, gram in _with_shared_grams(candidates, X, model.n_jobs):
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
         findings: list[str] = []
         try:
-            error = candidate._fit(X, y, sample_weight, groups, findings.append, gram)
+            error = candidate._fit(data, y, sample_weight, groups, findings.append, gram)
         except ValueError as failure:
             failures.append((kernel, failure.with_traceback(None)))  # That would hold its matrix.
             continue
@@ -105,8 +105,8 @@ def select_kernel(
 
 def _with_shared_grams(
     kernels: list[Kernel], X: object, n_jobs: int | None
-) -> Iterator[tuple[Kernel, FloatArray | None]]:
-    """Yield the kernels in order, each with its matrix if that came cheaper along with others."""
+) -> Iterator[tuple[Kernel, object, FloatArray | None]]:
+    """Yield the kernels in order, with their input, and their matrix if it came with others."""
     samples = None
     with suppress(ValueError):  # The fits will tell.
         samples = read(kernels[0], X)
@@ -117,4 +117,5 @@ def _with_shared_grams(
             for numbers in sharing_groups(some, samples) if samples else ():
                 together = grams([some[number] for number in numbers], samples, n_jobs=n_jobs)
                 known |= zip(numbers, together, strict=True)
-        yield from ((kernel, known.pop(number, None)) for number, kernel in enumerate(some))
+        for number, kernel in enumerate(some):
+            yield kernel, samples if number in known else X, known.pop(number, None)

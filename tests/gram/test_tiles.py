@@ -45,7 +45,7 @@ def test_many_sequences_agree_with_a_few_at_a_time(kernel, rng):
 
 def test_a_square_matrix_takes_one_triangle():
     kernel = rk.AttentionKernel()
-    tiles = tiling.plan_tiles(bind(kernel, np.ones((5000, 17, 1))))
+    tiles = tiling.plan_tiles(bind(kernel, rk.datasets.sphere_sequences(5000, 16, 2)))
     assert 0.5 < sum((r.stop - r.start) * (c.stop - c.start) for r, c in tiles) / 5000**2 < 0.52
 
 

@@ -56,7 +56,7 @@ class ReLUByToken(TokenBatch):
     def _series(self) -> PowerSum:
         return RELU.tangent if self.tangent else RELU.plain
 
-    def _sequences(self, selection: Selection) -> Self:
+    def _of_sequences(self, selection: Selection) -> Self:
         rows, offsets = select_rows(self.offsets, selection)
         return replace(self, units=self.units[rows], offsets=offsets, norms=self.norms[rows])
 

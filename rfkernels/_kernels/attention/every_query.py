@@ -50,7 +50,7 @@ class EveryQuery(PairBatch):
     """Sequences whose tokens are all queries. Pairs are too many to keep, so are made on demand."""
 
     geometry: AllPairs
-    suits_series: bool  # A guess, which only sets the size of tiles.
+    suits_series: bool  # Few of its tokens are nearly parallel. Each panel decides too.
 
     @classmethod
     def of(cls, sums: list[Output], dtype: FloatType, advice: Advice, geometry: AllPairs) -> Self:
@@ -78,12 +78,10 @@ class EveryQuery(PairBatch):
         return replace(self, geometry=self.geometry.select(selection))
 
     def block(self, other: Self) -> FloatArray:
+        if self.outputs or not (self.suits_series or other.suits_series):
+            return super().block(other)
         longest = [np.diff(each.geometry.bounds).max(initial=0) for each in (self, other)]
-        if (
-            self.outputs
-            or min(longest) < _SHORTEST_FOR_SERIES
-            or max(longest) > _LONGEST_FOR_SERIES
-        ):
+        if min(longest) < _SHORTEST_FOR_SERIES or max(longest) > _LONGEST_FOR_SERIES:
             return super().block(other)
         x, y = (Runs.of(each.geometry, slice(None)) for each in (self, other))
         if y.cost_against(x) < x.cost_against(y):

@@ -49,7 +49,7 @@ class TokenBatch(Batch):
     advice: Advice
 
     @abstractmethod
-    def _sequences(self, selection: Selection) -> Self:
+    def _of_sequences(self, selection: Selection) -> Self:
         """The batch of some sequences, with `places` left as they are."""
 
     @abstractmethod
@@ -65,9 +65,9 @@ class TokenBatch(Batch):
 
     def __getitem__(self, selection: Selection) -> Self:
         if self.places is None:
-            return self._sequences(selection)
+            return self._of_sequences(selection)
         kept, places = select_contexts(self.offsets, self.places[selection])
-        return replace(self._sequences(_as_slice(kept)), places=places)
+        return replace(self._of_sequences(_as_slice(kept)), places=places)
 
     @property
     def loads(self) -> FloatArray:

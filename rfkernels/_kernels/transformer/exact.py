@@ -51,7 +51,7 @@ class TransformerBatch(TokenBatch):
         norms = normalise(inputs.tokens)
         return cls(*inputs, dtype, network.advice(samples), norms, recursion)._with_own_passes()
 
-    def _sequences(self, selection: Selection) -> Self:
+    def _of_sequences(self, selection: Selection) -> Self:
         (rows, offsets), kept = select_rows(self.offsets, selection), self.kept
         if kept is not None:
             cells = select_rows(self._squares(), selection)[0]
@@ -69,7 +69,7 @@ class TransformerBatch(TokenBatch):
         return block
 
     def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
-        columns = other._sequences(stack.members)
+        columns = other._of_sequences(stack.members)
         laid, own_stack = stack.lay(other.units), stack.alone(other.offsets)
 
         def slot_blocks() -> Iterator[Own]:
@@ -77,7 +77,7 @@ class TransformerBatch(TokenBatch):
 
         once = None if columns.kept is None else list(slot_blocks())
         for panel in self._panels(stack):
-            rows = self if panel == slice(0, len(self.offsets) - 1) else self._sequences(panel)
+            rows = self if panel == slice(0, len(self.offsets) - 1) else self._of_sequences(panel)
             blocks = zip(rows._blocks(), once or slot_blocks(), strict=True)
             matrix = through_blocks(self.recursion, rows.units, rows.offsets, stack, laid, blocks)
             yield int(self.offsets[panel.start]), matrix
@@ -102,6 +102,6 @@ class TransformerBatch(TokenBatch):
             for part in cut(lengths[by_length] / _TOKENS_AT_ONCE, 1.0, LANES):
                 some = by_length[part]
                 rows, cells = (select_rows(each, some)[0] for each in (self.offsets, squares))
-                for block, own in enumerate(self._sequences(some)._blocks()):
+                for block, own in enumerate(self._of_sequences(some)._blocks()):
                     kept.factors[block, rows], kept.weights[block, cells] = own
         return replace(self, kept=kept)

@@ -4,12 +4,13 @@ from . import distributed as distributed
 from . import plot as plot
 from . import preprocessing as preprocessing
 from . import targets as targets
+from ._base.cross import CrossSequences as CrossSequences
 from ._base.per_token import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor
 from ._estimators.loading import load as load
 from ._estimators.ridge import KernelRidge as KernelRidge
-from ._estimators.ridge import KernelRidgeClassifier as KernelRidgeClassifier
+from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.selection import select_kernel as select_kernel
 from ._kernels.activations.biased import BiasedAttentionKernel as BiasedAttentionKernel
 from ._kernels.activations.exp import ExpAttentionKernel as ExpAttentionKernel
@@ -18,6 +19,7 @@ from ._kernels.activations.smooth import SmoothAttentionKernel as SmoothAttentio
 from ._kernels.activations.softmax import SoftmaxAttentionKernel as SoftmaxAttentionKernel
 from ._kernels.mlp import MLPKernel as MLPKernel
 from ._kernels.sampling.convergence import convergence as convergence
+from ._kernels.sets import SetKernel as SetKernel
 from ._kernels.several import grams as grams
 from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
 from ._theory.complexities import complexity as complexity

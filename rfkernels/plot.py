@@ -1,4 +1,4 @@
-"""Plots of convergence, learning curves, spectra and Gram matrices (the extra ``plot``).
+"""Plots of convergence, learning curves, spectra, matrices and shares (the extra ``plot``).
 
 Each function draws on `ax`, or on a new figure without one, and returns the axes. Call it again
 with those axes to add a curve, which takes the next colour and marker.
@@ -6,6 +6,7 @@ with those axes to add a curve, which takes the next colour and marker.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
     from rfkernels._kernels.sampling.convergence import Convergence
 
-__all__ = ["convergence", "gram", "learning_curves", "spectrum"]
+__all__ = ["convergence", "explanation", "gram", "learning_curves", "spectrum"]
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers tell them apart in grey.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
@@ -184,6 +185,50 @@ def gram(K: ArrayLike, *, ax: Axes | None = None) -> Axes:
     ax.figure.colorbar(image, ax=ax, label="kernel value")
     ax.locator_params(integer=True, min_n_ticks=1)
     ax.set(xlabel="column sequence", ylabel="row sequence")
+    return ax
+
+
+def explanation(
+    shares: ArrayLike, labels: Sequence[object] | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Draw each key's share of one prediction as a bar.
+
+    Parameters
+    ----------
+    shares : array of shape (keys,)
+        One item of ``model.explain(X)``. With several targets or classes, one column of it.
+    labels : sequence of length keys, optional
+        The keys' names, such as their words. By default their numbers.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> len(rk.plot.explanation([0.1, -0.4, 0.2], ["a", "dog", "runs"]).patches)
+    3
+    """
+    values = real_array(shares, "shares")
+    if values.ndim != 1 or not values.size:
+        raise ValueError(
+            f"shares must have shape (keys,), got {values.shape}. Pass model.explain(X)[i], or "
+            "with several targets model.explain(X)[i][:, target]."
+        )
+    if labels is not None and len(labels) != len(values):
+        raise ValueError(
+            f"There are {len(values)} shares, but {len(labels)} labels. A token that is only a "
+            "query has no share."
+        )
+    ax, places = _axes(ax), np.arange(len(values))
+    ax.bar(places, values, color=[_COLOURS[int(value < 0)] for value in values])
+    ax.axhline(0, color="black", linewidth=0.8)
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    if labels is not None:
+        ax.set_xticks(places, [str(each) for each in labels], rotation=60, parse_math=False)
+    ax.set(xlabel="key", ylabel="share of the prediction")
     return ax
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import numpy as np
 
 from rfkernels._base.checks import IntArray
-from rfkernels._base.columns import Columns
-from rfkernels._base.parts import Selection, owners_of, select_contexts
-from rfkernels._base.sequences import Sequences, as_sequences, with_columns
+from rfkernels._base.cross import CrossSequences, are_queries
+from rfkernels._base.parts import Selection, owners_of
+from rfkernels._base.sequences import Sequences, as_sequences
 
 _BEARABLE_PIECES = 3  # Of an average sequence. The work grows with their square.
 
@@ -20,10 +20,11 @@ class PerToken:
 
     The rows run through the tokens in order. Indexing takes some rows, which keep their whole
     sequences as context. The kernel must have ``query="all"``, or be a `TransformerKernel`.
+    Of `CrossSequences`, each query is a sample, and no keys are copied.
 
     Parameters
     ----------
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or CrossSequences
 
     Attributes
     ----------
@@ -43,10 +44,15 @@ class PerToken:
 
     _sequences: Sequences
     _places: IntArray  # Each sample's row of the packed tokens.
+    _n_queries: IntArray | None = None  # As in `CrossSequences`.
 
     def __init__(self, X: object) -> None:
         if isinstance(X, PerToken):
             self._sequences, self._places = X._sequences, X._places
+            self._n_queries = X._n_queries
+        elif isinstance(X, CrossSequences):
+            self._sequences, self._n_queries = X._sequences, X._n_queries
+            self._places = np.flatnonzero(are_queries(X._sequences, X._n_queries))
         else:
             self._sequences = as_sequences(X)
             self._places = np.arange(len(self._sequences.tokens))
@@ -74,7 +80,7 @@ class PerToken:
                 "PerToken is indexed by a flat list or mask of rows. For one mask a sequence, "
                 "write tokens[np.concatenate(masks)]."
             )
-        return tokens_at(self._sequences, np.array(self._places[key], ndmin=1))
+        return tokens_at(self._sequences, np.array(self._places[key], ndmin=1), self._n_queries)
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise ValueError(
@@ -84,62 +90,25 @@ class PerToken:
 
     def __repr__(self) -> str:
         n_sequences = len(np.unique(self.groups))
-        return f"<PerToken: {len(self)} tokens of {n_sequences} sequences, d={self.shape[1]}>"
+        rows = "tokens" if self._n_queries is None else "queries"
+        return f"<PerToken: {len(self)} {rows} of {n_sequences} sequences, d={self.shape[1]}>"
 
 
-Samples: TypeAlias = Sequences | PerToken
-
-
-def tokens_at(sequences: Sequences, places: IntArray) -> PerToken:
+def tokens_at(sequences: Sequences, places: IntArray, n_queries: IntArray | None) -> PerToken:
     """The samples at these rows of the packed tokens."""
     tokens = object.__new__(PerToken)
-    tokens._sequences, tokens._places = sequences, places
+    tokens._sequences, tokens._places, tokens._n_queries = sequences, places, n_queries
     return tokens
 
 
-def as_samples(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Samples:
-    if isinstance(X, PerToken):
-        return X
-    return as_sequences(X, name, rows_are_sequences=rows_are_sequences)
-
-
-def sequences_of(samples: Samples) -> Sequences:
-    """The sequences as they were given, among which some may hold no sample."""
-    return samples._sequences if isinstance(samples, PerToken) else samples
-
-
-def with_sequences(samples: Samples, sequences: Sequences) -> Samples:
-    """The same samples of other sequences, which have the same lengths."""
-    return tokens_at(sequences, samples._places) if isinstance(samples, PerToken) else sequences
-
-
-def in_column_order(samples: Samples, wanted: Columns, name: str, other: str) -> Samples:
-    return with_sequences(samples, with_columns(sequences_of(samples), wanted, name, other))
-
-
-def unpacked(samples: Samples) -> tuple[Sequences, IntArray | None]:
-    """The sequences that the samples need, and for single tokens their places in those."""
-    if not isinstance(samples, PerToken):
-        return samples, None
-    sequences = samples._sequences
-    kept, places = select_contexts(sequences.offsets, samples._places)
-    return sequences if len(kept) == len(sequences) else sequences[kept], places
-
-
-def compacted(samples: Samples) -> Samples:
-    """The same samples, without the sequences that they do not need."""
-    sequences, places = unpacked(samples)
-    return sequences if places is None else tokens_at(sequences, places)
-
-
-def gathering_order(samples: Samples) -> IntArray | None:
+def gathering_order(samples: object) -> IntArray | None:
     """An order that brings each sequence's rows together, or None if they are so already."""
     if not isinstance(samples, PerToken) or _pieces(samples) <= 1:
         return None
     return np.argsort(samples._places, kind="stable")
 
 
-def warn_if_scattered(samples: Samples | None, name: str) -> None:
+def warn_if_scattered(samples: object, name: str) -> None:
     """For matrices that are computed in the order of their rows."""
     if isinstance(samples, PerToken) and _pieces(samples) > _BEARABLE_PIECES:
         warnings.warn(

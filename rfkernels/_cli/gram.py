@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for smooth: gelu (default), erf, sigmoid, silu, tanh or identity",
     )
     option("--tol", type=float, help="for smooth: the error of its series (default: 1e-12)")
+    option("--gamma", type=float, help="for set: in exp(-gamma |s - t|^2) (default: 1)")
     option("--causal", action="store_true", default=None, help="no token sees a later one")
     option("--per-token", action="store_true", help="a row and a column for each token")
     option("--ntk", action="store_true", help="the neural tangent kernel of the same network")
@@ -124,13 +125,15 @@ def _build_kernel(arguments: argparse.Namespace) -> Kernel:
     kind = catalogue.resolve(catalogue.NAMED[arguments.kernel])
     parameters = _given(
         arguments,
-        *("bias", "weight_variance", "offset", "query", "activation", "tol", "causal"),
+        *("bias", "weight_variance", "offset", "query", "activation", "tol", "gamma", "causal"),
         *("depth", "attention", "score_scale", "attention_gain", "mlp_gain", "pooling"),
     )
     sampling = _given(arguments, "width", "seed", "head_dim", "heads")
     if "width" in inspect.signature(kind).parameters:  # It is sampled in any case.
         parameters, sampling = parameters | sampling, {}
     kernel: Any = call(kind, parameters)
+    if arguments.kernel == "set" and (sampling or arguments.ntk):
+        raise ValueError(f"{_flag(next(iter(sampling), 'ntk'))} does not apply to --kernel set")
     if sampling and arguments.width is None:
         raise ValueError(f"{_flag(next(iter(sampling)))} needs --width")
     if sampling:

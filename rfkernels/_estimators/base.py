@@ -5,15 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
+from rfkernels._estimators.calibration import calibrate
+from rfkernels._kernels.shares import Expansion, key_shares, require_mean_over_keys
 from rfkernels._base.checks import FloatArray, check_flag
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators import inputs, model_file
 from rfkernels._estimators.fitted import Fitted
@@ -34,6 +36,11 @@ def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
     except BaseException:
         estimator.__dict__ = before
         raise
+
+
+class _Given(NamedTuple):
+    weights: FloatArray  # Before any class's.
+    flat: bool  # Whether there is one target, without an axis of its own.
 
 
 class KernelEstimator(BaseEstimator):
@@ -66,6 +73,8 @@ class KernelEstimator(BaseEstimator):
 
 class RidgeBase(KernelEstimator, ABC):
     """Ridge regression on the targets that a subclass makes of y."""
+
+    candidates_: list[Any]  # Set by `select_kernel`.
 
     # With metadata routing, groups go to the splitter alone until the model requests them.
     __metadata_request__fit: ClassVar = {"groups": False}
@@ -110,7 +119,7 @@ class RidgeBase(KernelEstimator, ABC):
 
         Parameters
         ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or PerToken
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
             With ``kernel="precomputed"``, the Gram matrix, of shape (n, n).
         y : array of shape (n,), or (n, targets) for regression
             With a `PerToken` it may also be a list with an array for each sequence, and so may
@@ -149,33 +158,90 @@ class RidgeBase(KernelEstimator, ABC):
                 "n_jobs in a search or cross-validation does, so it is fitted locally. Leave that "
                 "n_jobs at 1, or set client again."
             )
+        with all_or_nothing(self):
+            vars(self).pop("candidates_", None)
+            data, task, given = self._pose(X, y, weight, groups, report, is_checked=gram is not None)
+            reference = data if isinstance(data, Reference) else None
+            solver, solution, error = solve(data, task, options, Review(reference, report))
+            if reference is not None and len(solution.support) < len(given.weights):
+                reference = reference.subset(solution.support)
+            calibration = None
+            if solution.left_out is not None:
+                targets, weights = task.targets[solution.support], given.weights[solution.support]
+                calibration = calibrate(targets - solution.left_out, targets, weights)
+            solution = replace(solution, left_out=None)
+            settings = task.weights, task.fit_intercept, given.flat
+            self._adopt(Fitted(solver, solution, *settings, reference, calibration))
+        return error
+
+    def _pose(
+        self,
+        X: object,
+        y: object,
+        weight: object,
+        groups: object,
+        report: Callable[[str], object],
+        *,
+        is_checked: bool,
+    ) -> tuple[Data, Task, _Given]:
+        """Read and check all that a fit is given."""
         intercept = check_flag(self.fit_intercept, "fit_intercept")
         inputs.require_y(self, y)
         y, weight = by_rows(y, X, "y"), by_rows(weight, X, "sample_weight")
         groups = by_rows(groups, X, "groups")
-        with all_or_nothing(self):
-            data, n = self._read_training(X, is_checked=gram is not None)
-            reference = data if isinstance(data, Reference) else None
-            review, weights = Review(reference, report), inputs.read_weights(weight, n)
-            try:
-                targets = self._encode(y, weights, review)
-            except ValueError as failure:
-                if review.suggests_tokens(y):
-                    raise ValueError(
-                        f"{failure} To label each token, pass rk.PerToken(X)."
-                    ) from None
-                raise
-            if not isinstance(data, Reference):
-                inputs.check_gram(data)
-            columns = targets.reshape(n, -1)
-            alpha = inputs.read_alpha(self.alpha, columns.shape[1])
-            labels = inputs.read_groups(groups, weights, choosing=alpha is None)
-            task = Task(columns, weights, intercept, alpha, inputs.read_alphas(self.alphas), labels)
-            solver, solution, error = solve(data, task, options, review)
-            if reference is not None and len(solution.support) < n:
-                reference = reference.subset(solution.support)
-            self._adopt(Fitted(solver, solution, weights, intercept, targets.ndim == 1, reference))
-        return error
+        data, n = self._read_training(X, is_checked)
+        review = Review(data if isinstance(data, Reference) else None, report)
+        given = inputs.read_weights(weight, n)
+        try:
+            targets, weights = self._encode(y, given, review)
+        except ValueError as failure:
+            if review.suggests_tokens(y):
+                raise ValueError(f"{failure} To label each token, pass rk.PerToken(X).") from None
+            raise
+        if not isinstance(data, Reference):
+            inputs.check_gram(data)
+        columns = targets.reshape(n, -1)
+        alpha, alphas = inputs.read_alpha(self.alpha, columns.shape[1]), inputs.read_alphas(self.alphas)
+        labels = inputs.read_groups(groups, weights, choosing=alpha is None)
+        task = Task(columns, weights, intercept, alpha, alphas, labels, self._calibrates())
+        return data, task, _Given(given, targets.ndim == 1)
+
+    def explain(self, X: object) -> list[FloatArray]:
+        """Split each prediction exactly into the shares of its keys.
+
+        The kernel must be a mean over keys: one layer without softmax, its tangent kernel or a
+        finite width of those, a `SetKernel`, or sums and multiples of these.
+
+        Parameters
+        ----------
+        X : as for `predict`
+
+        Returns
+        -------
+        list with an array of shape (keys,) or (keys, targets) for each sample
+            An array's sum over keys, plus `intercept_`, is the prediction, or for a classifier
+            `decision_function`. A token that is only a query has no entry.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import rfkernels as rk
+        >>> X = rk.datasets.sphere_sequences(50, n_keys=4, d=3)
+        >>> model = rk.KernelRidge().fit(X, X[:, 1:, 0].mean(axis=1))
+        >>> shares = model.explain(X[:1])[0]
+        >>> shares.shape, np.allclose(shares.sum() + model.intercept_, model.predict(X[:1]))
+        ((4,), True)
+        """
+        self._require_fitted()
+        if (reference := self._fitted.reference) is None:
+            raise ValueError("explain needs the keys, which a precomputed matrix lacks.")
+        require_mean_over_keys(reference.kernel)
+        new = reference.matched(inputs.read_samples(self, reference.kernel, X, reset=False))
+        solution = self._fitted.solution
+        expansion = Expansion(reference.samples, solution.coef, solution.feature_coef)
+        with blas_threads(self.n_jobs):
+            shares = key_shares(reference.kernel, reference.batch.choices, expansion, new, self.n_jobs)
+        return [self._shaped(each) for each in shares]
 
     def save(self, path: PathLike) -> None:
         """Write the fitted model to one ``.npz`` file, without pickle. `rk.load` reads it back.
@@ -207,8 +273,13 @@ class RidgeBase(KernelEstimator, ABC):
         return {**super().__getstate__(), **lost}
 
     @abstractmethod
-    def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
-        """Turn y into regression targets, of shape (n,) or (n, targets)."""
+    def _encode(
+        self, y: object, weights: FloatArray, review: Review
+    ) -> tuple[FloatArray, FloatArray]:
+        """Turn y into regression targets, of shape (n,) or (n, targets), and their weights."""
+
+    def _calibrates(self) -> bool:
+        return False
 
     def _read_training(self, X: object, is_checked: bool) -> tuple[Data, int]:
         if inputs.is_precomputed(self.kernel):
@@ -230,7 +301,7 @@ class RidgeBase(KernelEstimator, ABC):
             return self._shaped(self._fitted.values(new, self.n_jobs))
 
     def _shaped(self, values: FloatArray) -> FloatArray:
-        return values[:, 0] if self._fitted.flat else values
+        return values[..., 0] if self._fitted.flat else values
 
     def _adopt(self, fitted: Fitted) -> None:
         """Set the public attributes, after a fit or from a file."""

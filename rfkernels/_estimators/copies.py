@@ -6,7 +6,8 @@ import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.parts import owners_of
-from rfkernels._base.per_token import PerToken, unpacked
+from rfkernels._base.per_token import PerToken
+from rfkernels._base.samples import unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.groups import merge
 from rfkernels._solvers.operator import Entries
@@ -30,7 +31,7 @@ def by_sequence(tokens: PerToken) -> IntArray:
 
     Tokens after a short shared prefix look alike to a causal kernel, but are fair tests.
     """
-    sequences, places = unpacked(tokens)
+    sequences, places, _ = unpacked(tokens)
     assert places is not None
     owners, rows = owners_of(sequences.offsets, places), np.arange(len(sequences))
     mantissas, exponents = np.frexp(sequences.tokens)

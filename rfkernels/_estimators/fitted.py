@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from rfkernels._runtime.memory import require_memory
+from rfkernels._solvers.arrays import inner_products
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.per_token import Samples, gathering_order
+from rfkernels._base.per_token import gathering_order
+from rfkernels._base.samples import Samples
 from rfkernels._estimators.fitting import design_of
 from rfkernels._estimators.options import require_direct
 from rfkernels._estimators.reference import Reference
@@ -30,6 +33,7 @@ class Fitted:
     fit_intercept: bool
     flat: bool  # Whether there is one target, without an axis of its own.
     reference: Reference | None  # The support; None with a precomputed kernel.
+    calibration: FloatArray | None = None  # A classifier's, if it gives probabilities.
 
     def __post_init__(self) -> None:
         # Most models are never asked for a variance, so none keeps n × n numbers until it is.
@@ -82,6 +86,34 @@ class Fitted:
                     variance[part, columns] = inverse.variance(cross, diagonal[part])[:, np.newaxis]
         std = solution.unit * np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
         return values + solution.intercept, std
+
+    def covariance(self, new: Samples, n_jobs: int | None) -> FloatArray:
+        """Between the predictions, (m, m, t)."""
+        reference, solution = self.reference, self.solution
+        assert reference is not None
+        assert solution.amplitude is not None
+        m, t, batch = len(new), len(solution.alpha), reference.bind(new)
+        is_primal = batch.features is not None and self.solver == "primal"
+        size = len(np.asarray(solution.feature_coef) if is_primal else solution.support)
+        needed = 8 * m * (m * (t + 4) + 4 * size)
+        remedy = "Pass fewer at a time, or use return_std."
+        require_memory(needed, f"The covariance of {m:,} predictions", remedy)
+        covariance = np.empty((m, m, t))
+        if batch.features is not None and self.solver == "primal":
+            equations = self._normal_equations(reference, n_jobs)
+            features = batch.features.rows(slice(None), thread_count(n_jobs))
+            for ridge, columns in by_ridge(solution.alpha):
+                root = equations.covariance_root(equations.coordinates(features), ridge)
+                covariance[..., columns] = inner_products(root.T)[..., np.newaxis]
+        else:
+            prior = gram_matrix(batch, n_jobs=n_jobs, progress="auto")
+            cross = gram_matrix(reference.batch, batch, n_jobs=n_jobs, progress="auto")
+            for inverse, columns in self._inverses(reference, n_jobs):
+                matrix = inverse.covariance(cross, prior)
+                np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), 0))
+                covariance[..., columns] = (matrix + matrix.T)[..., np.newaxis] / 2
+        covariance *= solution.unit**2 * solution.amplitude
+        return covariance
 
     def _inverses(self, reference: Reference, n_jobs: int | None) -> list[tuple[Inverse, IntArray]]:
         """Each ridge's inverse, with the targets that have that ridge."""

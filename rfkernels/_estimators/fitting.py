@@ -42,6 +42,11 @@ class Task(NamedTuple):
     alpha: FloatArray | None
     alphas: FloatArray | None
     groups: IntArray | None
+    keeps_left_out: bool = False
+
+    def of_rows(self, rows: IntArray) -> "Task":
+        groups = None if self.groups is None else self.groups[rows]
+        return self._replace(targets=self.targets[rows], weights=self.weights[rows], groups=groups)
 
 
 class Outcome(NamedTuple):
@@ -53,15 +58,17 @@ class Outcome(NamedTuple):
 
 
 def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
-    if not isinstance(data, Reference) or (order := gathering_order(data.samples)) is None:
+    order = gathering_order(data.samples) if isinstance(data, Reference) else None
+    if not isinstance(data, Reference) or order is None or options.gram is not None:
         return _solve_in_order(data, task, options, review)
     # Solvers take runs of rows, and tokens share work only with those of their own sequence.
-    data, groups = data.subset(order), None if task.groups is None else task.groups[order]
-    task = task._replace(targets=task.targets[order], weights=task.weights[order], groups=groups)
+    data, task = data.subset(order), task.of_rows(order)
     outcome = _solve_in_order(data, task, options, replace(review, reference=data, numbers=order))
     support, coef = order[outcome.solution.support], outcome.solution.coef
     rising = np.argsort(support)
     solution = replace(outcome.solution, support=support[rising], coef=coef[rising])
+    if solution.left_out is not None:
+        solution = replace(solution, left_out=solution.left_out[rising])
     return outcome._replace(solution=solution)
 
 
@@ -69,6 +76,11 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
     features = data.batch.features if isinstance(data, Reference) and options.gram is None else None
     n_features = None if features is None else features.shape[1]
     solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
+    if task.keeps_left_out and solver in ("cg", "nystrom"):
+        raise ValueError(
+            f'probability=True needs the leave-one-out scores of solver="direct", but this fit '
+            f'takes "{solver}". Use scikit-learn\'s CalibratedClassifierCV instead.'
+        )
     with blas_threads(options.n_jobs), _operator(data, options) as operator:
         problem, solver_call = _set_up(solver, data, operator, task, options, review)
         # Solvers would cope with a large mean, but lose digits to it.
@@ -171,6 +183,7 @@ def _pose(
         diagonal,
         groups,
         scored,
+        task.keeps_left_out,
     )
 
 

@@ -8,7 +8,8 @@ from rfkernels._base.checks import check_choice
 from rfkernels._estimators import model_file
 from rfkernels._estimators.options import Options
 from rfkernels._estimators.parameters import construct
-from rfkernels._estimators.ridge import KernelRidge, KernelRidgeClassifier
+from rfkernels._estimators.ridge import KernelRidge
+from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._io.files import PathLike
 
 _ESTIMATORS = {"KernelRidge": KernelRidge, "KernelRidgeClassifier": KernelRidgeClassifier}

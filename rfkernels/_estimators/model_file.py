@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, real_array
 from rfkernels._base.columns import Columns
-from rfkernels._base.per_token import Samples, tokens_at, unpacked
+from rfkernels._base.cross import are_queries
+from rfkernels._base.samples import Contexts, unpacked
 from rfkernels._base.sequences import from_packed
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.inputs import is_precomputed
@@ -49,7 +50,7 @@ def write(
     solution, reference = fitted.solution, fitted.reference
     kernel = reference.kernel if reference else "precomputed"
     _check_limits(kernel)
-    sequences, places = unpacked(reference.samples) if reference else (None, None)
+    sequences, places, n_queries = unpacked(reference.samples) if reference else (None,) * 3
     values = {
         "support": solution.support,
         "coef": solution.coef,
@@ -66,9 +67,11 @@ def write(
         "n_iter": solution.n_iter,
         "unit": None if solution.unit == 1 else solution.unit,
         "weights": fitted.weights,
+        "calibration": fitted.calibration,
         "tokens": sequences and sequences.tokens,
         "lengths": sequences and sequences.lengths,
         "places": places,
+        "n_queries": n_queries,
         "choices": (reference and reference.batch.choices) or None,
         "classes": None if classes is None else _plain(classes, "classes"),
         "feature_names_in": None if columns is None else _plain(columns, "feature_names_in"),
@@ -155,7 +158,10 @@ class Contents:
             n_iter=int(self.take("n_iter", "i")),
             unit=float(self._finite("unit")) if "unit" in self.arrays else 1.0,
         )
-        return Fitted(solver, solution, weights, fit_intercept, flat, reference)
+        calibration = None
+        if "calibration" in self.arrays:
+            calibration = self._finite("calibration", 1 + max(t, 2))
+        return Fitted(solver, solution, weights, fit_intercept, flat, reference, calibration)
 
     def columns(self, count: int) -> Columns:
         if "feature_names_in" not in self.arrays:
@@ -180,13 +186,19 @@ class Contents:
         lengths = self.take("lengths", "i", None if per_token else count)
         if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
             raise ValueError("its lengths do not add up to its tokens")
-        samples: Samples
-        samples = from_packed(tokens, lengths, "its tokens", self.columns(tokens.shape[1]))
+        sequences = from_packed(tokens, lengths, "its tokens", self.columns(tokens.shape[1]))
+        places = n_queries = None
         if per_token:
             places = self.take("places", "i", count).astype(np.int64)
             if places.min() < 0 or places.max() >= len(tokens):
                 raise ValueError("its places are not among its tokens")
-            samples = tokens_at(samples, places)
+        if "n_queries" in self.arrays:
+            n_queries = self.take("n_queries", "i", len(lengths)).astype(np.int64)
+            if n_queries.min() < 1 or (n_queries >= lengths).any():
+                raise ValueError("its sequences do not all have both queries and keys")
+            if per_token and not are_queries(sequences, n_queries)[places].all():
+                raise ValueError("its places are not among its queries")
+        samples = Contexts(sequences, places, n_queries).samples()
         choices = self.take("choices", "i", None).tolist() if "choices" in self.arrays else ()
         return Reference(kernel, samples, "its tokens", tuple(choices))
 

@@ -1,7 +1,8 @@
 """Arguments of estimators and kernels as JSON, with their arrays kept beside it."""
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +18,11 @@ def encode(value: object, name: str, arrays: Arrays) -> object:
         return float(value) if isinstance(value, np.floating) else value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Mapping):  # JSON would turn its keys into text.
+        items = [[np.asarray(each).tolist() for each in item] for item in value.items()]
+        if not all(map(_is_plain_pair, items)):
+            raise ValueError(f"Only numbers or text can be saved in {name}. Use pickle.")
+        return {"items": items}
     if callable(value) and not isinstance(value, Kernel):
         raise ValueError(
             f"A model file holds no code, so a kernel whose {name.rpartition('.')[2]} is a "
@@ -43,9 +49,16 @@ def decode(value: object, arrays: Arrays) -> Any:
             return value
         case {"array": str(name)} if name in arrays:
             return real_array(arrays[name], name)
+        case {"items": list(items)} if all(map(_is_plain_pair, items)):
+            return dict(items)
         case {"kernel": str(name), "params": params} if kind := class_named(name):
             return construct(kind, params, arrays)
     raise ValueError(f"it holds a parameter that this version cannot read: {value!r:.80}")
+
+
+def _is_plain_pair(item: object) -> bool:
+    is_pair = isinstance(item, list) and len(item) == 2
+    return is_pair and all(isinstance(each, int | float | str) for each in cast(list[object], item))
 
 
 def construct(kind: type[Any], params: object, arrays: Arrays) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.per_token import Samples, compacted, in_column_order, sequences_of
+from rfkernels._base.samples import Samples, in_column_order, sequences_of, unpacked
 from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch, work_of
 from rfkernels._gram.matrix import gram_matrix
@@ -31,7 +31,7 @@ class Reference:
         is_checked: bool = False,
     ) -> None:
         """Binding checks the samples. If that `is_checked` already, it waits until it is needed."""
-        self.kernel, self.samples = kernel, compacted(samples)
+        self.kernel, self.samples = kernel, unpacked(samples).samples()
         if not is_checked:
             self.batch = bind(kernel, samples, name, choices)
 
@@ -45,14 +45,18 @@ class Reference:
     def subset(self, rows: IntArray) -> "Reference":
         return Reference(self.kernel, self.samples[rows], choices=self.batch.choices)
 
-    def bind(self, new: Samples) -> Batch:
-        """Bind new sequences to the same kernel, if they can be compared with these."""
-        if len(new) == 0:  # An empty list has no d.
-            return self.batch[:0]
-        check_match(self.kernel, new, self.samples, "the training data")
+    def matched(self, new: Samples) -> Samples:
+        """New samples with their columns in the order of these, if the two can be compared."""
+        if len(new):  # An empty list has no d, and is of no kind.
+            check_match(self.kernel, new, self.samples, "the training data")
         known = column_names(sequences_of(self.samples))
-        new = in_column_order(new, known, "X", "the training data")
-        return bind(self.kernel, new, choices=self.batch.choices)
+        return in_column_order(new, known, "X", "the training data")
+
+    def bind(self, new: Samples) -> Batch:
+        """Bind new samples to the same kernel."""
+        if len(new) == 0:
+            return self.batch[:0]
+        return bind(self.kernel, self.matched(new), choices=self.batch.choices)
 
     def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
         """Yield K(these, new) for a few of the new sequences at a time."""

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rfkernels._base.samples import sequences_of
+from rfkernels._base.sequences import Sequences
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.per_token import PerToken
 from rfkernels._base.token_labels import are_by_token
@@ -68,7 +70,7 @@ class Review:
 
     def suggests_tokens(self, y: object) -> bool:
         """Whether labels that were refused are likely those of the tokens."""
-        if self.reference is None or isinstance(samples := self.reference.samples, PerToken):
+        if self.reference is None or not isinstance(samples := self.reference.samples, Sequences):
             return False
         return takes_tokens(self.reference.kernel) and are_by_token(y, samples)
 
@@ -154,8 +156,9 @@ class Review:
     def _copies(self, rows: IntArray, weighted: BoolArray, entries: Entries) -> list[IntArray]:
         found, fair = [], np.zeros(np.count_nonzero(weighted), dtype=bool)
         if self.reference is not None:
-            if isinstance(sequences := self.reference.samples, PerToken):
-                return [by_sequence(sequences[rows[weighted]])]
+            if isinstance(samples := self.reference.samples, PerToken):
+                return [by_sequence(samples[rows[weighted]])]
+            sequences = sequences_of(samples)
             found.append(equal := equal_sequences(sequences, rows[weighted]))
             if (fair := repeat_by_chance(sequences, rows[weighted], equal)).all():
                 return []

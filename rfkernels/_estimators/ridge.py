@@ -1,4 +1,4 @@
-"""Kernel ridge regression and classification."""
+"""Kernel ridge regression."""
 
 from typing import Any, Literal, overload
 
@@ -77,6 +77,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         The iterations of the final "cg" solve; 1 for the other solvers.
     trace_left_out_ : float or None
         The share of the Gram matrix's trace that the landmarks of "nystrom" miss.
+    candidates_ : list of (kernel, alpha, error)
+        What `select_kernel` tried, if it gave this model.
     n_features_in_ : int
         The dimension of the tokens, or n with a precomputed kernel.
 
@@ -91,11 +93,15 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
     """
 
     @overload
-    def predict(self, X: object, return_std: Literal[False] = False) -> FloatArray: ...
+    def predict(
+        self, X: object, return_std: Literal[False] = False, return_cov: Literal[False] = False
+    ) -> FloatArray: ...
     @overload
     def predict(self, X: object, return_std: Literal[True]) -> tuple[FloatArray, FloatArray]: ...
+    @overload
+    def predict(self, X: object, *, return_cov: Literal[True]) -> tuple[FloatArray, FloatArray]: ...
     def predict(
-        self, X: object, return_std: bool = False
+        self, X: object, return_std: bool = False, return_cov: bool = False
     ) -> FloatArray | tuple[FloatArray, FloatArray]:
         """Predict, without ever holding the whole test-by-train matrix.
 
@@ -107,23 +113,32 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
             Also return the Gaussian process's standard deviation, on the scale of y and without
             observation noise. It needs the direct solver. The first such call computes and
             factors the training Gram matrix again, and keeps the factor.
+        return_cov : bool
+            Instead, return the covariance between the predictions, on the same terms.
 
         Returns
         -------
-        ndarray of shape (m,) or (m, targets), or two of them with `return_std`
+        ndarray of shape (m,) or (m, targets)
+            And with `return_std` another; with `return_cov`, one of shape (m, m) or (m, m, targets).
         """
-        if not return_std:
+        if not (return_std or return_cov):
             return self._values(X)
-        new = self._read_new(X)
-        self._require_direct("return_std")
+        if return_std and return_cov:
+            raise ValueError("Set return_std or return_cov, not both.")
+        new, what = self._read_new(X), "return_std" if return_std else "return_cov"
+        self._require_direct(what)
         if isinstance(new, np.ndarray):
             raise ValueError(
-                "return_std needs each new sample's kernel value with itself, which a "
+                f"{what} needs each new sample's kernel value with itself, which a "
                 "precomputed matrix lacks. Fit with the kernel instead."
             )
         with blas_threads(self.n_jobs):
-            values, std = self._fitted.values_and_std(new, self.n_jobs)
-        return self._shaped(values), self._shaped(std)
+            if return_std:
+                values, spread = self._fitted.values_and_std(new, self.n_jobs)
+            else:
+                spread = self._fitted.covariance(new, self.n_jobs)
+                values = self._fitted.values(new, self.n_jobs)
+        return self._shaped(values), self._shaped(spread)
 
     def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the weighted R² of the predictions, averaged over the targets.
@@ -161,79 +176,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
                 f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
             )
 
-    def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
+    def _encode(self, y: object, weights: FloatArray, review: Review) -> tuple[FloatArray, FloatArray]:
         targets = read_targets(y, len(weights))
         review.targets(targets)
-        return targets
-
-
-class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
-    """Classification by ridge regression on targets of +1 for a sample's class and -1 for others.
-
-    The parameters and attributes are those of `KernelRidge`. There is one target a class, or a
-    single one for two classes, and `loo_error_` is the squared error on these targets.
-
-    Attributes
-    ----------
-    classes_ : ndarray of shape (classes,)
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> import rfkernels as rk
-    >>> X = rk.datasets.sphere_sequences(300, n_keys=4, d=3)
-    >>> y = np.where(X[:, 1:, 0].mean(axis=1) > 0, "east", "west")
-    >>> model = rk.KernelRidgeClassifier().fit(X[:200], y[:200])
-    >>> model.score(X[200:], y[200:]) > 0.9
-    True
-    """
-
-    def decision_function(self, X: object) -> FloatArray:
-        """Return each class's score.
-
-        Parameters
-        ----------
-        X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or Sequences
-            With ``kernel="precomputed"``, the kernel against the training set, of shape (m, n).
-
-        Returns
-        -------
-        ndarray of shape (m, classes), or (m,) for two classes, where positive means the second
-        """
-        return self._values(X)
-
-    def predict(self, X: object) -> NDArray[Any]:
-        """Return the class with the highest score.
-
-        Parameters
-        ----------
-        X : as for `decision_function`
-
-        Returns
-        -------
-        ndarray of shape (m,)
-        """
-        scores = self.decision_function(X)
-        if scores.ndim == 1:
-            scores = np.column_stack([-scores, scores])
-        return np.asarray(self.classes_[scores.argmax(axis=1)])
-
-    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the weighted share of correct predictions. A missing label is refused.
-
-        Parameters
-        ----------
-        X : as for `decision_function`
-        y, sample_weight : array of shape (m,)
-        """
-        labels = whole_labels(by_rows(y, X, "y"), "y")
-        return float(super().score(X, labels, by_rows(sample_weight, X, "sample_weight")))
-
-    def _encode(self, y: object, weights: FloatArray, review: Review) -> FloatArray:
-        classes, codes = np.unique(read_labels(y, len(weights)), return_inverse=True)
-        if np.ptp(codes[weights > 0]) == 0:
-            raise ValueError("y has 1 class among the weighted samples; a classifier needs two.")
-        review.classes(classes)
-        self.classes_: NDArray[Any] = classes
-        targets = np.where(codes[:, np.newaxis] == np.arange(len(classes)), 1.0, -1.0)
-        return targets[:, 1] if len(classes) == 2 else targets
+        return targets, weights

@@ -2,12 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.samples import as_samples, is_cross, unpacked
+from rfkernels._base.per_token import PerToken
+from rfkernels._estimators.fitting import solve
+from rfkernels._estimators.options import Options
+from rfkernels._estimators.recipes import Kitchen
+from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.review import Review
+from rfkernels._estimators.search import explore, subsample
+from rfkernels._kernels.activations.relu import AttentionKernel
+from rfkernels._base.checks import FloatArray, check_choice
 from rfkernels._base.parts import row_parts
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import own_kernel
@@ -21,9 +32,17 @@ Model = TypeVar("Model", bound=RidgeBase)
 _BYTES_HELD = 2**30  # In matrices that wait for their fit; or a quarter of the free memory.
 
 
+class Candidate(NamedTuple):
+    """A kernel that was tried. If it could not be fitted, it has no ridge and an infinite error."""
+
+    kernel: Kernel
+    alpha: float | FloatArray | None
+    error: float
+
+
 def select_kernel(
     model: Model,
-    kernels: Iterable[Kernel],
+    kernels: Iterable[Kernel] | Literal["auto"],
     X: object,
     y: ArrayLike,
     *,
@@ -42,10 +61,13 @@ def select_kernel(
     model : KernelRidge or KernelRidgeClassifier
         Gives every setting but the kernel, and is not changed. Only the direct solver computes
         leave-one-out errors, so ``solver="auto"`` means that one here.
-    kernels : iterable of kernels
+    kernels : iterable of kernels, or "auto"
         Of kernels that tie, the first wins. One that cannot be fitted, as when it overflows, is
-        skipped with a warning.
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        skipped with a warning. "auto" is a staged search among attention kernels, the set kernel
+        and their combinations, scaled to the data. It looks at up to 1,500 samples, and then fits
+        the winner to them all with the model's own solver. For the single tokens of a `PerToken`,
+        its kernels are causal only if the model's is.
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
     y : array of shape (n,), or (n, targets) for regression
     sample_weight, groups : array of shape (n,), optional
         As for ``model.fit``.
@@ -54,6 +76,7 @@ def select_kernel(
     -------
     model
         A fitted clone. Its ``kernel_`` is the winner and its ``loo_error_`` the winning error.
+        ``candidates_`` lists a (kernel, alpha, error) for each kernel, in the order tried.
 
     Examples
     --------
@@ -66,18 +89,21 @@ def select_kernel(
     """
     if not isinstance(model, RidgeBase):
         raise ValueError(f"model must be a KernelRidge or KernelRidgeClassifier, got {model!r}.")
+    if isinstance(kernels, str):
+        check_choice(kernels, "kernels, if it is no list,", ["auto"])
+        return _search(model, X, y, sample_weight, groups)
     if model.solver not in ("auto", "direct") or model.client is not None:
         raise ValueError(
             'select_kernel needs the leave-one-out errors of solver="direct", without a client. '
-            "Select on a subsample, or use scikit-learn's GridSearchCV."
+            "Select on a subsample, as kernels='auto' does, or use scikit-learn's GridSearchCV."
         )
-    if isinstance(kernels, Iterable) and not isinstance(kernels, str):
+    if isinstance(kernels, Iterable):
         kernels = map(own_kernel, kernels)
     candidates = check_kernels(kernels)
 
     best: tuple[float, Model, list[str]] | None = None
     failures: list[tuple[Kernel, ValueError]] = []
-    scores: list[tuple[float, Kernel]] = []
+    tried: list[Candidate] = []
     for kernel, data, gram in _with_shared_grams(candidates, X, model.n_jobs):
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
         findings: list[str] = []
@@ -85,13 +111,14 @@ def select_kernel(
             error = candidate._fit(data, y, sample_weight, groups, findings.append, gram)
         except ValueError as failure:
             failures.append((kernel, failure.with_traceback(None)))  # That would hold its matrix.
+            tried.append(Candidate(kernel, None, np.inf))
             continue
-        scores.append((candidate.loo_error_ or 0.0, kernel))
+        tried.append(Candidate(kernel, candidate.alpha_, candidate.loo_error_ or 0.0))
         if best is None or error < best[0]:
             best = error, candidate, findings
     if best is None:  # Most likely the data are at fault, and every kernel said the same.
         raise failures[0][1]
-    least, rival = min(scores, key=lambda score: score[0])
+    rival, _, least = min(tried, key=lambda each: each.error)
     if least < (best[1].loo_error_ or 0.0):
         best[2].append(
             f"{rival!r} has the least loo_error_, {least:.3g}, but only without some samples that "
@@ -100,7 +127,53 @@ def select_kernel(
     # What was found in a loser's fit is no concern of the user's.
     for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
         warn(finding)
+    best[1].candidates_ = tried
     return best[1].set_params(solver=model.solver)
+
+
+def _search(model: Model, X: object, y: object, weights: object, groups: object) -> Model:
+    X = as_samples(X)
+    reader = AttentionKernel(query="first" if is_cross(X) else "all")
+    probe: Model = clone(model).set_params(kernel=reader)
+    options = replace(Options.of(probe), solver="direct", client=None, cache_dir=None)
+    _, task, _ = probe._pose(X, y, weights, groups, _ignore, is_checked=True)
+    rows = subsample(X, task, is_classifier(model))
+    samples, task = unpacked(X[rows]).samples(), task.of_rows(rows)._replace(keeps_left_out=False)
+    own = model.kernel.get_params() if isinstance(model.kernel, Kernel) else {}
+    is_causal = any(value for name, value in own.items() if name.endswith("causal"))
+    kitchen = Kitchen(samples, is_causal and isinstance(X, PerToken), model.n_jobs)
+    trials: dict[str, tuple[float, Candidate]] = {}
+
+    def error_of(kernel: Kernel) -> float:
+        if (name := repr(kernel)) not in trials:
+            trials[name] = np.inf, Candidate(kernel, None, np.inf)
+            with suppress(ValueError):
+                data = Reference(kernel, samples, is_checked=True)
+                with_gram = replace(options, gram=kitchen.gram(kernel))
+                _, found, error = solve(data, task, with_gram, Review(data, _ignore))
+                alpha = found.alpha if np.ndim(model.alpha) else float(found.alpha[0])
+                loo_error = (found.loo_error or 0.0) * found.unit**2
+                trials[name] = error, Candidate(kernel, alpha, loo_error)
+        return trials[name][0]
+
+    explore(samples, kitchen, error_of)
+    failures = []
+    for _, (kernel, _, _) in sorted(trials.values(), key=lambda trial: trial[0]):
+        best: Model = clone(model).set_params(kernel=kernel)
+        try:
+            best._fit(X, y, weights, groups, warn)
+        except ValueError as failure:  # It may overflow on a sample that the search did not see.
+            failures.append(failure.with_traceback(None))
+            continue
+        if failures:
+            warn(f"Skipped {len(failures)} kernels that did better on a subsample: {failures[0]}")
+        best.candidates_ = [candidate for _, candidate in trials.values()]
+        return best
+    raise failures[0]
+
+
+def _ignore(finding: str) -> None:
+    """What is found in a loser's fit is no concern of the user's."""
 
 
 def _with_shared_grams(

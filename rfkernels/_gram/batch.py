@@ -89,6 +89,13 @@ class Batch(Protocol):
         return False
 
 
+class Several(Batch, Protocol):
+    """A batch with one output for each of several kernels."""
+
+    @property
+    def choices_by_output(self) -> list[tuple[int, ...]]: ...
+
+
 def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:
     return *x.outputs, len(x), len(x if y is None else y)
 

@@ -9,7 +9,9 @@ from itertools import chain
 import numpy as np
 
 from rfkernels._base.checks import RealArray, numeric_array
-from rfkernels._base.per_token import PerToken, unpacked
+from rfkernels._base.cross import CrossSequences
+from rfkernels._base.per_token import PerToken
+from rfkernels._base.samples import unpacked
 from rfkernels._base.sequences import Sequences
 
 
@@ -19,7 +21,7 @@ def fingerprint_of(*values: object) -> bytes:
     for value in values:
         if isinstance(value, Sequences):
             content = fingerprint_of(value.tokens, value.offsets)
-        elif isinstance(value, PerToken):
+        elif isinstance(value, PerToken | CrossSequences):
             content = fingerprint_of(*unpacked(value))
         elif hasattr(value, "get_params"):
             parameters = sorted(value.get_params(deep=False).items())

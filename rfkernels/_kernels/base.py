@@ -3,27 +3,43 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Hashable
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._base.checks import FloatArray, FloatType, check_dtype, numeric_array
-from rfkernels._base.per_token import (
-    PerToken,
+from rfkernels._base.per_token import PerToken, warn_if_scattered
+from rfkernels._base.samples import (
     Samples,
     as_samples,
     in_column_order,
+    is_cross,
+    kind_of,
     sequences_of,
-    warn_if_scattered,
 )
 from rfkernels._base.sequences import column_names
-from rfkernels._gram.batch import Batch
+from rfkernels._gram.batch import Batch, Several
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._runtime.progress import check_progress
 
 _FLOAT64 = np.dtype(np.float64)
+
+
+class Term(Protocol):
+    """A kernel as a part of a batch with several outputs."""
+
+    @property
+    def family(self) -> Hashable:
+        """Terms of one family can be bound together."""
+
+    @property
+    def offset(self) -> float: ...
+
+    @staticmethod
+    def bind_all(terms: list[Any], samples: Samples, name: str, dtype: FloatType) -> Several: ...
 
 
 class Kernel(ABC):
@@ -40,6 +56,18 @@ class Kernel(ABC):
     def _has_token_outputs(self) -> bool:
         """Whether it takes a `PerToken`."""
         return False
+
+    def _takes_cross(self) -> bool:
+        """Whether it takes `CrossSequences`, whole or by query."""
+        return False
+
+    def _averages_keys(self) -> bool:
+        """Whether a sample's features are the mean of its keys', each on its own."""
+        return False
+
+    def _term(self, d: int) -> "Term | None":
+        """What it is, if it can share its work on tokens of this dimension with other kernels."""
+        return None
 
     def _keeping(self, choices: tuple[int, ...]) -> "Kernel":
         """This kernel with the `choices` of one of its batches made for good."""
@@ -59,7 +87,8 @@ class Kernel(ABC):
 
         Parameters
         ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or PerToken
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
+            A batch is `Sequences`, `CrossSequences` or `PerToken`.
         Y : the same, with m sequences, optional
             Without it, one triangle is computed and the result is exactly symmetric.
         dtype : float64 or float32
@@ -167,19 +196,34 @@ def takes_tokens(kernel: object) -> bool:
     return isinstance(kernel, Kernel) and kernel._has_token_outputs()
 
 
+def takes_cross(kernel: object) -> bool:
+    return isinstance(kernel, Kernel) and kernel._takes_cross()
+
+
+def averages_keys(kernel: object) -> bool:
+    return isinstance(kernel, Kernel) and kernel._averages_keys()
+
+
 def read(kernel: Kernel, X: object, name: str = "X") -> Samples:
     """Validate input in any form that `kernel` takes."""
     samples = as_samples(X, name, rows_are_sequences=kernel._flattens())
-    if isinstance(samples, PerToken):
+    if is_cross(samples):
+        if not kernel._takes_cross():
+            raise ValueError(
+                f"{name} has separate queries, which {kernel!r} cannot use. CrossSequences need a "
+                "one-layer attention kernel with the default query, or a SetKernel."
+            )
+    elif isinstance(samples, PerToken):
         if not kernel._has_token_outputs():
             raise ValueError(
                 f"{name} is a PerToken, but {kernel!r} has no output for each token. Use an "
                 "attention kernel with query='all', or a TransformerKernel."
             )
-    elif kernel._flattens() and (odd := np.flatnonzero(np.diff(samples.lengths))).size:
+    elif kernel._flattens() and np.diff(lengths := sequences_of(samples).lengths).any():
+        odd = int(np.argmax(lengths != lengths[0]))
         raise ValueError(
-            f"{kernel!r} needs sequences of one length, but sequence {odd[0] + 1} of {name} has "
-            f"{len(samples[odd[0] + 1])} tokens and sequence 0 has {len(samples[0])}."
+            f"{kernel!r} needs sequences of one length, but sequence {odd} of {name} has "
+            f"{lengths[odd]} tokens and sequence 0 has {lengths[0]}."
         )
     return samples
 
@@ -209,19 +253,19 @@ def _is_mask(Y: object, X: object) -> bool:
 
 def check_match(kernel: Kernel, X: Samples, Y: Samples, name: str = "Y") -> None:
     """Refuse two batches that `kernel` cannot compare. `name` is that of the second."""
-    if isinstance(X, PerToken) != isinstance(Y, PerToken):
-        tokens, whole = ("X", name) if isinstance(X, PerToken) else (name, "X")
+    if kind_of(X) != kind_of(Y):
+        wrapper = "PerToken" if is_cross(X) == is_cross(Y) else "CrossSequences"
         raise ValueError(
-            f"The samples of {tokens} are single tokens, but those of {whole} are whole "
-            "sequences. Use PerToken for both or for neither."
+            f"The samples of X are {kind_of(X)}, but those of {name} are {kind_of(Y)}. Use "
+            f"{wrapper} for both or for neither."
         )
     d_x, d_y = sequences_of(X).tokens.shape[1], sequences_of(Y).tokens.shape[1]
     if d_x != d_y and d_x and d_y:  # An empty list has no d.
         raise ValueError(f"X has tokens of dimension d={d_x}, but {name} has d={d_y}.")
-    if kernel._flattens() and len(X) and len(Y) and len(X[0]) != len(Y[0]):
+    if kernel._flattens() and len(X) and len(Y) and X.shape[1] != Y.shape[1]:
         raise ValueError(
-            f"{kernel!r} needs sequences of one length, but those of X have {len(X[0])} tokens "
-            f"and those of {name} have {len(Y[0])}."
+            f"{kernel!r} needs sequences of one length, but those of X have {X.shape[1]} tokens "
+            f"and those of {name} have {Y.shape[1]}."
         )
 
 

@@ -18,6 +18,7 @@ NAMED = {
     "exp": "activations.exp:ExpAttentionKernel",
     "smooth": "activations.smooth:SmoothAttentionKernel",
     "softmax": "activations.softmax:SoftmaxAttentionKernel",
+    "set": "sets:SetKernel",
     "mlp": "mlp:MLPKernel",
     "transformer": "transformer.kernel:TransformerKernel",
 }
@@ -27,6 +28,7 @@ _DERIVED = [
     "activations.softmax:SampledTangent",
     "transformer.kernel:TransformerTangent",
     "transformer.kernel:FiniteTransformer",
+    *(f"combined:{kind}Kernel" for kind in ("Sum", "Product", "Scaled", "Normalized", "Readout")),
 ]
 
 

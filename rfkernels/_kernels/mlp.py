@@ -7,7 +7,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
 from rfkernels._base.parts import Selection, row_parts
-from rfkernels._base.per_token import Samples, sequences_of
+from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Advice, Batch
 from rfkernels._kernels.sampling import layer

@@ -3,32 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._base.checks import FloatType, RealArray, check_dtype
-from rfkernels._base.per_token import Samples, sequences_of
-from rfkernels._gram.batch import Advice, Batch
+from rfkernels._base.samples import Samples, sequences_of
+from rfkernels._gram.batch import Several
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._gram.tiles import fill_tiles, plan_tiles
-from rfkernels._kernels.attention.binding import bind_pairs
-from rfkernels._kernels.attention.geometry import one_query_pairs
-from rfkernels._kernels.attention.kernel import AttentionBase
-from rfkernels._kernels.attention.offsets import SeveralOffsets, without_directions
-from rfkernels._kernels.attention.pair_batches import OneQuery
-from rfkernels._kernels.attention.terms import Output
-from rfkernels._kernels.attention.tokens import split_tokens
-from rfkernels._kernels.base import Kernel, check_kernel, read_both
-from rfkernels._kernels.sampling.sampled import SampledKernel
-from rfkernels._kernels.tangent import TangentKernel
+from rfkernels._kernels.base import Kernel, Term, check_kernel, read_both
 from rfkernels._runtime.memory import allocate
 from rfkernels._runtime.progress import check_progress
 from rfkernels._runtime.threads import thread_count
 
-_NARROWEST = 48  # Below this d, a loop takes its own dot products faster than it reads them.
 _MOST_TOGETHER = 16  # Bounds a tile, and the tables that a batch holds.
 
 
@@ -72,17 +61,15 @@ def grams(
     shape = len(kernels), len(rows), len(rows if columns is None else columns)
     out = allocate(shape, "array of Gram matrices", "Pass fewer kernels at a time.", dtype)
     alone = set(range(len(kernels)))
-    for numbers in sharing_groups(kernels, rows):
+    for numbers in sharing_groups(kernels, rows) if out.size else ():  # An empty list has no d.
         together = [kernels[number] for number in numbers]
-        x = _bind_together(together, rows, "X", dtype)
-        y = None if columns is None else _bind_together(together, columns, "Y", dtype)
+        x = bind_together(together, rows, "X", dtype)
+        y = None if columns is None else bind_together(together, columns, "Y", dtype)
         target = cast(RealArray, _Layers(out, numbers))
         fill_tiles(x, y, target, plan_tiles(x, y), thread_count(n_jobs), progress)
         alone -= {*numbers}
     for number in sorted(alone):
-        x = kernels[number]._bind(rows, "X", dtype)
-        y = None if columns is None else kernels[number]._bind(columns, "Y", dtype)
-        gram_matrix(x, y, n_jobs=n_jobs, progress=progress, out=out[number])
+        kernels[number](rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number])
     return out
 
 
@@ -98,48 +85,19 @@ def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int
     """The numbers of the kernels that gain from being computed together, by rising offset."""
     d, families = sequences_of(samples).tokens.shape[1], defaultdict(list)
     for number, kernel in enumerate(kernels):
-        if d >= _NARROWEST and (term := _term_of(kernel, d)) is not None:
-            families[term.query, term.output.summand.needs_float64].append((term.offset, number))
+        if (term := kernel._term(d)) is not None:
+            families[term.family].append((term.offset, number))
     for family in families.values():
         numbers = [number for _, number in sorted(family)]
         parts = np.array_split(numbers, -(-len(numbers) // _MOST_TOGETHER))
         yield from (part.tolist() for part in parts if len(part) > 1)
 
 
-class _Term(NamedTuple):
-    query: str
-    offset: float
-    output: Output
-    advice: Advice
-
-
-def _term_of(kernel: Kernel, d: int) -> _Term | None:
-    """What `kernel` is, if it is a sum over the pairs of one query. A subclass may not be."""
-    layer = kernel.kernel if type(kernel) is TangentKernel else kernel
-    if (
-        not isinstance(layer, AttentionBase)
-        or not layer._sampled
-        or isinstance(layer, SampledKernel)
-    ):
-        return None
-    query, _, offset, law = layer._settings(d)
-    summand = layer._activation if layer is kernel else layer._activation.tangent
-    if query == "all" or summand is None:
-        return None
-    return _Term(query, offset, Output(summand, law), layer._activation.advice)
-
-
-def _bind_together(kernels: list[Kernel], samples: Samples, name: str, dtype: FloatType) -> Batch:
-    d, members = sequences_of(samples).tokens.shape[1], []
-    terms = cast(list[_Term], [_term_of(kernel, d) for kernel in kernels])
-    query = terms[0].query
-    for offset, group in groupby(terms, lambda term: term.offset):
-        tokens, alike = split_tokens(samples, query, False, offset, name), list(group)
-        remedies = "; or ".join(dict.fromkeys(term.advice.overflow for term in alike))
-        batch = bind_pairs(tokens, [term.output for term in alike], Advice(remedies), name, dtype)
-        members.append(without_directions(cast(OneQuery, batch)))
-    bare = one_query_pairs(split_tokens(samples, query, False, 0.0, name))[0]
-    return SeveralOffsets.of(bare, members)
+def bind_together(kernels: list[Kernel], samples: Samples, name: str, dtype: FloatType) -> Several:
+    """Bind one of the `sharing_groups`."""
+    d = sequences_of(samples).tokens.shape[1]
+    terms = cast(list[Term], [kernel._term(d) for kernel in kernels])
+    return terms[0].bind_all(terms, samples, name, dtype)
 
 
 @dataclass

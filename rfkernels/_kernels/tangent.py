@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from rfkernels._base.checks import FloatType
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
-from rfkernels._kernels.base import Kernel, takes_tables, takes_tokens
+from rfkernels._kernels.base import (
+    Kernel,
+    Term,
+    averages_keys,
+    takes_cross,
+    takes_tables,
+    takes_tokens,
+)
 from rfkernels._kernels.sampling.finite import FiniteKernel, Samplable
 from rfkernels._kernels.sampling.layer import Draw, Layer
 
@@ -15,6 +22,9 @@ class Trainable(Samplable):
 
     def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
         raise NotImplementedError
+
+    def _tangent_term(self, d: int) -> Term | None:
+        return None
 
     def ntk(self) -> TangentKernel:
         """Return the neural tangent kernel of this kernel's layer.
@@ -92,6 +102,15 @@ class TangentKernel(Samplable, sampled=True):
 
     def _has_token_outputs(self) -> bool:
         return takes_tokens(self.kernel)
+
+    def _takes_cross(self) -> bool:
+        return takes_cross(self.kernel)
+
+    def _averages_keys(self) -> bool:
+        return averages_keys(self.kernel)
+
+    def _term(self, d: int) -> Term | None:
+        return self._trainable()._tangent_term(d) if type(self) is TangentKernel else None
 
     def _keeping(self, choices: tuple[int, ...]) -> Kernel:
         return TangentKernel(self._trainable()._keeping(choices))

@@ -9,10 +9,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import FloatArray, check_flag, check_integer, check_real
 from rfkernels._base.columns import Columns
-from rfkernels._base.parts import positions_of
-from rfkernels._base.per_token import Samples, as_samples, sequences_of, unpacked, with_sequences
+from rfkernels._base.samples import (
+    Contexts,
+    Samples,
+    as_given,
+    as_samples,
+    sequences_of,
+    unpacked,
+    with_sequences,
+)
 from rfkernels._base.sequences import (
-    Sequences,
     column_names,
     from_packed,
     with_columns,
@@ -28,22 +34,23 @@ class _TokenTransformer(SequenceTransformer):
     _columns: Columns = None  # The order in which it takes the columns of data frames.
 
     @abstractmethod
-    def _new_tokens(self, sequences: Sequences) -> FloatArray: ...
+    def _new_tokens(self, contexts: Contexts) -> FloatArray: ...
 
     def transform(self, X: object) -> FloatArray | Samples:
         """Change every token.
 
         Parameters
         ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or PerToken
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
 
         Returns
         -------
-        ndarray of shape (n, tokens, new d) if `X` is an array, PerToken if it is one, or Sequences
+        ndarray of shape (n, tokens, new d) if `X` is an array, or else a batch of its kind
         """
         samples = as_samples(X)
         sequences = with_columns(sequences_of(samples), self._columns, "X", "the training data")
-        tokens, columns = self._new_tokens(sequences), column_names(sequences)
+        tokens = self._new_tokens(as_given(samples)._replace(sequences=sequences))
+        columns = column_names(sequences)
         if isinstance(X, np.ndarray) and X.ndim == 3:
             return tokens.reshape(*X.shape[:2], tokens.shape[1])
         names = None if columns is None else tuple(self._names_out(list(columns)))
@@ -88,7 +95,7 @@ class UnitTokens(_TokenTransformer):
         y : ignored
         """
         check_flag(self.center, "center")
-        sequences = unpacked(as_samples(X))[0]
+        sequences = unpacked(as_samples(X)).sequences
         tokens = sequences.tokens
         if len(tokens) == 0:
             raise ValueError("X has no sequences to fit.")
@@ -99,8 +106,9 @@ class UnitTokens(_TokenTransformer):
             self.mean_ = tokens[0] + (tokens - tokens[0]).mean(axis=0)
         return self
 
-    def _new_tokens(self, sequences: Sequences) -> FloatArray:
+    def _new_tokens(self, contexts: Contexts) -> FloatArray:
         check_is_fitted(self, "mean_")
+        sequences = contexts.sequences
         d = sequences.tokens.shape[1]
         if d not in (0, len(self.mean_)):  # An empty list has no d.
             raise ValueError(
@@ -119,7 +127,8 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
     """Append to each token a code of its position in the sequence.
 
     The code holds the cosine and the sine of the position at several wavelengths. The inner product
-    of two codes depends only on the distance between the positions.
+    of two codes depends only on the distance between the positions. In `CrossSequences`, queries
+    and keys each count from 0.
 
     Parameters
     ----------
@@ -146,7 +155,8 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
         self.n_frequencies = n_frequencies
         self.longest_wavelength = longest_wavelength
 
-    def _new_tokens(self, sequences: Sequences) -> FloatArray:
+    def _new_tokens(self, contexts: Contexts) -> FloatArray:
+        sequences = contexts.sequences
         weight = check_real(self.weight, "weight", minimum=0)
         count = check_integer(self.n_frequencies, "n_frequencies", minimum=1)
         longest = check_real(
@@ -155,7 +165,7 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
         frequencies = 2 * np.pi / np.geomspace(longest, _SHORTEST_WAVELENGTH, count)
         angles = np.outer(np.arange(sequences.shape[1]), frequencies)
         codes = weight / count**0.5 * np.hstack([np.cos(angles), np.sin(angles)])
-        return np.hstack([sequences.tokens, codes[positions_of(sequences.offsets)]])
+        return np.hstack([sequences.tokens, codes[contexts.positions()]])
 
     def _names_out(self, names: list[str]) -> list[str]:
         waves = product(("cos", "sin"), range(self.n_frequencies))

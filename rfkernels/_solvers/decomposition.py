@@ -96,6 +96,18 @@ class Inverse(NamedTuple):
             cross -= of.unit_image[:, np.newaxis] / root
         return prior - self._explained(cross.T)
 
+    def covariance(self, cross: FloatArray, prior: FloatArray) -> FloatArray:
+        """As `variance`, from the whole of K(new, new)."""
+        of, cross = self.of, self.of.scale * cross
+        if of.fit_intercept:
+            root = np.sqrt(of.total_weight)
+            with_mean = of.unit @ cross / root
+            prior = prior - with_mean - with_mean[:, np.newaxis]
+            prior += (of.unit @ of.unit_image + self.shift) / of.total_weight
+            cross -= of.unit_image[:, np.newaxis] / root
+        projected = cross.T @ of.basis
+        return np.asarray(prior - (projected * self.gains) @ projected.T)
+
     def left_out(
         self, projected: FloatArray, groups: list[IntArray], squares: FloatArray | None
     ) -> FloatArray:

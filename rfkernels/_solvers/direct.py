@@ -55,6 +55,10 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     if singular:
         warn_singular()
 
+    left_out = np.full((n, t), np.nan) if problem.keeps_left_out else None
+    if left_out is not None:
+        _left_out_errors(inverses, problem, choice.alpha[np.newaxis], left_out)
+        left_out[~problem.scored] = np.nan
     amplitude = np.maximum(energy, 0) / n
     return Solution(
         np.arange(n),
@@ -65,6 +69,7 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
         amplitude=amplitude,
         log_likelihood=gaussian_log_likelihood(amplitude, log_det, n),
         loo_error=choice.error,
+        left_out=left_out,
         better_ridge=choice.better,
     )
 
@@ -105,7 +110,10 @@ def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, 
     return None if best is None else (inverses, Choice(candidates[best], errors[best]))
 
 
-def _left_out_errors(inverses: Inverses, problem: Problem, candidates: FloatArray) -> FloatArray:
+def _left_out_errors(
+    inverses: Inverses, problem: Problem, candidates: FloatArray, out: FloatArray | None = None
+) -> FloatArray:
+    """`out` gets the residuals of the last candidate."""
     n = len(problem.targets)
     if problem.fit_intercept and np.ptp(problem.groups) == 0:  # Nothing is left to fit it to.
         return np.full(len(candidates), np.inf)
@@ -117,7 +125,7 @@ def _left_out_errors(inverses: Inverses, problem: Problem, candidates: FloatArra
     squares = projected = None
     if inverses.matrix is None:  # These are the same for every ridge.
         squares, projected = inverses.at(0.0).of.basis ** 2, project(inverses.at(0.0))
-    errors, residuals = [], np.empty_like(problem.targets)
+    errors, residuals = [], np.empty_like(problem.targets) if out is None else out
     for candidate in candidates:
         for alpha, columns in by_ridge(candidate):
             inverse = inverses.at(alpha)

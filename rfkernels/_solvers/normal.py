@@ -132,7 +132,11 @@ class NormalEquations:
         """The posterior variance at unit amplitude, (m, t)."""
         coordinates, variance = self.coordinates(features), np.empty((len(features), len(alpha)))
         for ridge, columns in by_ridge(alpha):
-            seen = self.at(ridge, columns[:0]).whiten(coordinates) * np.sqrt(ridge)
-            unseen = coordinates[:, :-1][:, self.values + ridge <= self.cutoff]
-            variance[:, columns] = np.sum(np.hstack([seen, unseen]) ** 2, axis=1, keepdims=True)
+            root = self.covariance_root(coordinates, ridge)
+            variance[:, columns] = np.sum(root**2, axis=1, keepdims=True)
         return variance
+
+    def covariance_root(self, coordinates: FloatArray, ridge: float) -> FloatArray:
+        """R, for which the posterior covariance at unit amplitude is RRᵀ."""
+        seen = self.at(ridge, np.arange(0)).whiten(coordinates) * np.sqrt(ridge)
+        return np.hstack([seen, coordinates[:, :-1][:, self.values + ridge <= self.cutoff]])

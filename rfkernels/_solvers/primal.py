@@ -69,6 +69,10 @@ def solve_primal(design: Design, problem: Problem) -> Solution:
     for ridge, columns in by_ridge(alpha):
         if ridge > equations.cutoff:
             log_det[columns] = _log_determinant(equations, ridge, weights)
+    left_out = np.full(problem.targets.shape, np.nan) if problem.keeps_left_out else None
+    if left_out is not None:
+        _left_out_errors(design, sums, equations, problem, alpha[np.newaxis], left_out)
+        left_out[~problem.scored] = np.nan
     return Solution(
         support,
         coef,
@@ -79,6 +83,7 @@ def solve_primal(design: Design, problem: Problem) -> Solution:
         amplitude=amplitude,
         log_likelihood=gaussian_log_likelihood(amplitude, log_det, len(support)),
         loo_error=choice.error,
+        left_out=None if left_out is None else left_out[support],
         better_ridge=choice.better,
     )
 
@@ -109,8 +114,10 @@ def _dual_coef(
 
 
 def _left_out_errors(
-    design: Design, sums: Sums, equations: NormalEquations, problem: Problem, candidates: FloatArray
+    design: Design, sums: Sums, equations: NormalEquations, problem: Problem, candidates: FloatArray,
+    out: FloatArray | None = None,
 ) -> FloatArray:
+    """`out` gets the residuals of the last candidate."""
     rows, heavy = np.flatnonzero(problem.weights), problem.sizes.heavy
     if np.ptp(problem.groups[rows]) == 0:
         return np.full(len(candidates), np.inf)
@@ -121,7 +128,12 @@ def _left_out_errors(
         # A large group is cheaper to take out of the sums, and a heavy one is safer.
         apart = heavy[members].any(axis=1) | (members.shape[1] > design.p)
         for group in members[apart]:
-            squares += _refit_without(group, design, sums, problem, candidates)
+            scored, refit = _refit_without(group, design, sums, problem)
+            squares += scored.squared_errors(refit, candidates)
+            if out is not None:
+                coef, intercept = refit.solve(candidates[-1])
+                for few in design.parts(np.isin(np.arange(len(out)), group)):
+                    out[few] = problem.targets[few] - intercept - design.features(few) @ coef
         members = members[~apart]
         roots = np.sqrt(problem.weights[members, np.newaxis])
         coordinates = equations.coordinates(design.features(members.ravel()))
@@ -132,6 +144,8 @@ def _left_out_errors(
                 misses = targets[..., columns] - np.tensordot(coordinates, posterior.coef, 1)
                 left_out = _without_leverage(posterior.whiten(coordinates), misses)
                 squares[i] += np.sum(left_out[problem.scored[members]] ** 2) / targets.shape[2]
+                if out is not None:
+                    out[members[..., np.newaxis], columns] = left_out / roots
     return squares / float(problem.weights @ problem.scored)
 
 
@@ -144,9 +158,9 @@ def _without_leverage(whitened: FloatArray, misses: FloatArray) -> FloatArray:
 
 
 def _refit_without(
-    group: IntArray, design: Design, sums: Sums, problem: Problem, candidates: FloatArray
-) -> FloatArray:
-    """The group's weighted sum of squared residuals, for each candidate."""
+    group: IntArray, design: Design, sums: Sums, problem: Problem
+) -> tuple[Sums, NormalEquations]:
+    """The sums over the group's scored samples, and the fit of all other groups."""
     inside, heavy = np.zeros(len(problem.weights), dtype=bool), problem.sizes.heavy
     inside[group] = True
     scored, unscored = (
@@ -154,7 +168,7 @@ def _refit_without(
         for which in (problem.scored, ~problem.scored)
     )
     others = Sums(sums.products - scored.products - unscored.products, sums.heavy[~inside[heavy]])
-    return scored.squared_errors(NormalEquations(others, problem.fit_intercept), candidates)
+    return scored, NormalEquations(others, problem.fit_intercept)
 
 
 def _log_determinant(equations: NormalEquations, alpha: float, weights: FloatArray) -> float:

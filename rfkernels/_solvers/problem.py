@@ -41,6 +41,7 @@ class Problem:
     diagonal: FloatArray  # (n,), of K
     groups: IntArray  # (n,): samples of one label are left out together
     scored: BoolArray  # (n,): the samples whose errors judge a ridge
+    keeps_left_out: bool = False  # Whether a direct solver is to give `Solution.left_out`.
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -107,6 +108,7 @@ class Solution:
     amplitude: FloatArray | None = None  # (t,)
     log_likelihood: float | None = None
     loo_error: float | None = None
+    left_out: FloatArray | None = None  # (m, t): the residuals behind it; NaN if not scored
     holdout_error: float | None = None
     residual: float | None = None
     trace_left_out: float | None = None

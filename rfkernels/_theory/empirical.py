@@ -7,7 +7,7 @@ from scipy import linalg
 from scipy.linalg import lapack
 
 from rfkernels._base.checks import FloatArray, check_real
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import cholesky, eigh

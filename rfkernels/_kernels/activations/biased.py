@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, RealArray, check_integer
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.activations import hermite

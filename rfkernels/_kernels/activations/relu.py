@@ -144,20 +144,20 @@ class ReLU(Rectifier):
 
     def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
         assert not law.bias.any(), "A bias needs ShiftedReLU."
+        if tokens.cross or not tokens.shares_keys:
+            return super().bind(tokens, law, name, dtype)
         if tokens.causal or tokens.places is not None:
             return ReLUByToken.of(tokens, law.variance, False, self.advice, name, dtype)
-        if tokens.shares_keys:
-            return SelfAttention.of(tokens, law.variance, KAPPA_POWERS, self.advice, name, dtype)
-        return super().bind(tokens, law, name, dtype)
+        return SelfAttention.of(tokens, law.variance, KAPPA_POWERS, self.advice, name, dtype)
 
     def bind_tangent(
         self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType
     ) -> Batch:
+        if tokens.cross or not tokens.shares_keys:
+            return super().bind_tangent(tokens, law, name, dtype)
         if tokens.causal or tokens.places is not None:
             return ReLUByToken.of(tokens, law.variance, True, self.advice, name, dtype)
-        if tokens.shares_keys:
-            return SelfAttention.of(tokens, law.variance, TANGENT_POWERS, self.advice, name, dtype)
-        return super().bind_tangent(tokens, law, name, dtype)
+        return SelfAttention.of(tokens, law.variance, TANGENT_POWERS, self.advice, name, dtype)
 
 
 class AttentionKernel(AttentionBase, sampled=True):

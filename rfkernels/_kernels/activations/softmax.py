@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, FloatType
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._kernels.activations.exp import vector_exp
 from rfkernels._kernels.attention.activation import HeadRule
 from rfkernels._kernels.attention.head_loop import Activate, HeadVector, head_loop

@@ -11,7 +11,7 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
 from rfkernels._kernels.attention.heads import SampledHeads
 from rfkernels._kernels.sampling.factored import Factored
-from rfkernels._kernels.sampling.layer import HeadSizes
+from rfkernels._kernels.sampling.layer import HeadSizes, Layer
 from rfkernels._runtime.threads import checkpoint
 
 _NUMBERS_HELD = 2**17
@@ -129,6 +129,11 @@ class OneQueryTangentHeads(TangentHeads, Factored):
     @property
     def carriers(self) -> FloatArray:
         return self.tokens.queries
+
+    def against(self, other: Layer) -> Layer:
+        if isinstance(other, Factored):
+            return self
+        return TangentHeads.of(self.tokens, self.law, self.rule, self.draw, self.dtype)
 
     def _by_weights(self, queries: FloatArray, by_probe: FloatArray) -> FloatArray:
         return by_probe[:, 0]

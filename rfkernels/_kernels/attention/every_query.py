@@ -78,7 +78,10 @@ class EveryQuery(PairBatch):
         return replace(self, geometry=self.geometry.select(selection))
 
     def block(self, other: Self) -> FloatArray:
-        if self.outputs or not (self.suits_series or other.suits_series):
+        # `CrossSequences` may have one query each on the other side.
+        if self.outputs or type(other) is not type(self):
+            return super().block(other)
+        if not (self.suits_series or other.suits_series):
             return super().block(other)
         longest = [np.diff(each.geometry.bounds).max(initial=0) for each in (self, other)]
         if min(longest) < _SHORTEST_FOR_SERIES or max(longest) > _LONGEST_FOR_SERIES:

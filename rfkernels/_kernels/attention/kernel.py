@@ -3,7 +3,7 @@
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatType, check_choice, check_flag, check_real
-from rfkernels._base.per_token import Samples, sequences_of
+from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.attention.activation import Activation, HeadRule
 from rfkernels._kernels.attention.array_heads import (
@@ -13,6 +13,8 @@ from rfkernels._kernels.attention.array_heads import (
     TangentHeads,
 )
 from rfkernels._kernels.attention.heads import CompiledHeads, SampledHeads
+from rfkernels._kernels.attention.offsets import NARROWEST_SHARED, PairTerm
+from rfkernels._kernels.attention.terms import Output
 from rfkernels._kernels.attention.tokens import QUERY_MODES, QueriesAndKeys, split_tokens
 from rfkernels._kernels.attention.weights import WeightLaw, checked_bias
 from rfkernels._kernels.sampling.finite import FiniteKernel
@@ -72,6 +74,27 @@ class AttentionBase(Trainable):
     def _has_token_outputs(self) -> bool:
         return isinstance(self.query, str) and self.query == "all"
 
+    def _takes_cross(self) -> bool:
+        return isinstance(self.query, str) and self.query == "first"
+
+    def _averages_keys(self) -> bool:
+        return self._sampled and isinstance(self._rule(), Activation)
+
+    def _term(self, d: int) -> PairTerm | None:
+        return self._pair_term(d, tangent=False)
+
+    def _tangent_term(self, d: int) -> PairTerm | None:
+        return self._pair_term(d, tangent=True)
+
+    def _pair_term(self, d: int, tangent: bool) -> PairTerm | None:
+        if d < NARROWEST_SHARED or not self._averages_keys():  # A subclass may be any kernel.
+            return None
+        (query, _, offset, law), activation = self._settings(d), self._activation
+        summand = activation.tangent if tangent else activation
+        if query == "all" or summand is None:
+            return None
+        return PairTerm(query, offset, Output(summand, law), activation.advice)
+
     def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
         return self._activation.bind(*self._inputs(samples, name), name, dtype)
 
@@ -92,7 +115,7 @@ class AttentionBase(Trainable):
         if law.variance == 0:
             kind = FixedHead
         elif draw.tangent:
-            kind = TangentHeads if tokens.queries is tokens.keys else OneQueryTangentHeads
+            kind = TangentHeads if tokens.has_several_queries else OneQueryTangentHeads
         else:
             kind = ArrayHeads if rule.function is None else CompiledHeads
         return kind.of(tokens, law, rule, draw, dtype)

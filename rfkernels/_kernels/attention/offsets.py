@@ -4,24 +4,91 @@ With its offset, a unit token is (a u, b), where u is the direction of the token
 is a a' <u, u'> + b b'.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
 from rfkernels._base.parts import Selection, row_parts
-from rfkernels._gram.batch import Advice, Batch
-from rfkernels._kernels.attention.geometry import Pairs
+from rfkernels._base.samples import Samples
+from rfkernels._gram.batch import Advice, Batch, Several
+from rfkernels._kernels.attention.binding import bind_pairs
+from rfkernels._kernels.attention.geometry import Pairs, one_query_pairs
 from rfkernels._kernels.attention.pair_batches import PANEL_PAIRS, OneQuery, Side
 from rfkernels._kernels.attention.pair_loop import Cosines
+from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.attention.tokens import split_tokens
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
 
+NARROWEST_SHARED = 48  # Below this d, a loop takes its own dot products faster than it reads them.
 _SIDE = 1400  # A side. Two panels of cosines are held, of 16 MB each.
 
 
-def without_directions(batch: OneQuery) -> OneQuery:
+class PairTerm(NamedTuple):
+    """A kernel that is a sum over the pairs of one query."""
+
+    query: str
+    offset: float
+    output: Output
+    advice: Advice
+
+    @property
+    def family(self) -> tuple[str, bool]:
+        return self.query, self.output.summand.needs_float64
+
+    @staticmethod
+    def bind_all(terms: list["PairTerm"], samples: Samples, name: str, dtype: FloatType) -> Several:
+        """Terms of one offset must be neighbours."""
+
+        def bind(alike: list[PairTerm]) -> Any:
+            tokens = split_tokens(samples, alike[0].query, False, alike[0].offset, name)
+            remedies = "; or ".join(dict.fromkeys(term.advice.overflow for term in alike))
+            advice = alike[0].advice._replace(overflow=remedies)
+            return bind_pairs(tokens, [term.output for term in alike], advice, name, dtype)
+
+        bare = split_tokens(samples, terms[0].query, False, 0.0, name)
+        if bare.shares_keys:
+            return OneByOne([bind([term]) for term in terms], dtype, terms[0].advice)
+        by_offset = groupby(terms, lambda term: term.offset)
+        members = [_without_directions(bind(list(alike))) for _, alike in by_offset]
+        return SeveralOffsets.of(one_query_pairs(bare)[0], members)
+
+
+@dataclass
+class OneByOne(Several):
+    """For `CrossSequences` with several queries to a set of keys, which share in another way."""
+
+    members: list[Batch]
+    dtype: FloatType
+    advice: Advice
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (len(self.members),)
+
+    @property
+    def choices_by_output(self) -> list[tuple[int, ...]]:
+        return [member.choices for member in self.members]
+
+    @property
+    def loads(self) -> FloatArray:
+        return self.members[0].loads
+
+    def __len__(self) -> int:
+        return len(self.members[0])
+
+    def __getitem__(self, selection: Selection) -> Self:
+        return replace(self, members=[member[selection] for member in self.members])
+
+    def block(self, other: "OneByOne | SeveralOffsets") -> FloatArray:
+        theirs = other if isinstance(other, OneByOne) else other.one_by_one()
+        return np.stack([x.block(y) for x, y in zip(self.members, theirs.members, strict=True)])
+
+
+def _without_directions(batch: OneQuery) -> OneQuery:
     """Keep only the a and the b of each token."""
 
     def parts(units: RealArray) -> RealArray:
@@ -34,17 +101,21 @@ def without_directions(batch: OneQuery) -> OneQuery:
 
 
 @dataclass
-class SeveralOffsets(Batch):
+class SeveralOffsets(Several):
     """Its outputs are those of its `members`, one after another."""
 
     bare: OneQuery  # The tokens at offset 0, with no sums.
-    members: list[OneQuery]  # As `without_directions` leaves them.
+    members: list[OneQuery]  # As `_without_directions` leaves them.
     dtype: FloatType
     advice: Advice
 
     @classmethod
     def of(cls, bare: Pairs, members: list[OneQuery]) -> Self:
-        dtype, advice, working = members[0].dtype, Advice(), members[0].whole.pairs.keys.dtype
+        dtype, advice, working = (
+            members[0].dtype,
+            members[0].advice,
+            members[0].whole.pairs.keys.dtype,
+        )
         return cls(
             OneQuery([], dtype, advice, Side(bare.astype(working), [])), members, dtype, advice
         )
@@ -52,6 +123,10 @@ class SeveralOffsets(Batch):
     @property
     def outputs(self) -> tuple[int, ...]:
         return (sum(len(member.sums) for member in self.members),)
+
+    @property
+    def choices_by_output(self) -> list[tuple[int, ...]]:
+        return [each.summand.choices for member in self.members for each in member.sums]
 
     @property
     def loads(self) -> FloatArray:
@@ -64,7 +139,22 @@ class SeveralOffsets(Batch):
         members = [member[selection] for member in self.members]
         return type(self)(self.bare[selection], members, self.dtype, self.advice)
 
-    def block(self, other: Self) -> FloatArray:
+    def one_by_one(self) -> OneByOne:
+        def restored(units: RealArray, parts: RealArray) -> RealArray:
+            return np.column_stack([units[:, :-1] * parts[:, :1], parts[:, 1]])
+
+        bare, members = self.bare.whole.pairs, list[Batch]()
+        for member in self.members:
+            pairs, factors = member.whole
+            queries, keys = restored(bare.queries, pairs.queries), restored(bare.keys, pairs.keys)
+            for output, own in zip(member.sums, factors, strict=True):
+                side = Side(pairs._replace(queries=queries, keys=keys), [own])
+                members.append(OneQuery([output], self.dtype, self.advice, side))
+        return OneByOne(members, self.dtype, self.advice)
+
+    def block(self, other: Self | OneByOne) -> FloatArray:
+        if isinstance(other, OneByOne):
+            return self.one_by_one().block(other)
         out = np.zeros((*self.outputs, len(self), len(other)))
         for columns in row_parts(len(other.bare.whole.pairs.keys), 1, _SIDE):
             for rows in row_parts(len(self.bare.whole.pairs.keys), 1, _SIDE):

@@ -5,8 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.parts import Selection, owners_of, select_contexts, select_rows
-from rfkernels._base.per_token import Samples, unpacked
+from rfkernels._base.cross import are_queries
+from rfkernels._base.parts import Selection, offsets_of, owners_of, select_contexts, select_rows
+from rfkernels._base.samples import Samples, unpacked
 
 QUERY_MODES = ("first", "last", "mean", "all")
 
@@ -24,11 +25,17 @@ class QueriesAndKeys(NamedTuple):
     key_offsets: IntArray  # By sequence.
     places: IntArray | None = None  # If the samples are tokens, the row of `keys` that each is.
     causal: bool = False
+    cross: bool = False  # Queries are no keys. `places` are then any row among a sample's keys.
 
     @property
     def shares_keys(self) -> bool:
         """Whether a sequence may have several queries."""
-        return self.queries is self.keys or self.places is not None
+        return self.has_several_queries or self.places is not None
+
+    @property
+    def has_several_queries(self) -> bool:
+        """Whether a sample may have them."""
+        return self.queries is self.keys or len(self.queries) >= len(self.query_offsets)
 
     def counted(self, name: str) -> str:
         """The batch's `name` for a message that numbers its samples as sequences."""
@@ -42,7 +49,8 @@ class QueriesAndKeys(NamedTuple):
         keys, key_offsets = select_rows(self.key_offsets, selection)
         own_keys = self.keys[keys]
         own_queries = own_keys if self.queries is self.keys else self.queries[queries]
-        return type(self)(own_queries, query_offsets, own_keys, key_offsets, places, self.causal)
+        parts = own_queries, query_offsets, own_keys, key_offsets, places
+        return type(self)(*parts, self.causal, self.cross)
 
     def spans(self) -> IntArray:
         """For each query, the start and the stop of the keys that it sees."""
@@ -61,9 +69,18 @@ def with_offset(tokens: FloatArray, offset: float) -> FloatArray:
 def split_tokens(
     samples: Samples, query: str, causal: bool, offset: float, name: str
 ) -> QueriesAndKeys:
-    sequences, places = unpacked(samples)
+    sequences, places, n_queries = contexts = unpacked(samples)
     offsets, starts = sequences.offsets.copy(), sequences.offsets[:-1]
     tokens = with_offset(sequences.tokens, offset)
+    if n_queries is not None:
+        is_query, key_offsets = are_queries(sequences, n_queries), offsets - offsets_of(n_queries)
+        if places is None:
+            queries, query_offsets = tokens[is_query], offsets_of(n_queries)
+        else:
+            queries, query_offsets = tokens[places], np.arange(len(places) + 1)
+            places = key_offsets[contexts.owners()]
+        keys = tokens[~is_query]
+        return QueriesAndKeys(queries, query_offsets, keys, key_offsets, places, cross=True)
     if places is not None:
         one_each = np.arange(len(places) + 1)
         return QueriesAndKeys(tokens[places], one_each, tokens, offsets, places, causal)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
-from rfkernels._base.per_token import as_samples
+from rfkernels._base.samples import as_samples
 from rfkernels._gram.tiles import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._kernels.sampling.finite import FiniteKernel, SampledWhole, is_samplable

@@ -6,13 +6,14 @@ from abc import abstractmethod
 from typing import TypeGuard
 
 from rfkernels._base.checks import FloatType
-from rfkernels._base.per_token import Samples
-from rfkernels._kernels.base import Kernel, takes_tables, takes_tokens
+from rfkernels._base.samples import Samples
+from rfkernels._kernels.base import Kernel, averages_keys, takes_cross, takes_tables, takes_tokens
+from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError
 from rfkernels._kernels.sampling.sampled import SampledKernel
 
 
-class Samplable(Kernel):
+class Samplable(Combinable):
     """A kernel that has ``finite``.
 
     A class opts in with ``sampled=True``, which says that it is the limit of the layer that its
@@ -52,7 +53,7 @@ class Samplable(Kernel):
         return FiniteKernel(self, width, seed=seed)
 
 
-class SampledWhole(Kernel):
+class SampledWhole(Combinable):
     """A kernel whose ``finite`` is one network, and no mean over independent heads."""
 
     @abstractmethod
@@ -113,6 +114,12 @@ class FiniteKernel(Samplable, SampledKernel):
 
     def _has_token_outputs(self) -> bool:
         return takes_tokens(self.kernel)
+
+    def _takes_cross(self) -> bool:
+        return takes_cross(self.kernel)
+
+    def _averages_keys(self) -> bool:
+        return averages_keys(self.kernel)
 
     def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Layer:
         if isinstance(self.kernel, FiniteKernel):

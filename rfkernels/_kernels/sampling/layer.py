@@ -111,6 +111,10 @@ class Layer(Batch):
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
         """Write the features into `out`, from `column` on, and tell whether they are finite."""
 
+    def against(self, other: "Layer") -> "Layer":
+        """This layer in the form that `other` has, if their samples chose different ones."""
+        return self
+
     def heavy_tail(self) -> str | None:
         """Why these heads must misjudge their own variance, if that is known beforehand."""
         return None
@@ -249,6 +253,8 @@ def _add_up_products(
     """Fill `out` with the Gram matrix. `advance` is told of each share that is done."""
     if not (tiles := plan_tiles(x, y)):
         return
+    if y is not None:
+        x, y = x.against(y), y.against(x)
 
     def add(rows: RealArray, columns: RealArray, tile: Tile) -> None:
         with np.errstate(over="ignore", invalid="ignore"):

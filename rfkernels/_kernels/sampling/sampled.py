@@ -7,14 +7,15 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, check_integer
 from rfkernels._base.parts import row_parts
 from rfkernels._base.sequences import Sequences
-from rfkernels._kernels.base import Kernel, bind, read_both
+from rfkernels._kernels.base import bind, read_both
+from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling.layer import Layer
 from rfkernels._kernels.sampling.spread import standard_errors
 from rfkernels._runtime.memory import allocate
 from rfkernels._runtime.threads import thread_count
 
 
-class SampledKernel(Kernel):
+class SampledKernel(Combinable):
     """A kernel whose batch is a `Layer`."""
 
     def features(self, X: object) -> FloatArray:
@@ -89,6 +90,8 @@ class SampledKernel(Kernel):
                 RuntimeWarning,
                 stacklevel=2,
             )
+        if y is not None:
+            x, y = x.against(y), y.against(x)
         return standard_errors(x, y, thread_count(None))
 
     def weights(self, d: int) -> FloatArray:

@@ -13,7 +13,8 @@ from rfkernels._base.checks import (
     check_real,
 )
 from rfkernels._base.parts import owners_of
-from rfkernels._base.per_token import PerToken, Samples, sequences_of, unpacked
+from rfkernels._base.per_token import PerToken
+from rfkernels._base.samples import Samples, sequences_of, unpacked
 from rfkernels._gram.batch import RESCALE, Advice
 from rfkernels._kernels.attention.tokens import with_offset
 
@@ -71,7 +72,7 @@ class Architecture(NamedTuple):
                 "zero, so with offset=0 a transformer cannot normalise it. Use another offset, or "
                 "if it is padding, Sequences.from_padded."
             )
-        sequences, places = unpacked(samples)
+        sequences, places, _ = unpacked(samples)
         tokens, offsets = with_offset(sequences.tokens, self.offset), sequences.offsets.copy()
         if places is None and self.pooling != "mean":
             places = offsets[:-1] if self.pooling == "first" else offsets[1:] - 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._base.parts import Selection, cut, select_rows
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._kernels.scales import overflow
 from rfkernels._kernels.tokenwise.batch import TokenBatch
 from rfkernels._kernels.tokenwise.stacks import Stack

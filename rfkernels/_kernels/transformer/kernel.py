@@ -6,9 +6,10 @@ import math
 from typing import NoReturn
 
 from rfkernels._base.checks import FloatArray, FloatType, check_count, check_integer
-from rfkernels._base.per_token import Samples
+from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.base import Kernel, bind
+from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling.finite import SampledWhole
 from rfkernels._kernels.sampling.seeds import check_seed
 from rfkernels._kernels.transformer.architecture import Architecture
@@ -163,7 +164,7 @@ class TransformerTangent(_ExactTransformer):
         return TransformerBatch.of(_architecture(self.kernel), samples, name, dtype, tangent=True)
 
 
-class FiniteTransformer(Kernel):
+class FiniteTransformer(Combinable):
     """The kernel of one sampled transformer. Build one with ``kernel.finite(width)``.
 
     Parameters

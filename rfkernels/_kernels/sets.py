@@ -1,0 +1,151 @@
+"""The set kernel: the baseline that compares tokens as attention does, but has no query."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, FloatType, IntArray, check_real
+from rfkernels._base.parts import Selection, row_parts, select_rows
+from rfkernels._base.samples import Samples, unpacked
+from rfkernels._gram.batch import RESCALE, Advice, Batch
+from rfkernels._kernels.attention.geometry import Pairs, clip_bounds
+from rfkernels._kernels.attention.pair_batches import PANEL_NUMBERS, PANEL_PAIRS
+from rfkernels._kernels.attention.pair_loop import Factors, Strip, pair_loop
+from rfkernels._kernels.attention.repeats import count_repeats
+from rfkernels._kernels.combined import Headless
+from rfkernels._runtime.threads import checkpoint
+from rfkernels._simd.functions import exp2
+from rfkernels._simd.jit import jit
+from rfkernels._simd.vectors import Vector, filled, fma, load, minimum
+
+_ADVICE = Advice(
+    nearly_diagonal=f"Lower gamma, or {RESCALE}.", nearly_constant=f"Raise gamma, or {RESCALE}."
+)
+# Of gamma |s|^2. Beyond it, a distance from dot products would lose more than 1e-12 of a term.
+_FARTHEST = 300.0
+
+
+@pair_loop
+def add_set_terms(strip: Strip, unused: Vector) -> Vector:
+    """Keys are scaled so that a term is 2^(<s, t> - |s|^2/2 - |t|^2/2). The table has the last."""
+    heights, sums = load(strip.column_table, 0, strip.column), filled(unused, 0.0)
+    for row in range(len(strip.weights)):
+        exponents = load(strip.key_cosines, row, strip.column) + heights + strip.row_table[row, 0]
+        sums = fma(exp2(minimum(exponents, 0.0)), strip.weights[row], sums)
+    return sums
+
+
+@jit
+def _add_by_differences(
+    x: Pairs, x_weights: FloatArray, y: Pairs, y_weights: FloatArray, gamma: float, out: FloatArray
+) -> None:
+    for i in range(len(x.owners)):
+        for j in range(len(y.owners)):
+            for s in range(x.bounds[i], x.bounds[i + 1]):
+                total = 0.0
+                for t in range(y.bounds[j], y.bounds[j + 1]):
+                    distance = 0.0
+                    for k in range(x.keys.shape[1]):
+                        distance += (x.keys[s, k] - y.keys[t, k]) ** 2
+                    total += y_weights[t] * math.exp(-gamma * distance)
+                out[x.owners[i], y.owners[j]] += x_weights[s] * total
+
+
+@dataclass
+class TokenSets(Batch):
+    """It works in float64, whatever the type of the result."""
+
+    tokens: FloatArray  # The distinct ones of each set.
+    weights: FloatArray
+    offsets: IntArray
+    sets: IntArray  # That of each sample. Single queries share theirs.
+    gamma: float
+    dtype: FloatType
+    advice: Advice = _ADVICE
+
+    @property
+    def loads(self) -> FloatArray:
+        sizes = np.diff(self.offsets)[self.sets] * (np.diff(self.sets, prepend=-1) != 0)
+        return np.asarray(np.maximum(sizes, 8) / PANEL_PAIRS)
+
+    def __len__(self) -> int:
+        return len(self.sets)
+
+    def __getitem__(self, selection: Selection) -> Self:
+        kept, sets = np.unique(self.sets[selection], return_inverse=True)
+        rows, offsets = select_rows(self.offsets, kept)
+        tokens, weights = self.tokens[rows], self.weights[rows]
+        return replace(self, tokens=tokens, weights=weights, offsets=offsets, sets=sets)
+
+    def block(self, other: Self) -> FloatArray:
+        out = np.zeros((len(self.offsets) - 1, len(other.offsets) - 1))
+        for x, x_weights in self._panels():
+            # Only differences count, and about their middle the tokens' squares are least.
+            centre = np.median(x.keys[:: len(x.keys) // 32 + 1], axis=0)
+            rows = self._about(centre, x, x_weights)
+            for y, y_weights in other._panels():
+                checkpoint()
+                if rows and (columns := self._about(centre, y, y_weights)):
+                    add_set_terms(*rows, *columns, None, out)
+                else:
+                    _add_by_differences(x, x_weights, y, y_weights, self.gamma, out)
+        return out[np.ix_(self.sets, other.sets)]
+
+    def _panels(self) -> list[tuple[Pairs, FloatArray]]:
+        panels, side = [], min(PANEL_PAIRS, max(PANEL_NUMBERS // max(self.tokens.shape[1], 1), 32))
+        for part in row_parts(len(self.tokens), 1, side):
+            sets, bounds = clip_bounds(self.offsets, part.start, part.stop)
+            owners = np.arange(sets.start, sets.stop)
+            pairs = Pairs(np.zeros((len(owners), 1)), bounds, owners, self.tokens[part].copy())
+            panels.append((pairs, self.weights[part].copy()))
+        return panels
+
+    def _about(
+        self, centre: FloatArray, pairs: Pairs, weights: FloatArray
+    ) -> tuple[Pairs, Factors] | None:
+        """As the loop takes them, or None if some lie too far out."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            keys = (pairs.keys - centre) * math.sqrt(2 * self.gamma / math.log(2))
+            halves = np.einsum("ij,ij->i", keys, keys)[:, np.newaxis] / 2
+        if not halves.max() * math.log(2) <= _FARTHEST:
+            return None
+        return pairs._replace(keys=keys), Factors(np.ones(len(pairs.owners)), weights, -halves)
+
+
+class SetKernel(Headless):
+    """The mean of ``exp(-gamma |s - t|^2)`` over the tokens s and t of two sequences.
+
+    It has no query, and ignores the order of the tokens. Of `CrossSequences` it sees the keys.
+
+    Parameters
+    ----------
+    gamma : float
+        Positive. Start from 1 over the typical squared distance between tokens.
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> rk.SetKernel(0.5)([[[0.0], [2.0]]]).round(4).tolist()  # (1 + e^-2) / 2
+    [[0.5677]]
+    """
+
+    def __init__(self, gamma: float = 1.0) -> None:
+        self.gamma = gamma
+
+    def _takes_cross(self) -> bool:
+        return True
+
+    def _averages_keys(self) -> bool:
+        return type(self) is SetKernel
+
+    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
+        gamma = check_real(self.gamma, "gamma", minimum=0, exclusive=True)
+        contexts = unpacked(samples)
+        keys = contexts.keys()
+        repeats = count_repeats(keys.tokens.copy(), keys.offsets.copy())
+        firsts = np.flatnonzero(repeats)
+        weights = (repeats / np.repeat(keys.lengths, keys.lengths))[firsts]
+        offsets = firsts.searchsorted(keys.offsets)
+        return TokenSets(keys.tokens[firsts], weights, offsets, contexts.owners(), gamma, dtype)

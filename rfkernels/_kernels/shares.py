@@ -1,0 +1,129 @@
+"""Each key's share of a fitted function, for kernels that are a mean over keys.
+
+Such a kernel of a sample is the mean of the same kernel of its (query, key) pairs, each taken as a
+sample of its own. `CrossSequences` can hold those, whichever tokens the queries are.
+"""
+
+import copy
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.cross import CrossSequences, crossed
+from rfkernels._base.parts import cut, offsets_of, positions_of, row_parts
+from rfkernels._base.samples import Samples, is_cross
+from rfkernels._base.sequences import from_packed
+from rfkernels._gram.features import times
+from rfkernels._gram.matrix import gram_matrix
+from rfkernels._kernels.attention.tokens import split_tokens
+from rfkernels._kernels.base import Kernel, averages_keys, bind
+from rfkernels._kernels.combined import Combined, formula_of, leaves_of
+from rfkernels._kernels.formulas import Values
+
+_NUMBERS_HELD = 2**22
+
+
+class Expansion(NamedTuple):
+    """The function sum of coef[i] K(., samples[i])."""
+
+    samples: Samples
+    coef: FloatArray
+    feature_coef: FloatArray | None  # The same function on a finite kernel's features.
+
+
+def require_mean_over_keys(kernel: Kernel) -> None:
+    if averages_keys(kernel):
+        return
+    while isinstance(kernel, Combined) and not all(map(averages_keys, kernel._parts())):
+        kernel = next(part for part in kernel._parts() if not averages_keys(part))
+    raise ValueError(
+        f"explain needs a kernel that is a mean over keys, but in {kernel!r} a key's effect "
+        "depends on the other keys, so it has no exact share. Those that do are one layer without "
+        "softmax, SetKernel, and their sums and multiples."
+    )
+
+
+def key_shares(
+    kernel: Kernel, choices: tuple[int, ...], f: Expansion, new: Samples, n_jobs: int | None
+) -> list[FloatArray]:
+    """For each new sample, an array of shape (keys, targets) whose sum over keys is f."""
+    if len(new) == 0:
+        return []
+    leaves = list(leaves_of(kernel._keeping(choices) if choices else kernel))
+    # The formula is linear, so its value at a unit vector is that leaf's factor.
+    factors = formula_of(kernel).of(Values(*[unit] * 3) for unit in np.eye(len(leaves))).block
+    places, shares = [], []
+    for leaf, factor in zip(leaves, factors, strict=True):
+        one_query, query, causal = _with_default_query(leaf)
+        own = _Queries.of(new, query, causal)
+        values = _at_pairs(one_query, f, _Queries.of(f.samples, query, causal), own, n_jobs)
+        counts = own.n_keys
+        shares.append(factor * values * np.repeat(own.weights / counts, counts)[:, np.newaxis])
+        skips_a_token = query == "first" and not is_cross(new)
+        positions = positions_of(offsets_of(counts)) + skips_a_token
+        places.append(np.repeat(own.owners, counts) << 32 | positions)
+    keys, numbers = np.unique(np.concatenate(places), return_inverse=True)
+    totals = np.zeros((len(keys), f.coef.shape[1]))
+    np.add.at(totals, numbers, np.concatenate(shares))
+    return np.split(totals, np.flatnonzero(np.diff(keys >> 32)) + 1)
+
+
+class _Queries(NamedTuple):
+    """All the queries of some samples, with the keys that each one sees."""
+
+    queries: FloatArray
+    keys: FloatArray
+    starts: IntArray
+    n_keys: IntArray
+    owners: IntArray  # Each one's sample,
+    weights: FloatArray  # and its share of that.
+
+    @classmethod
+    def of(cls, samples: Samples, query: str, causal: bool) -> Self:
+        tokens = split_tokens(samples, query, causal, 0.0, "X")
+        (starts, stops), counts = tokens.spans().T, np.diff(tokens.query_offsets)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        queries, keys = tokens.queries[:, :-1], tokens.keys[:, :-1]
+        return cls(queries, keys, starts, stops - starts, owners, 1 / counts[owners])
+
+    def parts(self) -> list[slice]:
+        loads = (self.n_keys + 1) * self.keys.shape[1] / _NUMBERS_HELD
+        return cut(loads, 1.0, 2048)
+
+    def as_samples(self, part: slice, *, by_key: bool) -> CrossSequences:
+        """One for each query, or for each of its keys."""
+        queries, counts = self.queries[part], self.n_keys[part]
+        keys = self.keys[np.repeat(self.starts[part], counts) + positions_of(offsets_of(counts))]
+        if by_key:
+            queries, counts = np.repeat(queries, counts, axis=0), np.ones(len(keys), np.int64)
+        tokens = np.insert(keys, offsets_of(counts)[:-1], queries, axis=0)
+        return crossed(from_packed(tokens, counts + 1), np.ones_like(counts))
+
+
+def _with_default_query(leaf: Kernel) -> tuple[Kernel, str, bool]:
+    """A twin that takes `CrossSequences`, and the `query` and `causal` that it has lost."""
+    twin, params = copy.deepcopy(leaf), leaf.get_params()
+    for name in params:
+        if name.endswith("query"):
+            flag = name.removesuffix("query") + "causal"
+            return twin.set_params(**{name: "first", flag: False}), params[name], params[flag]
+    return twin, "mean", False  # A set kernel, whose keys are all the tokens.
+
+
+def _at_pairs(
+    kernel: Kernel, f: Expansion, known: _Queries, new: _Queries, n_jobs: int | None
+) -> FloatArray:
+    """The function at each (query, key) pair of `new`."""
+    coef, values = f.coef[known.owners] * known.weights[:, np.newaxis], []
+    for part in new.parts():
+        pairs = bind(kernel, new.as_samples(part, by_key=True))
+        if pairs.features is not None and f.feature_coef is not None:
+            values.append(times(pairs.features, f.feature_coef, n_jobs))
+            continue
+        values.append(np.zeros((len(pairs), coef.shape[1])))
+        for some in known.parts():
+            columns = bind(kernel, known.as_samples(some, by_key=False))
+            for rows in row_parts(len(pairs), len(columns)):
+                values[-1][rows] += gram_matrix(pairs[rows], columns, n_jobs=n_jobs) @ coef[some]
+    return np.concatenate(values)

@@ -4,8 +4,9 @@
     python benchmarks/real_data.py --trec TREC.train.all TREC.test.all --cache build/embeddings
 
 Every contender gets the same tokens and the same search, scored by leave-one-out on one tuning
-subsample: up to twelve kernel settings, then four other weights of the position code. The choice,
-its ridge included, is then fixed, and scored by five-fold cross-validation on the other samples.
+subsample: up to twelve kernel settings, or what "auto" tries, then four other weights of the
+position code. The choice, its ridge included, is then fixed, and scored by five-fold
+cross-validation on the other samples.
 """
 
 import argparse
@@ -44,31 +45,7 @@ class MeanToken:
 
 
 @dataclass
-class SetKernel:
-    """The mean of exp(-gamma |s - t|^2) over the tokens s and t of two sequences."""
-
-    gamma: float
-
-    def __call__(self, X, block=96):
-        gram = np.empty((len(X), len(X)), DTYPE)
-        for top in range(0, len(X), block):
-            for left in range(top, len(X), block):
-                rows, columns = slice(top, top + block), slice(left, left + block)
-                gram[rows, columns] = self.between(X[rows], X[columns])
-                gram[columns, rows] = gram[rows, columns].T
-        return gram
-
-    def between(self, X, Y):
-        s, t = X.tokens.astype(DTYPE), Y.tokens.astype(DTYPE)
-        pairs = (2 * self.gamma * s) @ t.T
-        pairs -= self.gamma * np.square(s).sum(axis=1)[:, None]
-        pairs -= self.gamma * np.square(t).sum(axis=1)
-        sums = np.add.reduceat(np.exp(pairs, out=pairs), Y.offsets[:-1], axis=1)
-        return np.add.reduceat(sums, X.offsets[:-1]) / np.outer(X.lengths, Y.lengths)
-
-
-@dataclass
-class Attention:
+class Ours:
     """One of our kernels. With a `share`, it reads `with_weak_query` of the sequences."""
 
     kernel: object
@@ -78,6 +55,10 @@ class Attention:
         if self.share is not None:
             X = EXAMPLE["with_weak_query"](X, self.share)
         return self.kernel(X, dtype=DTYPE)
+
+
+def wrapped(kernel):
+    return [kernel.normalized(), *map(kernel.normalized().readout, (0.25, 1.0))]
 
 
 def contenders():
@@ -96,16 +77,23 @@ def contenders():
         )
     ]
     weak_query = [
-        Attention(rk.ExpAttentionKernel(bias, weight_variance=variance, offset=0.0), share)
+        Ours(rk.ExpAttentionKernel(bias, weight_variance=variance, offset=0.0), share)
         for variance in (2.5, 4.0)
         for share, bias in ((0.5, 0.0), (0.3, -4.0), (0.1, -25.0))
     ]
     return {
         "linear on the mean token": [MeanToken()],
         "RBF on the mean token": [MeanToken(gamma / 4) for gamma in gammas],
-        SET_KERNEL: [SetKernel(gamma) for gamma in gammas],
-        "attention, constant query": [Attention(kernel, share=0.0) for kernel in without_query],
-        "attention": [*map(Attention, own_query), *weak_query],
+        SET_KERNEL: [Ours(rk.SetKernel(gamma)) for gamma in gammas],
+        "attention, constant query": [Ours(kernel, share=0.0) for kernel in without_query],
+        "attention": [*map(Ours, own_query), *weak_query],
+        "set kernel, normalised or read out": [
+            Ours(kernel) for gamma in (0.5, 1, 2, 4) for kernel in wrapped(rk.SetKernel(gamma))
+        ],
+        "attention, normalised or read out": [
+            Ours(kernel, each.share) for each in weak_query[:4] for kernel in wrapped(each.kernel)
+        ],
+        '`"auto"`': "auto",
     }
 
 
@@ -179,6 +167,9 @@ def tune(kernels, X, y):
     def best(trials):
         return min(trials, key=lambda outcome: outcome[0])
 
+    if kernels == "auto":
+        tokens = preprocessing(POSITION_WEIGHTS[0]).fit_transform(X)
+        kernels = [Ours(rk.select_kernel(rk.KernelRidgeClassifier(), "auto", tokens, y).kernel_)]
     leader = best([trial(kernel, POSITION_WEIGHTS[0]) for kernel in kernels])
     return best([leader, *(trial(leader[1], weight) for weight in POSITION_WEIGHTS[1:])])[1:]
 

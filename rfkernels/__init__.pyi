@@ -7,10 +7,10 @@ from . import targets as targets
 from ._base.cross import CrossSequences as CrossSequences
 from ._base.per_token import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences
+from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor
 from ._estimators.loading import load as load
 from ._estimators.ridge import KernelRidge as KernelRidge
-from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.selection import select_kernel as select_kernel
 from ._kernels.activations.biased import BiasedAttentionKernel as BiasedAttentionKernel
 from ._kernels.activations.exp import ExpAttentionKernel as ExpAttentionKernel

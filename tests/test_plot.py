@@ -17,6 +17,7 @@ PLOTS = {
     "learning_curves": ([4, 8], [0.5, 0.2]),
     "spectrum": ([3.0, 1.0],),
     "gram": (np.eye(2),),
+    "explanation": ([0.5, -1.0],),
 }
 
 
@@ -114,3 +115,14 @@ def test_without_matplotlib_the_error_names_the_extra():
     code = "import sys, rfkernels; sys.modules['matplotlib'] = None; rfkernels.plot.gram([[1]])"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[plot]"' in run.stderr.splitlines()[-1]
+
+
+def test_shares_are_bars_under_their_words():
+    ax = rk.plot.explanation([0.5, -1.0, 2.0], ["a", "$_$", "a"])
+    ax.figure.canvas.draw()
+    assert [bar.get_height() for bar in ax.patches] == [0.5, -1.0, 2.0]
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["a", "$_$", "a"]
+    with pytest.raises(ValueError, match="only a query has no share"):
+        rk.plot.explanation([1.0], ["query", "key"])
+    with pytest.raises(ValueError, match=r"\[:, target\]"):
+        rk.plot.explanation(np.ones((3, 2)))

@@ -42,6 +42,7 @@ def public_objects(module=rk):
         yield from members("ntk", type(rk.MLPKernel().ntk()))
         yield from members("ntk", type(rk.TransformerKernel().ntk()))
         yield from members("finite", type(rk.TransformerKernel().finite(1)))
+        yield from members("kernel", type(rk.MLPKernel() + rk.MLPKernel()))
 
 
 def described():

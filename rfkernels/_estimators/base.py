@@ -12,12 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from rfkernels._estimators.calibration import calibrate
-from rfkernels._kernels.shares import Expansion, key_shares, require_mean_over_keys
 from rfkernels._base.checks import FloatArray, check_flag
 from rfkernels._base.samples import Samples
 from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators import inputs, model_file
+from rfkernels._estimators.calibration import calibrate
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Data, Task, solve
 from rfkernels._estimators.options import Options, blas_threads
@@ -25,6 +24,7 @@ from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review, warn
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._kernels.shares import Expansion, key_shares, require_mean_over_keys
 
 
 @contextmanager
@@ -159,8 +159,10 @@ class RidgeBase(KernelEstimator, ABC):
                 "n_jobs at 1, or set client again."
             )
         with all_or_nothing(self):
-            vars(self).pop("candidates_", None)
-            data, task, given = self._pose(X, y, weight, groups, report, is_checked=gram is not None)
+            self.__dict__.pop("candidates_", None)
+            data, task, given = self._pose(
+                X, y, weight, groups, report, is_checked=gram is not None
+            )
             reference = data if isinstance(data, Reference) else None
             solver, solution, error = solve(data, task, options, Review(reference, report))
             if reference is not None and len(solution.support) < len(given.weights):
@@ -201,7 +203,10 @@ class RidgeBase(KernelEstimator, ABC):
         if not isinstance(data, Reference):
             inputs.check_gram(data)
         columns = targets.reshape(n, -1)
-        alpha, alphas = inputs.read_alpha(self.alpha, columns.shape[1]), inputs.read_alphas(self.alphas)
+        alpha, alphas = (
+            inputs.read_alpha(self.alpha, columns.shape[1]),
+            inputs.read_alphas(self.alphas),
+        )
         labels = inputs.read_groups(groups, weights, choosing=alpha is None)
         task = Task(columns, weights, intercept, alpha, alphas, labels, self._calibrates())
         return data, task, _Given(given, targets.ndim == 1)
@@ -240,7 +245,9 @@ class RidgeBase(KernelEstimator, ABC):
         solution = self._fitted.solution
         expansion = Expansion(reference.samples, solution.coef, solution.feature_coef)
         with blas_threads(self.n_jobs):
-            shares = key_shares(reference.kernel, reference.batch.choices, expansion, new, self.n_jobs)
+            shares = key_shares(
+                reference.kernel, reference.batch.choices, expansion, new, self.n_jobs
+            )
         return [self._shaped(each) for each in shares]
 
     def save(self, path: PathLike) -> None:

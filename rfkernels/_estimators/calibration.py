@@ -35,7 +35,7 @@ def calibrate(scores: FloatArray, targets: FloatArray, weights: FloatArray) -> F
         gradient = np.append(np.sum(misses * standard), misses.sum(axis=0))
         return -float(shares @ np.sum(wanted * logs, axis=1)), gradient
 
-    # Leaving a sample out moves the intercept against its class, which a negative slope would learn.
+    # Leaving a sample out moves the intercept against its class; a negative slope would learn it.
     bounds = [(0, None)] + [(None, None)] * members.shape[1]
     options = {"ftol": 1e-14, "gtol": 1e-10}
     best = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds, options=options).x

@@ -72,7 +72,18 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         probability: bool = False,
     ) -> None:
         super().__init__(
-            kernel, alpha=alpha, alphas=alphas, fit_intercept=fit_intercept, solver=solver, rank=rank, tol=tol, max_iter=max_iter, random_state=random_state, n_jobs=n_jobs, cache_dir=cache_dir, client=client,
+            kernel,
+            alpha=alpha,
+            alphas=alphas,
+            fit_intercept=fit_intercept,
+            solver=solver,
+            rank=rank,
+            tol=tol,
+            max_iter=max_iter,
+            random_state=random_state,
+            n_jobs=n_jobs,
+            cache_dir=cache_dir,
+            client=client,
         )
         self.class_weight = class_weight
         self.probability = probability
@@ -107,7 +118,7 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
             scores = np.column_stack([-scores, scores])
         return np.asarray(self.classes_[scores.argmax(axis=1)])
 
-    @available_if(_gives_probabilities)
+    @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: object) -> FloatArray:
         """Return each class's probability, if ``probability=True``.
 
@@ -173,5 +184,8 @@ def _class_weights(
     if unknown and not all(name in class_weight for name in names):
         raise ValueError(f"class_weight has {unknown[0]!r}, which is not among {names!r:.200}.")
     return np.array(
-        [check_real(class_weight.get(name, 1), f"class_weight[{name!r}]", minimum=0) for name in names]
+        [
+            check_real(class_weight.get(name, 1), f"class_weight[{name!r}]", minimum=0)
+            for name in names
+        ]
     )

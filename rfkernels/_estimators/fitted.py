@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._runtime.memory import require_memory
-from rfkernels._solvers.arrays import inner_products
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
 from rfkernels._base.per_token import gathering_order
@@ -16,7 +14,9 @@ from rfkernels._estimators.options import require_direct
 from rfkernels._estimators.reference import Reference
 from rfkernels._gram.features import times
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
+from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
+from rfkernels._solvers.arrays import inner_products
 from rfkernels._solvers.decomposition import Inverse, Inverses
 from rfkernels._solvers.normal import NormalEquations
 from rfkernels._solvers.problem import Solution, by_ridge

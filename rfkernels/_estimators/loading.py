@@ -6,10 +6,10 @@ import numpy as np
 
 from rfkernels._base.checks import check_choice
 from rfkernels._estimators import model_file
+from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._estimators.options import Options
 from rfkernels._estimators.parameters import construct
 from rfkernels._estimators.ridge import KernelRidge
-from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._io.files import PathLike
 
 _ESTIMATORS = {"KernelRidge": KernelRidge, "KernelRidgeClassifier": KernelRidgeClassifier}

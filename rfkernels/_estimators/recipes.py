@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.spatial.distance import pdist
 
 from rfkernels._base.checks import FloatArray
@@ -42,7 +43,7 @@ class _Sizes(NamedTuple):
 
 
 class Kitchen:
-    """Turns recipes into kernels for some samples, and gives their matrices from a few kept ones."""
+    """Turns recipes into kernels for some samples, and makes their matrices from a few kept."""
 
     def __init__(self, samples: Samples, causal: bool, n_jobs: int | None) -> None:
         self._samples, self._causal = samples, causal
@@ -112,7 +113,7 @@ def rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def _few(rows: FloatArray) -> FloatArray:
+def _few(rows: NDArray[Any]) -> NDArray[Any]:
     """At random, since a stride could meet the same position of every sequence."""
     return rows[np.random.default_rng(0).permutation(len(rows))[:_FEW]]
 

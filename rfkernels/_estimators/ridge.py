@@ -1,15 +1,15 @@
 """Kernel ridge regression."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from numpy.typing import ArrayLike
+from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.inputs import read_labels, read_targets, whole_labels
+from rfkernels._estimators.inputs import read_targets
 from rfkernels._estimators.options import blas_threads
 from rfkernels._estimators.review import Review
 
@@ -119,7 +119,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         Returns
         -------
         ndarray of shape (m,) or (m, targets)
-            And with `return_std` another; with `return_cov`, one of shape (m, m) or (m, m, targets).
+            `return_std` adds another, and `return_cov` one of shape (m, m) or (m, m, targets).
         """
         if not (return_std or return_cov):
             return self._values(X)
@@ -176,7 +176,9 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
                 f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
             )
 
-    def _encode(self, y: object, weights: FloatArray, review: Review) -> tuple[FloatArray, FloatArray]:
+    def _encode(
+        self, y: object, weights: FloatArray, review: Review
+    ) -> tuple[FloatArray, FloatArray]:
         targets = read_targets(y, len(weights))
         review.targets(targets)
         return targets, weights

@@ -9,20 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone, is_classifier
 
-from rfkernels._base.samples import as_samples, is_cross, unpacked
+from rfkernels._base.checks import FloatArray, check_choice
+from rfkernels._base.parts import row_parts
 from rfkernels._base.per_token import PerToken
+from rfkernels._base.samples import as_samples, is_cross, unpacked
+from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitting import solve
+from rfkernels._estimators.inputs import own_kernel
 from rfkernels._estimators.options import Options
 from rfkernels._estimators.recipes import Kitchen
 from rfkernels._estimators.reference import Reference
-from rfkernels._estimators.review import Review
+from rfkernels._estimators.review import Review, warn
 from rfkernels._estimators.search import explore, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._base.checks import FloatArray, check_choice
-from rfkernels._base.parts import row_parts
-from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.inputs import own_kernel
-from rfkernels._estimators.review import warn
 from rfkernels._kernels.base import Kernel, read
 from rfkernels._kernels.several import check_kernels, grams, sharing_groups
 from rfkernels._runtime.memory import available_bytes

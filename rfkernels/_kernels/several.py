@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike, NDArray
 from rfkernels._base.checks import FloatType, RealArray, check_dtype
 from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._gram.batch import Several
-from rfkernels._gram.matrix import gram_matrix
 from rfkernels._gram.tiles import fill_tiles, plan_tiles
 from rfkernels._kernels.base import Kernel, Term, check_kernel, read_both
 from rfkernels._runtime.memory import allocate
@@ -69,7 +68,9 @@ def grams(
         fill_tiles(x, y, target, plan_tiles(x, y), thread_count(n_jobs), progress)
         alone -= {*numbers}
     for number in sorted(alone):
-        kernels[number](rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number])
+        kernels[number](
+            rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number]
+        )
     return out
 
 

@@ -114,7 +114,11 @@ def _dual_coef(
 
 
 def _left_out_errors(
-    design: Design, sums: Sums, equations: NormalEquations, problem: Problem, candidates: FloatArray,
+    design: Design,
+    sums: Sums,
+    equations: NormalEquations,
+    problem: Problem,
+    candidates: FloatArray,
     out: FloatArray | None = None,
 ) -> FloatArray:
     """`out` gets the residuals of the last candidate."""

@@ -47,6 +47,7 @@ def gram(line):
         ("--kernel biased --bias -2.5", rk.BiasedAttentionKernel(-2.5)),
         ("--kernel exp", rk.ExpAttentionKernel()),
         ("--kernel exp --bias bias.npy", rk.ExpAttentionKernel(BIAS)),
+        ("--kernel set --gamma 0.3", rk.SetKernel(0.3)),
         ("--kernel mlp --n-jobs -1", rk.MLPKernel()),
         (
             "--weight-variance 0.5 --offset 0 --query mean",

@@ -56,7 +56,9 @@ def test_separate_queries(wrap, solver, tmp_path):
     model = rk.KernelRidge(kernel, alpha=0.1, solver=solver, tol=1e-10, cache_dir=tmp_path)
     model.fit(train, y).save(tmp_path / "model.npz")
     loaded = rk.load(tmp_path / "model.npz")
-    np.testing.assert_allclose(loaded.predict(new), kernel(new, train) @ coef + intercept, atol=1e-7)
+    np.testing.assert_allclose(
+        loaded.predict(new), kernel(new, train) @ coef + intercept, atol=1e-7
+    )
     with pytest.raises(ValueError, match="CrossSequences"):
         loaded.predict(NEW)
     scores = cross_val_score(model, train, y, cv=3)

@@ -260,6 +260,26 @@ def test_every_array_is_checked(path, saved):
             refusal(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("n_queries", lambda counts: counts * 0, "both queries and keys"),
+        ("n_queries", lambda counts: counts + 2, "both queries and keys"),
+        ("n_queries", lambda counts: counts[1:], "n_queries"),
+        ("places", lambda places: places + 1, "not among its queries"),
+        ("calibration", lambda values: values[1:], "calibration"),
+        ("calibration", lambda values: values * np.nan, "calibration"),
+    ],
+)
+def test_queries_and_calibrations_are_checked(path, name, change, message):
+    X = rk.datasets.sphere_sequences(6, n_keys=3, d=2)
+    queries = rk.PerToken(rk.CrossSequences(X[:, :2], X[:, 2:]))
+    rk.KernelRidgeClassifier(probability=True).fit(queries, np.arange(12) % 3).save(path)
+    header, arrays = contents(path)
+    write(path, header, arrays | {name: change(arrays[name])})
+    refusal(path, message)
+
+
 def test_every_value_in_the_header_is_checked(path, saved):
     """A value of the wrong kind is refused, unless it is a setting for the next fit."""
     model, X = saved

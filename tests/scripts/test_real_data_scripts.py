@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.metrics.pairwise import rbf_kernel
 
 import rfkernels as rk
 from rfkernels._cli import demo
@@ -122,12 +121,6 @@ def test_the_benchmark_runs(benchmark_script, capsys):
     assert printed.count("Gram matrix in") == len(accuracies)
 
 
-def test_the_set_kernel_matches_scikit_learn(benchmark_script, rng):
-    X = rk.Sequences([rng.standard_normal((length, 3)) for length in (2, 3, 5, 1, 4)])
-    expected = [[rbf_kernel(x, y, gamma=0.7).mean() for y in X] for x in X]
-    np.testing.assert_allclose(benchmark_script.SetKernel(0.7)(X, block=2), expected, rtol=1e-5)
-
-
 def test_nothing_held_out_is_used_for_tuning_or_training(benchmark_script, tmp_path, monkeypatch):
     monkeypatch.setitem(benchmark_script.EXAMPLE, "embed", embed_letters)
     train, test = tmp_path / "train", tmp_path / "test"
@@ -146,3 +139,48 @@ def test_nothing_held_out_is_used_for_tuning_or_training(benchmark_script, tmp_p
     monkeypatch.setitem(benchmark_script.EXAMPLE, "embed", None)
     cached = benchmark_script.trec(train, test, tmp_path / "cache")
     assert np.array_equal(cached.X.tokens, data.X.tokens)
+
+
+def letter_vectors():
+    table = np.random.default_rng(0).standard_normal((26, 6))
+    return list, lambda letters: table[[ord(letter) - ord("a") for letter in letters]]
+
+
+@pytest.fixture
+def pair_files(rng, tmp_path):
+    """Pairs of words, which are as related as the second has the first one's letter often."""
+    for name in ("train", "test"):
+        lines = ["sentence_A\tsentence_B\trelatedness_score\tentailment_judgment"]
+        for letters in rng.choice(list("abcd"), (150, 5)):
+            count = np.sum(letters[1:] == letters[0])
+            lines.append(f"{letters[0]}\t{''.join(letters[1:])}\t{count}\t{count > 0}")
+        (tmp_path / name).write_text("\r\n".join(lines), "utf-8-sig")
+    return [str(tmp_path / name) for name in ("train", "test")]
+
+
+@pytest.mark.slow
+def test_the_example_relates_sentences(pair_files, tmp_path, capsys, monkeypatch):
+    example = load_script("examples/sentence_pairs.py")
+    monkeypatch.setattr(example, "word_vectors", letter_vectors)
+    example.main([*pair_files, "--output", str(tmp_path / "shares.png")])
+    error, accuracy = re.findall(r"(?:error|accuracy) ([\d.]+)", capsys.readouterr().out)
+    assert float(error) < 0.05  # The variance is 0.75.
+    assert float(accuracy) > 90
+    assert (tmp_path / "shares.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_example_names_the_columns_that_pairs_need(tmp_path, capsys):
+    (tmp_path / "pairs").write_text("sentence_A,sentence_B\na,b\n")
+    with pytest.raises(SystemExit, match="1"):
+        load_script("examples/sentence_pairs.py").main([str(tmp_path / "pairs")] * 2)
+    assert "relatedness_score, entailment_judgment, with tabs" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_queries_runs(pair_files, capsys, monkeypatch):
+    example, script = map(load_script, ["examples/sentence_pairs.py", "benchmarks/real_queries.py"])
+    monkeypatch.setattr(example, "word_vectors", letter_vectors)
+    script.compare(*example.load(*pair_files, 150), n_tuning=100, budget=4)
+    errors = dict(re.findall(r"^\| ([^|]+) \| ([\d.]+) ±", capsys.readouterr().out, re.MULTILINE))
+    assert list(errors) == [*script.FAMILIES, '`"auto"`']
+    assert float(errors["RBF set kernel"]) > 0.5 > 10 * float(errors["Biased attention"])

@@ -148,4 +148,6 @@ def test_preprocessing_treats_queries_and_keys_alike(rng):
         whole = step.transform(X)
         assert np.array_equal(whole.queries.tokens, step.transform(X.queries).tokens)
         assert np.array_equal(whole.keys.tokens, step.transform(X.keys).tokens)
-        assert np.array_equal(*(KERNELS[0](b) for b in (step.transform(rk.PerToken(X)), rk.PerToken(whole))))
+        assert np.array_equal(
+            *(KERNELS[0](b) for b in (step.transform(rk.PerToken(X)), rk.PerToken(whole)))
+        )

@@ -24,7 +24,7 @@ from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review, warn
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel, takes_tables
-from rfkernels._kernels.shares import Expansion, key_shares, require_mean_over_keys
+from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
 
 
 @contextmanager
@@ -243,11 +243,9 @@ class RidgeBase(KernelEstimator, ABC):
         require_mean_over_keys(reference.kernel)
         new = reference.matched(inputs.read_samples(self, reference.kernel, X, reset=False))
         solution = self._fitted.solution
-        expansion = Expansion(reference.samples, solution.coef, solution.feature_coef)
+        f = FittedFunction(reference.samples, solution.coef, solution.feature_coef)
         with blas_threads(self.n_jobs):
-            shares = key_shares(
-                reference.kernel, reference.batch.choices, expansion, new, self.n_jobs
-            )
+            shares = key_shares(reference.kernel, reference.batch.choices, f, new, self.n_jobs)
         return [self._shaped(each) for each in shares]
 
     def save(self, path: PathLike) -> None:

@@ -24,7 +24,7 @@ from rfkernels._kernels.formulas import Values
 _NUMBERS_HELD = 2**22
 
 
-class Expansion(NamedTuple):
+class FittedFunction(NamedTuple):
     """The function sum of coef[i] K(., samples[i])."""
 
     samples: Samples
@@ -45,7 +45,7 @@ def require_mean_over_keys(kernel: Kernel) -> None:
 
 
 def key_shares(
-    kernel: Kernel, choices: tuple[int, ...], f: Expansion, new: Samples, n_jobs: int | None
+    kernel: Kernel, choices: tuple[int, ...], f: FittedFunction, new: Samples, n_jobs: int | None
 ) -> list[FloatArray]:
     """For each new sample, an array of shape (keys, targets) whose sum over keys is f."""
     if len(new) == 0:
@@ -112,7 +112,7 @@ def _with_default_query(leaf: Kernel) -> tuple[Kernel, str, bool]:
 
 
 def _at_pairs(
-    kernel: Kernel, f: Expansion, known: _Queries, new: _Queries, n_jobs: int | None
+    kernel: Kernel, f: FittedFunction, known: _Queries, new: _Queries, n_jobs: int | None
 ) -> FloatArray:
     """The function at each (query, key) pair of `new`."""
     coef, values = f.coef[known.owners] * known.weights[:, np.newaxis], []

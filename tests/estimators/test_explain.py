@@ -64,7 +64,7 @@ def test_parts_with_different_keys_meet_at_the_right_tokens(X):
 
 def test_other_kinds_of_batch(X):
     cross = rk.CrossSequences(X[::-1], X)
-    causal = rk.ExpAttentionKernel(query="all", causal=True)
+    causal = rk.ExpAttentionKernel(weight_variance=0.01, query="all", causal=True)
     for kernel, batch, counts in (
         (A + rk.SetKernel(), cross, [len(x) for x in X[:2]]),
         (A + rk.SetKernel(), rk.PerToken(cross), [len(X[0])] * 2),

@@ -56,7 +56,7 @@ def test_against_the_definition(kernel, formula, d, rng):
 
 def test_parts_share_one_pass_over_wide_tokens():
     kernel = (A.normalized() + rk.SetKernel()) * B.readout()
-    assert [part.outputs for part in bind(kernel, np.ones((1, 2, 64))).parts] == [(2,), ()]
+    assert [part.outputs for part in bind(kernel, np.ones((1, 2, 64)) / 8).parts] == [(2,), ()]
 
 
 def test_many_tiles_and_single_tokens(rng):
@@ -113,7 +113,7 @@ def test_zero_features_stay_zero_and_huge_ones_are_normalised():
 
 def test_a_readout_that_rounding_would_ruin_warns():
     with pytest.warns(UserWarning, match="lost to rounding"):
-        A.readout()(np.full((1, 2, 2), 100.0))
+        rk.AttentionKernel().readout()(np.full((1, 2, 2), 100.0))
 
 
 @pytest.mark.parametrize("shift", [0, 1e7])

@@ -7,7 +7,6 @@ from kernel_cases import both_precisions, random_sequences
 
 import rfkernels as rk
 from rfkernels._estimators import selection
-from rfkernels._kernels import several
 from rfkernels._kernels.attention import offsets
 
 SHARING = [
@@ -33,13 +32,13 @@ def products(monkeypatch):
 
 
 @both_precisions
-@pytest.mark.parametrize("d", [several._NARROWEST - 1, several._NARROWEST])
+@pytest.mark.parametrize("d", [offsets.NARROWEST_SHARED - 1, offsets.NARROWEST_SHARED])
 def test_each_matrix_is_its_kernels_own(d, dtype, rng, products, monkeypatch):
     X, Y = (random_sequences(rng, None, lengths, d) for lengths in ([2, 5, 4], [3, 9]))
     X[1][2], X[1][3], X[2][0] = 0, X[1][1], 0
     Y[0] *= 1e-9
     square = rk.grams(SHARING, X, dtype=dtype)
-    assert len(products) == (2 if d == several._NARROWEST else 0)
+    assert len(products) == (2 if d == offsets.NARROWEST_SHARED else 0)
     monkeypatch.setattr(offsets, "_SIDE", 4)
     for kernel, own, cross in zip(
         SHARING, square, rk.grams(SHARING, X, Y, dtype=dtype), strict=True

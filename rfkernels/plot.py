@@ -24,6 +24,7 @@ __all__ = ["convergence", "explanation", "gram", "learning_curves", "spectrum"]
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers tell them apart in grey.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
+_MOST_NAMED = 30
 _MARKERS = "os^DvPX"
 _EXPECTED = "expected from the heads' variance"
 
@@ -198,7 +199,8 @@ def explanation(
     shares : array of shape (keys,)
         One item of ``model.explain(X)``. With several targets or classes, one column of it.
     labels : sequence of length keys, optional
-        The keys' names, such as their words. By default their numbers.
+        The keys' names, such as their words. By default their numbers. Of more than 30, those
+        with the largest shares are shown.
     ax : matplotlib Axes, optional
 
     Returns
@@ -227,7 +229,9 @@ def explanation(
     ax.axhline(0, color="black", linewidth=0.8)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     if labels is not None:
-        ax.set_xticks(places, [str(each) for each in labels], rotation=60, parse_math=False)
+        named = np.sort(np.argsort(-np.abs(values), kind="stable")[:_MOST_NAMED])
+        names = [str(each) for each in labels]
+        ax.set_xticks(named, [names[i] for i in named], rotation=60, parse_math=False)
     ax.set(xlabel="key", ylabel="share of the prediction")
     return ax
 

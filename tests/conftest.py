@@ -14,5 +14,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 
 @pytest.fixture
+def pairs_share(monkeypatch):
+    """Even two kernels share their dot products."""
+    monkeypatch.setattr("rfkernels._kernels.several._LEAST_SAVING", 1)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)

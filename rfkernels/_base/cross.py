@@ -145,7 +145,7 @@ def _read_queries(queries: object) -> Sequences:
         if array.ndim != 2:
             raise ValueError(
                 f"queries must have shape (n, d) or (n, m, d), got {array.shape}. For one sample, "
-                "write CrossSequences([query], [keys])."
+                "write CrossSequences([query], [keys]); for one query in all, repeat it n times."
             )
         rows = np.array(array, dtype=np.float64, order="C")
         return from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))

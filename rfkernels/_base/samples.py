@@ -33,12 +33,11 @@ class Contexts(NamedTuple):
         return owners_of(self.sequences.offsets, self.places)
 
     def positions(self) -> IntArray:
-        """Each token's place in its sequence. Separate queries and keys both count from 0."""
+        """Each token's place in its sequence. Separate queries have no order, and are all at 0."""
         positions = positions_of(self.sequences.offsets)
         if self.n_queries is None:
             return positions
-        counts = np.repeat(self.n_queries, self.sequences.lengths)
-        return np.where(positions < counts, positions, positions - counts)
+        return np.maximum(positions - np.repeat(self.n_queries, self.sequences.lengths), 0)
 
     def keys(self) -> Sequences:
         """The sequences without their separate queries."""

@@ -182,7 +182,10 @@ def _class_weights(
     # A fold may lack a class. But if some class has no weight too, a name is likely misspelt.
     unknown = [name for name in class_weight if name not in names]
     if unknown and not all(name in class_weight for name in names):
-        raise ValueError(f"class_weight has {unknown[0]!r}, which is not among {names!r:.200}.")
+        raise ValueError(
+            f"class_weight has {unknown[0]!r}, which is not among {names!r:.200}. If a fold may "
+            "lack that class, give a weight for every class."
+        )
     return np.array(
         [
             check_real(class_weight.get(name, 1), f"class_weight[{name!r}]", minimum=0)

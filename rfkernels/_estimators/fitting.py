@@ -53,7 +53,7 @@ class Outcome(NamedTuple):
     solver: str
     solution: Solution
     # The left-out error of every sample, where those that were not scored count as predicted by
-    # the mean. So a kernel gains nothing from samples that it cannot handle.
+    # the mean, unless they did better. So a kernel gains nothing from samples it cannot handle.
     comparable_error: float
 
 
@@ -96,6 +96,12 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
 
     shares = problem.weights / problem.weights.sum()
     unscored = (shares * ~problem.scored) @ np.mean(problem.targets**2, axis=1)
+    if (left_out := solution.left_out) is not None:
+        apart = ~problem.scored[problem.weights > 0]
+        with np.errstate(over="ignore"):
+            squares = np.mean(left_out[apart] ** 2, axis=1)
+        unscored = np.fmin(unscored, shares[problem.weights > 0][apart] @ squares)
+        left_out = np.where(apart[:, np.newaxis], np.nan, left_out) if task.keeps_left_out else None
     comparable = (shares @ problem.scored) * (solution.loo_error or 0.0) + unscored
     if (log_likelihood := solution.log_likelihood) is not None:
         log_likelihood -= solution.coef.size * float(np.log(unit))
@@ -105,6 +111,7 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
         intercept=solution.intercept * unit + mean,
         feature_coef=None if feature_coef is None else feature_coef * unit,
         log_likelihood=log_likelihood,
+        left_out=left_out,
         unit=unit,
     )
     return Outcome(solver, solution, float(comparable))
@@ -183,7 +190,7 @@ def _pose(
         diagonal,
         groups,
         scored,
-        task.keeps_left_out,
+        task.keeps_left_out or not scored.all(),
     )
 
 

@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
     query: str = "mean"
     sharpness: float = 1.0  # For set and exp: the exponent that a typical distance of keys costs.
     strength: float = 0.0  # Of the bias: a typical score's mean; for ReLU, in its deviations.
-    offset: float = 1.0  # In units of a typical key's norm.
+    offset: float = 1.0  # In units of a typical norm, between that of queries and of keys.
     depth: int = 1
     mirrored: bool = False  # Whether the kernel of the opposite bias is added.
     normalised: bool = False
@@ -86,7 +86,7 @@ class Kitchen:
         if recipe.family == "set":
             return SetKernel(rounded(recipe.sharpness / self._distance))
         query, key, score = self._sizes(recipe.query)
-        offset = rounded(recipe.offset * key)
+        offset = rounded(recipe.offset * query**0.5 * key**0.5)
         if recipe.family == "transformer":
             return TransformerKernel(recipe.depth, offset=offset, causal=self._causal)
         shared = {"offset": offset, "query": recipe.query, "causal": self._causal}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import sequences_of
+from rfkernels._base.samples import is_cross, sequences_of, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._base.token_labels import are_by_token
 from rfkernels._estimators.copies import (
@@ -43,6 +43,10 @@ _FOR_PRECOMPUTED = Advice(
     nearly_constant="Use a narrower kernel, or rescale its input.",
     uneven="Scale the matrix to a unit diagonal, or drop such samples.",
 )
+
+
+def ignore(finding: str) -> None:
+    """What is found in a loser's fit is no concern of the user's."""
 
 
 def warn(finding: str) -> None:
@@ -128,6 +132,8 @@ class Review:
 
     def solution(self, problem: Problem, solution: Solution, grouped: bool) -> None:
         labels = problem.groups[problem.weights > 0]
+        if problem.alpha is None and not grouped:
+            self._shared_keys(len(np.unique(labels)))
         grouped = grouped or self._per_token
         if problem.alpha is None and not grouped and len(labels) >= 3 * len(np.unique(labels)):
             error = solution.loo_error or solution.holdout_error or 0.0
@@ -143,6 +149,19 @@ class Review:
                 f"The best of alphas is its {end}, {solution.alpha[0]:.3g}, and "
                 f"alpha={solution.better_ridge:.3g} does clearly better. Extend alphas, or leave "
                 "it out for a grid that follows the kernel's scale."
+            )
+
+    def _shared_keys(self, n_left_out: int) -> None:
+        """Only the user knows whether new samples will have those keys too."""
+        if self.reference is None or not is_cross(self.reference.samples):
+            return
+        keys = unpacked(self.reference.samples).keys()
+        count = int(equal_sequences(keys, np.arange(len(keys))).max()) + 1
+        if count > 1 and n_left_out >= 3 * count:
+            self.report(
+                f"The samples share {count:,} sets of keys, so the left-out error and alpha suit "
+                "new queries on those same keys. If that is the aim, pass groups=np.arange(n). For "
+                "new keys, pass groups with one label for each set."
             )
 
     @property

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.per_token import PerToken
 from rfkernels._base.samples import Samples, is_cross, sequences_of, unpacked
-from rfkernels._estimators.fitting import Task
+from rfkernels._estimators.fitting import Task, solve
+from rfkernels._estimators.options import Options
 from rfkernels._estimators.recipes import Kitchen, Recipe, rounded
+from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.review import Review, ignore
 from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.combined import leaves_of
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 1500, 200
 _MULTIPLY_ADDS = 1e11  # For a matrix, between those limits.
@@ -20,7 +25,7 @@ _LEAST_GAIN = 0.002  # The share of the error that is worth a step.
 _STEPS: dict[str, tuple[Any, ...]] = {
     "sharpness": tuple(2.0 ** np.arange(-3, 7)),
     "strength": (-4, -2, -1, -0.5, -0.25, 0, 0.25, 0.5, 1, 2, 4),
-    "offset": (0, 0.25, 0.5, 1, 2, 4),
+    "offset": (0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16),
     "depth": (1, 2, 4),
     "mirrored": (False, True),
     "normalised": (False, True),
@@ -32,6 +37,14 @@ _FIELDS = {
     "exp": ("sharpness", "offset", "strength", "readout", "mirrored"),
     "transformer": ("depth", "offset", "readout"),
 }
+
+
+class Candidate(NamedTuple):
+    """A kernel that was tried. If it could not be fitted, it has no ridge and an infinite error."""
+
+    kernel: Kernel
+    alpha: float | FloatArray | None
+    error: float
 
 
 def subsample(samples: Samples, task: Task, is_classified: bool) -> IntArray:
@@ -51,33 +64,72 @@ def subsample(samples: Samples, task: Task, is_classified: bool) -> IntArray:
     return np.sort(rows[np.argsort(turns, kind="stable")[:size]])
 
 
-def explore(samples: Samples, kitchen: Kitchen, error_of: Callable[[Kernel], float]) -> None:
-    """Call `error_of` with every kernel worth trying. It is infinite for one that fails."""
+class Search:
+    """Tries kernels on some rows of X, and keeps each one's result."""
 
-    def error(recipe: Recipe) -> float:
+    def __init__(self, X: Samples, task: Task, rows: IntArray, options: Options, causal: bool):
+        self._samples = unpacked(X[rows]).samples()
+        self._task = task.of_rows(rows)._replace(keeps_left_out=False)
+        self._options = replace(options, solver="direct", client=None, cache_dir=None)
+        self._kitchen = Kitchen(self._samples, causal, options.n_jobs)
+        self._trials: dict[str, tuple[float, Candidate]] = {}
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """In the order tried."""
+        return [candidate for _, candidate in self._trials.values()]
+
+    @property
+    def ranking(self) -> list[Candidate]:
+        return [candidate for _, candidate in sorted(self._trials.values(), key=lambda t: t[0])]
+
+    def explore(self, queries: list[str]) -> None:
+        """Try every kernel that is worth it. The first of the `queries` is preferred."""
+        kitchen, error = self._kitchen, self._error
+        if queries == ["all"]:
+            rival = _descend(Recipe("transformer", "all"), error)
+        else:
+            rival = _descend(Recipe("set", sharpness=2), error)
+        relu = _descend(self.best_start(queries), error)
+        offset = min(relu.offset, 2)  # Exp attention overflows at large ones.
+        start = Recipe("exp", relu.query, 2, offset=offset, normalised=True, readout=relu.readout)
+        exp = _descend(min([start, start._replace(query=queries[0], readout=0)], key=error), error)
+        with suppress(ValueError, ArithmeticError):
+            a, b = kitchen.kernel(min(relu, exp, key=error)), kitchen.kernel(rival)
+            for share in (0.25, 1, 4):
+                self._try(a + rounded(share * kitchen.spread(a) / kitchen.spread(b)) * b)
+            self._try(a * b)
+
+    def best_start(self, queries: list[str]) -> Recipe:
+        starts = [Recipe("relu", each, strength=sign) for each in queries for sign in (0.5, -0.5)]
+        return min(starts, key=self._error)
+
+    def _error(self, recipe: Recipe) -> float:
         try:
-            return error_of(kitchen.kernel(recipe))
+            return self._try(self._kitchen.kernel(recipe))
         except (ValueError, ArithmeticError):  # Its scale could not even be measured.
             return np.inf
 
-    queries = _queries_for(samples)
-    if queries == ["all"]:
-        rival = _descend(Recipe("transformer", "all"), error)
-    else:
-        rival = _descend(Recipe("set", sharpness=2), error)
-    starts = [Recipe("relu", query, strength=sign) for query in queries for sign in (0.5, -0.5)]
-    relu = _descend(min(starts, key=error), error)
-    start = relu._replace(family="exp", sharpness=2, strength=0, normalised=True, mirrored=False)
-    exp = _descend(min([start, start._replace(query=queries[0], readout=0)], key=error), error)
-    with suppress(ValueError, ArithmeticError):
-        a, b = kitchen.kernel(min(relu, exp, key=error)), kitchen.kernel(rival)
-        for share in (0.25, 1, 4):
-            error_of(a + rounded(share * kitchen.spread(a) / kitchen.spread(b)) * b)
-        error_of(a * b)
+    def _try(self, kernel: Kernel) -> float:
+        if (name := repr(kernel)) not in self._trials:
+            self._trials[name] = np.inf, Candidate(kernel, None, np.inf)
+            with suppress(ValueError):
+                data = Reference(kernel, self._samples, is_checked=True)
+                options = replace(self._options, gram=self._kitchen.gram(kernel))
+                _, found, error = solve(data, self._task, options, Review(data, ignore))
+                alpha = found.alpha if np.ptp(found.alpha) else float(found.alpha[0])
+                candidate = Candidate(kernel, alpha, (found.loo_error or 0.0) * found.unit**2)
+                self._trials[name] = error * self._handicap(kernel), candidate
+        return self._trials[name][0]
+
+    def _handicap(self, kernel: Kernel) -> float:
+        """A special first or last token has to win by more than chance would give it."""
+        queries = {leaf.get_params().get("query") for leaf in leaves_of(kernel)}
+        is_special = not is_cross(self._samples) and queries & {"first", "last"}
+        return 1 + len(self._samples) ** -0.5 if is_special else 1.0
 
 
-def _queries_for(samples: Samples) -> list[str]:
-    """The first is preferred."""
+def queries_for(samples: Samples) -> list[str]:
     if is_cross(samples):
         return ["first"]
     if isinstance(samples, PerToken):

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,15 +11,13 @@ from sklearn.base import clone, is_classifier
 from rfkernels._base.checks import FloatArray, check_choice
 from rfkernels._base.parts import row_parts
 from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import as_samples, is_cross, unpacked
+from rfkernels._base.samples import as_samples, is_cross
+from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.fitting import solve
 from rfkernels._estimators.inputs import own_kernel
 from rfkernels._estimators.options import Options
-from rfkernels._estimators.recipes import Kitchen
-from rfkernels._estimators.reference import Reference
-from rfkernels._estimators.review import Review, warn
-from rfkernels._estimators.search import explore, subsample
+from rfkernels._estimators.review import ignore, warn
+from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, read
 from rfkernels._kernels.several import check_kernels, grams, sharing_groups
@@ -29,14 +26,6 @@ from rfkernels._runtime.memory import available_bytes
 Model = TypeVar("Model", bound=RidgeBase)
 
 _BYTES_HELD = 2**30  # In matrices that wait for their fit; or a quarter of the free memory.
-
-
-class Candidate(NamedTuple):
-    """A kernel that was tried. If it could not be fitted, it has no ridge and an infinite error."""
-
-    kernel: Kernel
-    alpha: float | FloatArray | None
-    error: float
 
 
 def select_kernel(
@@ -52,8 +41,8 @@ def select_kernel(
 
     A kernel costs one Gram matrix and one decomposition, however many ridges are tried, and
     kernels share their dot products as in `grams`. The winner is not fitted again.
-    Samples that dominate a kernel's fit count against it, as if they
-    were predicted by the mean; a warning says so if that decides the choice.
+    Samples that dominate a kernel's fit count against it, with their left-out
+    errors or at worst the mean's; a warning says so if that decides the choice.
 
     Parameters
     ----------
@@ -87,7 +76,10 @@ def select_kernel(
     AttentionKernel()
     """
     if not isinstance(model, RidgeBase):
-        raise ValueError(f"model must be a KernelRidge or KernelRidgeClassifier, got {model!r}.")
+        raise ValueError(
+            f"model must be a KernelRidge or KernelRidgeClassifier, got {model!r}. Of a pipeline, "
+            "pass pipeline[-1], with pipeline[:-1].fit_transform(X)."
+        )
     if isinstance(kernels, str):
         check_choice(kernels, "kernels, if it is no list,", ["auto"])
         return _search(model, X, y, sample_weight, groups)
@@ -117,12 +109,7 @@ def select_kernel(
             best = error, candidate, findings
     if best is None:  # Most likely the data are at fault, and every kernel said the same.
         raise failures[0][1]
-    rival, _, least = min(tried, key=lambda each: each.error)
-    if least < (best[1].loo_error_ or 0.0):
-        best[2].append(
-            f"{rival!r} has the least loo_error_, {least:.3g}, but only without some samples that "
-            "dominate its fit, so it was passed over. Fit it alone to see which they are."
-        )
+    best[2].extend(_passed_over(tried, best[1].loo_error_ or 0.0))
     # What was found in a loser's fit is no concern of the user's.
     for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
         warn(finding)
@@ -134,30 +121,26 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
     X = as_samples(X)
     reader = AttentionKernel(query="first" if is_cross(X) else "all")
     probe: Model = clone(model).set_params(kernel=reader)
-    options = replace(Options.of(probe), solver="direct", client=None, cache_dir=None)
-    _, task, _ = probe._pose(X, y, weights, groups, _ignore, is_checked=True)
-    rows = subsample(X, task, is_classifier(model))
-    samples, task = unpacked(X[rows]).samples(), task.of_rows(rows)._replace(keeps_left_out=False)
+    _, task, _ = probe._pose(X, y, weights, groups, ignore, is_checked=True)
+    rows, queries = subsample(X, task, is_classifier(model)), queries_for(X)
     own = model.kernel.get_params() if isinstance(model.kernel, Kernel) else {}
     is_causal = any(value for name, value in own.items() if name.endswith("causal"))
-    kitchen = Kitchen(samples, is_causal and isinstance(X, PerToken), model.n_jobs)
-    trials: dict[str, tuple[float, Candidate]] = {}
+    settings = Options.of(probe), is_causal and isinstance(X, PerToken)
+    if queries == ["mean"] and isinstance(X, Sequences):
+        longer = rows[X.lengths[rows] > 1]
+        if len(longer) > len(rows) / 2:
+            query = Search(X, task, longer, *settings).best_start(queries_for(X[longer])).query
+            if query != "mean":
+                warn(
+                    f'query="{query}" suits most sequences better, but was left out of the search, '
+                    f"since sequence {X.lengths.argmin()} has one token, and so would have no key. "
+                    "Drop such sequences, or repeat their token."
+                )
+    search = Search(X, task, rows, *settings)
+    search.explore(queries)
 
-    def error_of(kernel: Kernel) -> float:
-        if (name := repr(kernel)) not in trials:
-            trials[name] = np.inf, Candidate(kernel, None, np.inf)
-            with suppress(ValueError):
-                data = Reference(kernel, samples, is_checked=True)
-                with_gram = replace(options, gram=kitchen.gram(kernel))
-                _, found, error = solve(data, task, with_gram, Review(data, _ignore))
-                alpha = found.alpha if np.ndim(model.alpha) else float(found.alpha[0])
-                loo_error = (found.loo_error or 0.0) * found.unit**2
-                trials[name] = error, Candidate(kernel, alpha, loo_error)
-        return trials[name][0]
-
-    explore(samples, kitchen, error_of)
     failures = []
-    for _, (kernel, _, _) in sorted(trials.values(), key=lambda trial: trial[0]):
+    for kernel, _, error in search.ranking:
         best: Model = clone(model).set_params(kernel=kernel)
         try:
             best._fit(X, y, weights, groups, warn)
@@ -166,13 +149,21 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
             continue
         if failures:
             warn(f"Skipped {len(failures)} kernels that did better on a subsample: {failures[0]}")
-        best.candidates_ = [candidate for _, candidate in trials.values()]
+        else:  # Less than this may be the handicap of a special token.
+            for finding in _passed_over(search.candidates, error / (1 + len(rows) ** -0.5)):
+                warn(finding)
+        best.candidates_ = search.candidates
         return best
     raise failures[0]
 
 
-def _ignore(finding: str) -> None:
-    """What is found in a loser's fit is no concern of the user's."""
+def _passed_over(tried: list[Candidate], winning_error: float) -> Iterator[str]:
+    rival, _, least = min(tried, key=lambda each: each.error)
+    if least < winning_error:
+        yield (
+            f"{rival!r} has the least loo_error_, {least:.3g}, but only without some samples that "
+            "dominate its fit, so it was passed over. Fit it alone to see which they are."
+        )
 
 
 def _with_shared_grams(

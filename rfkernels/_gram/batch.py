@@ -68,6 +68,11 @@ class Batch(Protocol):
         """Each sample's share of one side of the smallest tile that is worth a thread's while."""
         return np.full(len(self), 1 / _TILE_SIDE)
 
+    @property
+    def diagonal_loads(self) -> FloatArray:
+        """As `loads`, but with no discount for work that only many samples share."""
+        return self.loads
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, selection: Selection, /) -> Self: ...
@@ -79,7 +84,7 @@ class Batch(Protocol):
         """Compute the diagonal of ``self.block(self)``, of shape (*outputs, len(self))."""
         diagonal = np.empty((*self.outputs, len(self)))
         # Small blocks waste entries, but cost less than a call for every sample would.
-        for part in cut(self.loads, capacity=1 / 8, longest=64):
+        for part in cut(self.diagonal_loads, capacity=1 / 8, longest=64):
             few = self[part]
             diagonal[..., part] = few.block(few).diagonal(axis1=-2, axis2=-1)
         return diagonal

@@ -24,23 +24,20 @@ class Combinable(Kernel):
     __array_ufunc__ = None  # So that a NumPy number leaves the product to `__rmul__`.
 
     def __add__(self, other: Kernel) -> SumKernel:
-        # With one object on both sides, setting a parameter of either would change the other.
-        return (
-            SumKernel(self, copy.deepcopy(other)) if isinstance(other, Kernel) else NotImplemented
-        )
+        return SumKernel(*_copies(self, other)) if isinstance(other, Kernel) else NotImplemented
 
     def __radd__(self, other: int) -> Combinable:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For `sum`.
 
     def __mul__(self, other: Kernel | float) -> ProductKernel | ScaledKernel:
         if isinstance(other, Kernel):
-            return ProductKernel(self, copy.deepcopy(other))
+            return ProductKernel(*_copies(self, other))
         return self.__rmul__(other)
 
     def __rmul__(self, factor: float) -> ScaledKernel:
         if not isinstance(factor, Real):
             return NotImplemented
-        return ScaledKernel(self, check_real(factor, "A kernel's factor", minimum=0))
+        return ScaledKernel(copy.deepcopy(self), check_real(factor, "A kernel's factor", minimum=0))
 
     def normalized(self) -> NormalizedKernel:
         """Return the kernel ``K(x, x') / sqrt(K(x, x) K(x', x'))``, which ignores a sample's size.
@@ -57,7 +54,7 @@ class Combinable(Kernel):
         >>> rk.ExpAttentionKernel().normalized().diag(X).tolist()
         [1.0, 1.0]
         """
-        return NormalizedKernel(self)
+        return NormalizedKernel(copy.deepcopy(self))
 
     def readout(self, gamma: float = 1.0) -> ReadoutKernel:
         """Return the RBF kernel of this one's features, which is not linear in the keys.
@@ -78,7 +75,7 @@ class Combinable(Kernel):
         >>> rk.BiasedAttentionKernel(-4.0).normalized().readout(0.5)(X).shape
         (5, 5)
         """
-        return ReadoutKernel(self, gamma)
+        return ReadoutKernel(copy.deepcopy(self), gamma)
 
 
 class Headless(Combinable):
@@ -263,6 +260,11 @@ def _with_leaves(kernel: Kernel, changed: Callable[[Kernel], Kernel]) -> Kernel:
     for name, part in zip(kernel._operands, kernel._parts(), strict=True):
         setattr(twin, name, _with_leaves(part, changed))
     return twin
+
+
+def _copies(a: Kernel, b: Kernel) -> tuple[Kernel, Kernel]:
+    """So that setting a parameter of one part changes nothing else."""
+    return copy.deepcopy(a), copy.deepcopy(b)
 
 
 def _bracketed(kernel: object, precedence: int) -> str:

@@ -90,7 +90,10 @@ class Combination(Batch):
     ) -> Self:
         parts, numbers, choices = list[Batch](), list[int](), list[tuple[int, ...]]()
         for group in sharing_groups(leaves, samples):
-            several = bind_together([leaves[number] for number in group], samples, name, _FLOAT64)
+            try:
+                several = bind_together([leaves[each] for each in group], samples, name, _FLOAT64)
+            except ValueError:  # Alone, the culprit will give its own advice.
+                continue
             parts.append(several)
             numbers, choices = numbers + group, choices + several.choices_by_output
         for number in sorted({*range(len(leaves))} - {*numbers}):

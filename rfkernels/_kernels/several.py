@@ -18,6 +18,7 @@ from rfkernels._runtime.progress import check_progress
 from rfkernels._runtime.threads import thread_count
 
 _MOST_TOGETHER = 16  # Bounds a tile, and the tables that a batch holds.
+_LEAST_SAVING = 192  # Multiply-adds a pair of keys. Holding dot products costs about that.
 
 
 def grams(
@@ -32,8 +33,8 @@ def grams(
     """Compute the Gram matrices of several kernels, sharing their dot products.
 
     Exact one-layer kernels and their tangent kernels share them if they have the same `query`,
-    other than "all", and the tokens are wide enough for that to pay. Their activations, biases,
-    variances and offsets may differ. Other kernels are computed one by one.
+    other than "all", and there are enough kernels and coordinates for that to pay. Their
+    activations, biases, variances and offsets may differ. Other kernels are computed one by one.
 
     Parameters
     ----------
@@ -62,15 +63,20 @@ def grams(
     alone = set(range(len(kernels)))
     for numbers in sharing_groups(kernels, rows) if out.size else ():  # An empty list has no d.
         together = [kernels[number] for number in numbers]
-        x = bind_together(together, rows, "X", dtype)
-        y = None if columns is None else bind_together(together, columns, "Y", dtype)
+        try:
+            x = bind_together(together, rows, "X", dtype)
+            y = None if columns is None else bind_together(together, columns, "Y", dtype)
+        except ValueError:  # Alone, the culprit will be named.
+            continue
         target = cast(RealArray, _Layers(out, numbers))
         fill_tiles(x, y, target, plan_tiles(x, y), thread_count(n_jobs), progress)
         alone -= {*numbers}
     for number in sorted(alone):
-        kernels[number](
-            rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number]
-        )
+        kernel = kernels[number]
+        try:
+            kernel(rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number])
+        except ValueError as error:
+            raise ValueError(f"kernels[{number}], {kernel!r}: {error}") from None
     return out
 
 
@@ -91,7 +97,7 @@ def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int
     for family in families.values():
         numbers = [number for _, number in sorted(family)]
         parts = np.array_split(numbers, -(-len(numbers) // _MOST_TOGETHER))
-        yield from (part.tolist() for part in parts if len(part) > 1)
+        yield from (part.tolist() for part in parts if (len(part) - 1) * d >= _LEAST_SAVING)
 
 
 def bind_together(kernels: list[Kernel], samples: Samples, name: str, dtype: FloatType) -> Several:

@@ -127,8 +127,8 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
     """Append to each token a code of its position in the sequence.
 
     The code holds the cosine and the sine of the position at several wavelengths. The inner product
-    of two codes depends only on the distance between the positions. In `CrossSequences`, queries
-    and keys each count from 0.
+    of two codes depends only on the distance between the positions. In `CrossSequences`, the keys
+    count from 0, and every query is at 0.
 
     Parameters
     ----------

@@ -14,6 +14,9 @@ _RESOLVED = 0.98  # Those steps tell apart eigenvalues down to about a fiftieth 
 _MOST_TRIED = 8  # Beyond this, one eigendecomposition is cheaper.
 _FLAT, _NEAR = 5e-4, 9e-4  # Shares of the error. A flat tail gains under twice its first step.
 _BUMP = 0.01
+# The guide takes all leverages for equal. Where exact errors stray from its shape by these shares,
+# they are not, and another valley may lie anywhere.
+_MISFIT_IF_WHOLE, _MISFIT = 0.03, 0.01
 
 
 class Guide(NamedTuple):
@@ -54,7 +57,8 @@ def guide_from(factor: Decomposition, problem: Problem, shifts: FloatArray) -> G
 def descend(guide: Guide, errors: dict[int, float], error_of: Callable[[int], float]) -> int | None:
     """Walk downhill from the guide's best ridge. Ridges fall, and some have known `errors`.
 
-    Returns None where that cannot be trusted: if there is a second valley, or the walk is long.
+    Returns None where that cannot be trusted: if there is a second valley, the errors do not have
+    the guide's shape, or the walk is long.
     """
     if not np.isfinite(guide.errors).all() or _has_two_valleys(guide.errors):
         return None
@@ -65,16 +69,22 @@ def descend(guide: Guide, errors: dict[int, float], error_of: Callable[[int], fl
             return None
         if wanted[0] not in errors:
             errors[wanted[0]] = error_of(wanted[0])
-        if not np.isfinite([*errors.values()]).all():
+        if not _follow(guide, errors):
             return None
         least = min(errors.values())
         knee = min(index for index, error in errors.items() if error <= least * (1 + _FLAT))
         wanted = [i for i in (knee + 1, knee - 1) if 0 <= i <= last and i not in errors]
     if not guide.is_whole and last not in errors:
         errors[last] = error_of(last)
-        if not errors[last] >= least * (1 - _NEAR):
+        if not _follow(guide, errors) or errors[last] < least * (1 - _NEAR):
             return None
     return min(sorted(errors), key=errors.__getitem__)
+
+
+def _follow(guide: Guide, errors: dict[int, float]) -> bool:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        misfit = np.ptp(np.log([*errors.values()]) - np.log(guide.errors[[*errors]]))
+    return bool(misfit < (_MISFIT_IF_WHOLE if guide.is_whole else _MISFIT))
 
 
 def _has_two_valleys(errors: FloatArray) -> bool:

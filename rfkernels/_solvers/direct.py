@@ -58,7 +58,6 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     left_out = np.full((n, t), np.nan) if problem.keeps_left_out else None
     if left_out is not None:
         _left_out_errors(inverses, problem, choice.alpha[np.newaxis], left_out)
-        left_out[~problem.scored] = np.nan
     amplitude = np.maximum(energy, 0) / n
     return Solution(
         np.arange(n),

@@ -72,7 +72,6 @@ def solve_primal(design: Design, problem: Problem) -> Solution:
     left_out = np.full(problem.targets.shape, np.nan) if problem.keeps_left_out else None
     if left_out is not None:
         _left_out_errors(design, sums, equations, problem, alpha[np.newaxis], left_out)
-        left_out[~problem.scored] = np.nan
     return Solution(
         support,
         coef,

@@ -108,7 +108,7 @@ class Solution:
     amplitude: FloatArray | None = None  # (t,)
     log_likelihood: float | None = None
     loo_error: float | None = None
-    left_out: FloatArray | None = None  # (m, t): the residuals behind it; NaN if not scored
+    left_out: FloatArray | None = None  # (m, t): the residuals behind it; NaN if unknown
     holdout_error: float | None = None
     residual: float | None = None
     trace_left_out: float | None = None

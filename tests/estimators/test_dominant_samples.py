@@ -165,3 +165,15 @@ def test_selection_says_when_dominant_samples_decide_it():
     with pytest.warns(UserWarning, match=r"AttentionKernel\(\) has the least loo_error_"):
         best = rk.select_kernel(rk.KernelRidge(), [RELU, rk.MLPKernel()], X, y)
     assert isinstance(best.kernel_, rk.MLPKernel)
+
+
+def test_a_kernel_that_predicts_its_dominant_samples_is_not_passed_over():
+    X = CLEAN[TRAIN].copy()
+    X[:3, 1:] *= 12
+    y, kernels = (
+        X[:, 1:, 0].mean(axis=1) * np.abs(X[:, 1:]).mean(axis=(1, 2)),
+        [RELU.readout(), RELU],
+    )
+    with pytest.warns(UserWarning, match="dominates") as caught:
+        best = rk.select_kernel(rk.KernelRidge(), kernels, X, y)
+    assert (repr(best.kernel_), len(caught)) == (repr(RELU), 1)

@@ -95,3 +95,11 @@ def test_bad_input_is_refused_before_the_search(X):
         rk.select_kernel(rk.KernelRidge(), "best", X, attended(X))
     with pytest.raises(ValueError, match="299"):
         auto(X, attended(X)[1:])
+
+
+@pytest.mark.slow
+def test_a_lone_token_that_rules_out_the_query_is_named(X):
+    ragged = [*X[:100], X[100, :1]]
+    with pytest.warns(UserWarning, match='query="first" suits.*sequence 100 has one token'):
+        auto(ragged, np.append(attended(X[:100]), 0))
+    auto(ragged, np.append(X[:100, :, 0].mean(axis=1), X[100, 0, 0]))

@@ -54,6 +54,7 @@ def test_against_the_definition(kernel, formula, d, rng):
         assert np.array_equal(twin(X), kernel(X))
 
 
+@pytest.mark.usefixtures("pairs_share")
 def test_parts_share_one_pass_over_wide_tokens():
     kernel = (A.normalized() + rk.SetKernel()) * B.readout()
     assert [part.outputs for part in bind(kernel, np.ones((1, 2, 64)) / 8).parts] == [(2,), ()]
@@ -137,3 +138,11 @@ def test_the_set_kernel_sees_only_keys(rng):
     naive.assert_close(rk.SetKernel()(X), expected)
     tokens = rk.PerToken(X)[[7, 0, 1, 9]]
     naive.assert_close(rk.SetKernel()(tokens), expected[np.ix_(tokens.groups, tokens.groups)])
+
+
+def test_a_combination_owns_its_parts():
+    kernel = rk.SetKernel(1.0)
+    total = (kernel + kernel).set_params(k1__gamma=2.0)
+    for other in (2 * kernel, kernel.normalized(), kernel.readout()):
+        other.set_params(kernel__gamma=3.0)
+    assert (kernel.gamma, total.k1.gamma, total.k2.gamma) == (1, 2, 1)

@@ -7,6 +7,7 @@ from kernel_cases import both_precisions, random_sequences
 
 import rfkernels as rk
 from rfkernels._estimators import selection
+from rfkernels._kernels import several
 from rfkernels._kernels.attention import offsets
 
 SHARING = [
@@ -25,7 +26,7 @@ class Doubled(rk.AttentionKernel):
 
 
 @pytest.fixture
-def products(monkeypatch):
+def products(monkeypatch, pairs_share):
     taken, between = [], offsets.Cosines.between
     monkeypatch.setattr(offsets.Cosines, "between", lambda *a: taken.append(1) or between(*a))
     return taken
@@ -56,6 +57,13 @@ def test_other_kernels_are_computed_alone(rng):
     assert rk.grams(kernels, X[:0], X).shape == (len(kernels), 0, 3)
 
 
+@pytest.mark.parametrize(("count", "groups"), [(2, []), (3, [[0, 1, 2]])])
+def test_too_few_kernels_do_not_share(count, groups):
+    samples = rk.Sequences(np.ones((1, 2, 100)))
+    assert list(several.sharing_groups([SHARING[1]] * count, samples)) == groups
+
+
+@pytest.mark.usefixtures("pairs_share")
 def test_refusals(rng):
     X = rng.normal(size=(3, 4, 50))
     for kernels, data, message in [
@@ -63,7 +71,7 @@ def test_refusals(rng):
         (SHARING[0], X, "must be a list of kernels"),
         ([SHARING[0], "exp"], X, "must be a kernel"),
         ([SHARING[0], rk.MLPKernel()], [X[0], X[1, :2]], "of one length"),
-        ([SHARING[0], rk.ExpAttentionKernel()], X, "overflows.*exp\\(2"),
+        ([SHARING[0], rk.ExpAttentionKernel()], X, r"kernels\[1\], Exp.*overflows.*exp\(2"),
     ]:
         with pytest.raises(ValueError, match=message):
             rk.grams(kernels, data)
@@ -82,6 +90,7 @@ def test_a_search_shares_them_within_its_memory(rng, products, monkeypatch):
         np.testing.assert_allclose(best.predict(X), expected.predict(X), atol=1e-9)
 
 
+@pytest.mark.usefixtures("pairs_share")
 def test_one_kernel_that_overflows_does_not_stop_a_search(rng):
     X, bad = rng.normal(size=(30, 4, 50)) / 7, rk.ExpAttentionKernel(weight_variance=1e3)
     with pytest.warns(UserWarning, match="Skipped ExpAttentionKernel"):

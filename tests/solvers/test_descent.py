@@ -34,10 +34,23 @@ def both_ways(monkeypatch, model, *data):
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_the_error_is_that_of_the_grids_best(case, fit_intercept, monkeypatch):
     model = rk.KernelRidge(fit_intercept=fit_intercept)
-    assert both_ways(monkeypatch, model, *CASES[case]) == 0
+    both_ways(monkeypatch, model, *CASES[case])
     fixed = rk.KernelRidge(alpha=model.alpha_, fit_intercept=fit_intercept).fit(*CASES[case])
     np.testing.assert_allclose(model.dual_coef_, fixed.dual_coef_)
     assert model.loo_error_ == pytest.approx(fixed.loo_error_)
+
+
+def test_even_leverages_need_no_eigenvectors(monkeypatch):
+    wide = rk.datasets.sphere_sequences(600, n_keys=8, d=24)
+    y = 5 * wide[:, 1:, 0].mean(axis=1) + 0.3 * NOISE[:2].ravel()
+    assert both_ways(monkeypatch, rk.KernelRidge(), wide, y) == 0
+
+
+def test_a_few_near_copies_do_not_lead_it_into_the_wrong_valley(monkeypatch, rng):
+    wide = rng.normal(size=(600, 3, 20)) / 20**0.5
+    y = wide[:, 1, 0] + NOISE[:2].ravel()
+    wide[-60:], y[-60:] = wide[:60] + 1e-4 * rng.normal(size=(60, 3, 20)), y[:60]
+    both_ways(monkeypatch, rk.KernelRidge(), wide, y)
 
 
 def test_near_copies_make_a_valley_at_interpolation(monkeypatch):
@@ -53,14 +66,15 @@ def test_a_list_of_ridges_and_large_groups_get_the_whole_grid(monkeypatch):
 
 
 def test_what_cannot_be_trusted_is_declined():
-    valley = 1 + (np.arange(25.0) - 8) ** 2
+    valley = 1 + 1e-3 * (np.arange(25.0) - 8) ** 2
     hidden = np.r_[valley[:-1], 0.5]
 
     def walk(guide, errors, is_whole=True):
         return descend(Guide(guide, is_whole), {12: errors[12]}, errors.__getitem__)
 
     assert walk(valley, np.roll(valley, 2)) == 10
+    assert walk(valley, valley**4) is None
     assert walk(hidden, valley) is None
     assert walk(valley, hidden, is_whole=False) is None
-    assert walk(valley, 30 - np.arange(25.0)) is None
+    assert walk(valley, 1 - 6e-4 * np.arange(25.0)) is None
     assert walk(valley, np.full(25, np.inf)) is None

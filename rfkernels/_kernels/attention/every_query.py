@@ -63,9 +63,12 @@ class EveryQuery(PairBatch):
 
     @property
     def loads(self) -> FloatArray:
-        offsets = self.geometry.tokens.query_offsets
-        loads = np.diff(self.geometry.bounds[offsets]) / PANEL_PAIRS
-        return np.minimum(loads, np.diff(offsets) / _SERIES_TOKENS) if self.suits_series else loads
+        loads, queries = self.diagonal_loads, np.diff(self.geometry.tokens.query_offsets)
+        return np.minimum(loads, queries / _SERIES_TOKENS) if self.suits_series else loads
+
+    @property
+    def diagonal_loads(self) -> FloatArray:
+        return np.diff(self.geometry.bounds[self.geometry.tokens.query_offsets]) / PANEL_PAIRS
 
     @property
     def _shape(self) -> tuple[int, int]:

@@ -45,9 +45,7 @@ class PairTerm(NamedTuple):
 
         def bind(alike: list[PairTerm]) -> Any:
             tokens = split_tokens(samples, alike[0].query, False, alike[0].offset, name)
-            remedies = "; or ".join(dict.fromkeys(term.advice.overflow for term in alike))
-            advice = alike[0].advice._replace(overflow=remedies)
-            return bind_pairs(tokens, [term.output for term in alike], advice, name, dtype)
+            return bind_pairs(tokens, [term.output for term in alike], alike[0].advice, name, dtype)
 
         bare = split_tokens(samples, terms[0].query, False, 0.0, name)
         if bare.shares_keys:
@@ -82,6 +80,9 @@ class OneByOne(Several):
 
     def __getitem__(self, selection: Selection) -> Self:
         return replace(self, members=[member[selection] for member in self.members])
+
+    def diagonal(self) -> FloatArray:
+        return np.stack([member.diagonal() for member in self.members])
 
     def block(self, other: "OneByOne | SeveralOffsets") -> FloatArray:
         theirs = other if isinstance(other, OneByOne) else other.one_by_one()

@@ -65,6 +65,7 @@ def test_many_queries_take_the_series(kernel, rng, monkeypatch):
 
 @pytest.mark.parametrize("rows", [(1, 1, 1), (2, 1, 3)])
 @pytest.mark.parametrize("columns", [(1, 1), (1, 2)])
+@pytest.mark.usefixtures("pairs_share")
 def test_wide_tokens_share_their_dot_products(rows, columns, rng):
     X, Y = draw(rng, rows, (1, 4, 2), d=50), draw(rng, columns, (3, 1), d=50)
     kernels = [rk.BiasedAttentionKernel(2.0, offset=2), *KERNELS[:3], rk.ExpAttentionKernel()]
@@ -146,8 +147,19 @@ def test_preprocessing_treats_queries_and_keys_alike(rng):
     np.testing.assert_allclose(unit.mean_, mean)
     for step in (unit, rk.preprocessing.PositionalEncoding()):
         whole = step.transform(X)
-        assert np.array_equal(whole.queries.tokens, step.transform(X.queries).tokens)
+        one_by_one = step.transform(X.queries.tokens[:, np.newaxis])[:, 0]
+        assert np.array_equal(whole.queries.tokens, one_by_one)
         assert np.array_equal(whole.keys.tokens, step.transform(X.keys).tokens)
         assert np.array_equal(
             *(KERNELS[0](b) for b in (step.transform(rk.PerToken(X)), rk.PerToken(whole)))
         )
+
+
+def test_samples_that_share_their_keys_need_groups(rng):
+    users = np.arange(60) // 6
+    X = rk.CrossSequences(rng.normal(size=(60, 3)), rng.normal(size=(10, 4, 3))[users])
+    y = rng.normal(size=10)[users]
+    for batch in (X, rk.PerToken(X)):
+        with pytest.warns(UserWarning, match="share 10 sets of keys"):
+            leaky = rk.KernelRidge().fit(batch, y)
+        assert rk.KernelRidge().fit(batch, y, groups=users).loo_error_ > 2 * leaky.loo_error_

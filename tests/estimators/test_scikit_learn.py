@@ -46,6 +46,7 @@ REPEATS_DIFFER = {"check_sample_weight_equivalence_on_dense_data"}
     ],
     ids=lambda value: " ".join(repr(value).split()) if hasattr(value, "fit") else "",
 )
+@pytest.mark.slow
 def test_estimator_checks(estimator, exceptions):
     results = check_estimator(estimator, on_fail=None, on_skip=None)
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}

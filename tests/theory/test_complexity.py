@@ -203,6 +203,7 @@ def test_the_infimum_is_at_most_the_complexity_as_written(seed, d, kernel):
     assert 0 < least < written
 
 
+@pytest.mark.slow
 def test_the_infimum_of_arctan_against_its_chebyshev_series():
     """At d = 2 the harmonics are known, though the power series gives them only by cancelling."""
     eta = mpmath.mpf("1.4")
@@ -229,6 +230,7 @@ def test_the_infimum_of_arctan_against_its_chebyshev_series():
     assert rk.complexity(f, ATTENTION, infimum=True) == pytest.approx(float(expected), rel=1e-10)
 
 
+@pytest.mark.slow
 def test_the_infimum_of_arctan_diverges_below_the_root_of_three_halves():
     def infimum(a):
         return rk.complexity(targets.key_series(BETA, a), ATTENTION, infimum=True)

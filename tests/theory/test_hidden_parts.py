@@ -29,6 +29,7 @@ def geometric(ratio, size=1):
     ],
     ids=["same", "orthogonal", "tiny", "query"],
 )
+@pytest.mark.slow
 def test_a_finite_term_hides_no_divergent_one(measure, divergent):
     finite = key_series([1, 0], targets.exp)
     assert measure(finite, EXP) < math.inf == measure(divergent, EXP)
@@ -40,6 +41,7 @@ def test_nor_within_one_series():
     assert rk.rkhs_norm(both, EXP) == math.inf
 
 
+@pytest.mark.slow
 def test_divergent_terms_that_cancel_leave_a_finite_norm():
     finite, divergent = key_series([1, 0], targets.exp), key_series([1, 0], geometric(30))
     found = rk.rkhs_norm(finite + divergent - divergent, EXP)

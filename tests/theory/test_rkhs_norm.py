@@ -77,6 +77,7 @@ def torus_eigenvalues(kernel):
 
 @pytest.mark.parametrize("name", mixed_targets(2))
 @pytest.mark.parametrize("kernel", [ATTENTION, EXP, MLP], ids=repr)
+@pytest.mark.slow
 def test_norm_against_a_fourier_transform(kernel, name):
     f = mixed_targets(2)[name]
     # The exp kernel's higher eigenvalues are lost in rounding, so the targets' series are quick.
@@ -194,6 +195,7 @@ def test_dense_and_structured_forms_agree(kernel, d, rng):
             assert measure(structured - written, kernel, n_keys=3) < 1e-11 * size
 
 
+@pytest.mark.slow
 def test_closed_forms_agree_with_the_general_route():
     """A general term of no size, but of high degree, makes every term be written out."""
     f = mixed_targets(4)["closed"]

@@ -130,6 +130,7 @@ def test_pooling(attention, pooling):
 
 @every_attention
 @causal_or_not
+@pytest.mark.slow
 def test_every_layout_and_every_keeping_of_own_passes(attention, causal, monkeypatch):
     X = ragged([*range(1, 20), 5, 5, 33, 40])
     kernel, tokens = (

@@ -36,6 +36,7 @@ _NEARLY_CONSTANT = 0.001  # The share of the diagonal that centring leaves.
 _CLEARLY_NEGATIVE = 1e-4  # An eigenvalue over the largest; leaves room for float32.
 _OUTWEIGHING = 1e4  # Balancing rare classes gives far smaller ratios.
 _POOR_SHARE = 0.5  # Of the targets' variance, for a left-out error.
+_DEGENERATE = "The Gram matrix is nearly"
 _SPELT_MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null", "missing"}
 
 _FOR_PRECOMPUTED = Advice(
@@ -47,6 +48,12 @@ _FOR_PRECOMPUTED = Advice(
 
 def ignore(finding: str) -> None:
     """What is found in a loser's fit is no concern of the user's."""
+
+
+def warn_of_data(finding: str) -> None:
+    """Leave out advice on a kernel's settings, for one that a search has chosen by its errors."""
+    if not finding.startswith(_DEGENERATE):
+        warn(finding)
 
 
 def warn(finding: str) -> None:
@@ -235,12 +242,12 @@ class Review:
         nearest = float(np.median(cosines.max(axis=1)))
         if abs(varying) < _NEARLY_CONSTANT:
             self.report(
-                f"The Gram matrix is nearly constant: only {abs(varying):.1g} of its trace varies "
+                f"{_DEGENERATE} constant: only {abs(varying):.1g} of its trace varies "
                 f"between samples, so they all look alike. {self._advice.nearly_constant}"
             )
         elif nearest < _NEARLY_DIAGONAL:
             self.report(
-                f"The Gram matrix is nearly diagonal: a typical sample has cosine {nearest:.1g} "
+                f"{_DEGENERATE} diagonal: a typical sample has cosine {nearest:.1g} "
                 "with its nearest neighbour, so a model can only memorise. "
                 + self._advice.nearly_diagonal
             )

@@ -16,7 +16,7 @@ from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import own_kernel
 from rfkernels._estimators.options import Options
-from rfkernels._estimators.review import ignore, warn
+from rfkernels._estimators.review import ignore, warn, warn_of_data
 from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, read
@@ -143,7 +143,7 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
     for kernel, _, error in search.ranking:
         best: Model = clone(model).set_params(kernel=kernel)
         try:
-            best._fit(X, y, weights, groups, warn)
+            best._fit(X, y, weights, groups, warn_of_data)
         except ValueError as failure:  # It may overflow on a sample that the search did not see.
             failures.append(failure.with_traceback(None))
             continue

@@ -5,7 +5,7 @@ import pytest
 from sklearn.base import clone
 
 import rfkernels as rk
-from rfkernels._estimators import search
+from rfkernels._estimators import review, search
 
 
 def auto(X, y, model=None, **options):
@@ -103,3 +103,12 @@ def test_a_lone_token_that_rules_out_the_query_is_named(X):
     with pytest.warns(UserWarning, match='query="first" suits.*sequence 100 has one token'):
         auto(ragged, np.append(attended(X[:100]), 0))
     auto(ragged, np.append(X[:100, :, 0].mean(axis=1), X[100, 0, 0]))
+
+
+@pytest.mark.slow
+def test_the_winner_gets_no_advice_on_settings_that_the_user_never_chose(X, monkeypatch):
+    monkeypatch.setattr(review, "_NEARLY_CONSTANT", 2.0)  # Every matrix is.
+    y = X[:, 1:, 0].mean(axis=1) + X[:, 0, 1]
+    best = auto(X, y)
+    with pytest.warns(UserWarning, match="nearly constant"):
+        clone(best).fit(X, y)

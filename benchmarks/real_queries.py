@@ -9,6 +9,7 @@ leave-one-out on as many training pairs as "auto" looks at. Then it is fitted to
 import argparse
 import runpy
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -87,9 +88,10 @@ FAMILIES = {
 def tuned_predictions(family, X, tasks, n_tuning, budget):
     """For each task, the predictions for the rows of X that follow its training rows."""
     points, errors = qmc.Halton(4, seed=0).random(budget), []
-    for point in points:
-        gram = family(X[:n_tuning], point)
-        errors.append([clone(model).fit(gram, y[:n_tuning]).loo_error_ for model, y in tasks])
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of poor settings.
+        for point in points:
+            gram = family(X[:n_tuning], point)
+            errors.append([clone(model).fit(gram, y[:n_tuning]).loo_error_ for model, y in tasks])
     for (model, y), point in zip(tasks, points[np.argmin(errors, axis=0)], strict=True):
         gram, n = family(X, point), len(y)
         yield clone(model).fit(gram[:n, :n], y).predict(gram[n:, :n])

@@ -1,7 +1,8 @@
 """A short staged search for a kernel. Each stage walks downhill along a few coarse scales."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -106,16 +107,19 @@ class Search:
 
     def _error(self, recipe: Recipe) -> float:
         try:
-            return self._try(self._kitchen.kernel(recipe))
+            with _without_doubts():
+                kernel = self._kitchen.kernel(recipe)
         except (ValueError, ArithmeticError):  # Its scale could not even be measured.
             return np.inf
+        return self._try(kernel)
 
     def _try(self, kernel: Kernel) -> float:
         if (name := repr(kernel)) not in self._trials:
             self._trials[name] = np.inf, Candidate(kernel, None, np.inf)
             with suppress(ValueError):
-                data = Reference(kernel, self._samples, is_checked=True)
-                options = replace(self._options, gram=self._kitchen.gram(kernel))
+                with _without_doubts():
+                    data = Reference(kernel, self._samples, is_checked=True)
+                    options = replace(self._options, gram=self._kitchen.gram(kernel))
                 _, found, error = solve(data, self._task, options, Review(data, ignore))
                 alpha = found.alpha if np.ptp(found.alpha) else float(found.alpha[0])
                 candidate = Candidate(kernel, alpha, (found.loo_error or 0.0) * found.unit**2)
@@ -127,6 +131,16 @@ class Search:
         queries = {leaf.get_params().get("query") for leaf in leaves_of(kernel)}
         is_special = not is_cross(self._samples) and queries & {"first", "last"}
         return 1 + len(self._samples) ** -0.5 if is_special else 1.0
+
+
+@contextmanager
+def _without_doubts() -> Iterator[None]:
+    """Fail for a kernel that warns of its own accuracy."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    if doubts := [each.message for each in caught if each.category is UserWarning]:
+        raise ValueError(doubts[0])
 
 
 def queries_for(samples: Samples) -> list[str]:

@@ -17,6 +17,7 @@ from rfkernels._kernels.scales import require_in_range
 from rfkernels._kernels.several import bind_together, sharing_groups
 
 _FLOAT64 = np.dtype(np.float64)  # Of every part: a formula may divide by them, or subtract them.
+_LARGEST_COSINE = 1.001
 _LARGEST_EXPONENT = 1e9  # Rounding then moves a readout by about a millionth.
 
 
@@ -43,8 +44,14 @@ def scaled(a: Values, *, factor: float) -> Values:
 def normalised(a: Values) -> Values:
     """A sample whose features are zero keeps them."""
     rows, columns = (np.sqrt(np.where(each > 0, each, np.inf)) for each in a[1:])
-    cosines = np.clip(a.block / rows[:, np.newaxis] / columns, -1, 1)
-    return Values(cosines, *((each > 0).astype(np.float64) for each in a[1:]))
+    cosines = a.block / rows[:, np.newaxis] / columns
+    if np.abs(cosines).max(initial=0) > _LARGEST_COSINE:
+        warnings.warn(
+            "Under normalized(), some samples' kernel values are mostly rounding, as when all "
+            "their scores lie far below zero. Bring the bias nearer to 0, or raise offset.",
+            stacklevel=2,
+        )
+    return Values(np.clip(cosines, -1, 1), *((each > 0).astype(np.float64) for each in a[1:]))
 
 
 def read_out(a: Values, *, gamma: float) -> Values:

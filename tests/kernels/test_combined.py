@@ -146,3 +146,9 @@ def test_a_combination_owns_its_parts():
     for other in (2 * kernel, kernel.normalized(), kernel.readout()):
         other.set_params(kernel__gamma=3.0)
     assert (kernel.gamma, total.k1.gamma, total.k2.gamma) == (1, 2, 1)
+
+
+def test_normalising_what_is_only_rounding_warns():
+    X = rk.datasets.sphere_sequences(300, n_keys=1, d=3)
+    with pytest.warns(UserWarning, match="mostly rounding"):
+        rk.BiasedAttentionKernel(-12.0, offset=0.25).normalized()(X)

@@ -151,9 +151,9 @@ def pair_files(rng, tmp_path):
     """Pairs of words, which are as related as the second has the first one's letter often."""
     for name in ("train", "test"):
         lines = ["sentence_A\tsentence_B\trelatedness_score\tentailment_judgment"]
-        for letters in rng.choice(list("abcd"), (150, 5)):
+        for letters in rng.choice(list("abcd"), (150, 9)):
             count = np.sum(letters[1:] == letters[0])
-            lines.append(f"{letters[0]}\t{''.join(letters[1:])}\t{count}\t{count > 0}")
+            lines.append(f"{letters[0]}\t{''.join(letters[1:])}\t{count}\t{count > 1}")
         (tmp_path / name).write_text("\r\n".join(lines), "utf-8-sig")
     return [str(tmp_path / name) for name in ("train", "test")]
 
@@ -164,7 +164,7 @@ def test_the_example_relates_sentences(pair_files, tmp_path, capsys, monkeypatch
     monkeypatch.setattr(example, "word_vectors", letter_vectors)
     example.main([*pair_files, "--output", str(tmp_path / "shares.png")])
     error, accuracy = re.findall(r"(?:error|accuracy) ([\d.]+)", capsys.readouterr().out)
-    assert float(error) < 0.05  # The variance is 0.75.
+    assert float(error) < 0.05  # The variance is 1.5.
     assert float(accuracy) > 90
     assert (tmp_path / "shares.png").read_bytes().startswith(b"\x89PNG")
 

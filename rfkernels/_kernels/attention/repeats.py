@@ -34,11 +34,12 @@ def count_repeats(keys: FloatArray, offsets: IntArray) -> IntArray:
 
 @inlined
 def _hash(bits: NDArray[np.uint64]) -> int:
+    # Everything wraps on purpose. Uncompiled, the operators would warn of it; ufuncs do not.
     total, factor = np.uint64(0), _GOLDEN
     for k in range(len(bits)):
-        total += (bits[k] ^ (bits[k] >> _HALF)) * factor
-        factor += _GOLDEN + _GOLDEN
-    return int(np.int64(((total ^ (total >> _HALF)) * _GOLDEN) >> _HALF))
+        total = np.add(total, np.multiply(bits[k] ^ (bits[k] >> _HALF), factor))
+        factor = np.add(factor, np.add(_GOLDEN, _GOLDEN))
+    return int(np.int64(np.multiply(total ^ (total >> _HALF), _GOLDEN) >> _HALF))
 
 
 @inlined

@@ -26,5 +26,5 @@ $(VENV)/demo-installed: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/dev-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[plot,dask,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[plot,dask,tables,dev]"
 	touch $@

@@ -9,7 +9,6 @@ from ._base.per_token import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences
 from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor
-from ._estimators.loading import load as load
 from ._estimators.ridge import KernelRidge as KernelRidge
 from ._estimators.selection import select_kernel as select_kernel
 from ._kernels.activations.biased import BiasedAttentionKernel as BiasedAttentionKernel
@@ -22,6 +21,8 @@ from ._kernels.sampling.convergence import convergence as convergence
 from ._kernels.sets import SetKernel as SetKernel
 from ._kernels.several import grams as grams
 from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
+from ._saving.files import load as load
+from ._saving.files import save as save
 from ._theory.complexities import complexity as complexity
 from ._theory.complexities import complexity_by_degree as complexity_by_degree
 from ._theory.empirical import effective_dimension as effective_dimension

@@ -2,6 +2,13 @@
 
 from rfkernels._estimators.transformers import GramTransformer, NystromFeatures
 from rfkernels._preprocessing.patches import ImagePatches
-from rfkernels._preprocessing.tokens import PositionalEncoding, UnitTokens
+from rfkernels._preprocessing.tokens import PositionalEncoding, StandardTokens, UnitTokens
 
-__all__ = ["GramTransformer", "ImagePatches", "NystromFeatures", "PositionalEncoding", "UnitTokens"]
+__all__ = [
+    "GramTransformer",
+    "ImagePatches",
+    "NystromFeatures",
+    "PositionalEncoding",
+    "StandardTokens",
+    "UnitTokens",
+]

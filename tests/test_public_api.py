@@ -57,6 +57,7 @@ def described():
         rk.KernelRidgeClassifier(),
         rk.ConstrainedRegressor(rk.AttentionKernel().finite(2), k1=1, k2=1, tol=1e-2),
         rk.preprocessing.UnitTokens(),
+        rk.preprocessing.StandardTokens(),
         rk.preprocessing.GramTransformer(),
         rk.preprocessing.NystromFeatures(),
     ):

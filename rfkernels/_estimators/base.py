@@ -15,11 +15,13 @@ from sklearn.exceptions import NotFittedError
 from rfkernels._base.checks import FloatArray, check_flag
 from rfkernels._base.samples import Samples
 from rfkernels._base.token_labels import by_rows
-from rfkernels._estimators import inputs, model_file
+from rfkernels._estimators import inputs
 from rfkernels._estimators.calibration import calibrate
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Data, Task, solve
+from rfkernels._estimators.model_file import Record, write_record
 from rfkernels._estimators.options import Options, blas_threads
+from rfkernels._estimators.records import ridge_record
 from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review, warn
 from rfkernels._io.files import PathLike
@@ -256,13 +258,15 @@ class RidgeBase(KernelEstimator, ABC):
         path : str or path
             Used as it is. An existing file is replaced only once the new one is complete.
         """
+        write_record(path, self._record(), version=1)
+
+    def _record(self) -> Record:
         self._require_fitted()
         name = type(self).__name__
         if RidgeBase not in type(self).__bases__:
             raise ValueError(f"Subclasses such as {name} cannot be saved. Use pickle.")
         Options.of(self)  # Never write what `load` would refuse.
-        classes, columns = vars(self).get("classes_"), vars(self).get("feature_names_in_")
-        model_file.write(path, name, self.get_params(deep=False), self._fitted, classes, columns)
+        return ridge_record(self, self._fitted)
 
     def __sklearn_clone__(self) -> Self:
         # A connection to a cluster can be shared, but not copied.

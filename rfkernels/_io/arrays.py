@@ -1,26 +1,23 @@
 """The one reader of ``.npy`` and ``.npz`` files, which trusts nothing in them, and a writer."""
 
-import os
-import stat
 import zipfile
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._io.files import PathLike, atomic_write
+from rfkernels._io.files import PathLike, atomic_write, regular_size
 from rfkernels._io.npy import Header, read_data, read_header
 from rfkernels._runtime.memory import require_memory
 
 Arrays = dict[str, NDArray[Any]]
 Headers = dict[str, Header]
+_Members = dict[str, zipfile.ZipInfo]
 
 UNNAMED = ""  # The name of a .npy file's only array.
 
-_MOST_ARRAYS = 64
 _DEFLATE_RATIO = 1032  # The most that the algorithm can achieve.
 # What zipfile raises on a damaged file. RuntimeError stands for encryption and unknown features,
 # OSError for an impossible offset.
@@ -36,51 +33,55 @@ def write_arrays(path: PathLike, arrays: Arrays) -> None:
 
 
 def read_arrays(
-    path: PathLike, kinds: str, check: Callable[[Headers], object], *, compressed: bool = True
+    path: PathLike,
+    kinds: str,
+    check: Callable[[Headers], object],
+    *,
+    compressed: bool = True,
+    most: int = 1_000_000,
 ) -> Arrays:
-    """Return every array, or raise a ValueError that says what is wrong with the file.
+    """Return every array in the order saved, or raise a ValueError that says what is wrong.
 
-    The arrays must be of the dtype `kinds`. `check` sees their headers before any data is read,
-    and is to refuse what does not fit in memory.
+    There may be `most` arrays, of the dtype `kinds`. `check` sees their headers before any data
+    is read, and is to refuse what does not fit in memory.
     """
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
-        raise ValueError("not a regular file")
+    size = regular_size(path)
     with open(path, "rb") as file:
         if file.read(2) != b"PK":
-            return _read({UNNAMED: (file, status.st_size)}, kinds, check)
+            header = read_header(file, size, kinds)
+            check({UNNAMED: header})
+            return {UNNAMED: read_data(file, header)}
         # The archive's own index is read first, and can be as long as the file.
-        require_memory(status.st_size, "Reading this file", "Free some memory, or split it.")
+        require_memory(size, "Reading this file", "Free some memory, or split it.")
         try:
-            with zipfile.ZipFile(file) as archive, ExitStack() as stack:
-                members = _members(archive, status.st_size, compressed)
-                streams = {
-                    name: (stack.enter_context(archive.open(member)), member.file_size)
-                    for name, member in members.items()
-                }
-                return _read(streams, kinds, check)
+            with zipfile.ZipFile(file) as archive:
+                return _read(archive, _members(archive, size, compressed, most), kinds, check)
         except _ZIP_ERRORS as error:
             cause = str(error)[:100] or "it ends too soon"
             raise ValueError(f"damaged .npz file ({cause})") from None
 
 
 def _read(
-    streams: dict[str, tuple[IO[bytes], int]], kinds: str, check: Callable[[Headers], object]
+    archive: zipfile.ZipFile, members: _Members, kinds: str, check: Callable[[Headers], object]
 ) -> Arrays:
-    headers = {}
-    for name, (stream, size) in streams.items():
-        try:
-            headers[name] = read_header(stream, size, kinds)
-        except ValueError as error:
-            raise ValueError(f"{name[:40]!r}: {error}" if name else str(error)) from None
+    headers, arrays = {}, {}
+    for name, member in members.items():
+        with archive.open(member) as stream:
+            try:
+                headers[name] = read_header(stream, member.file_size, kinds)
+            except ValueError as error:
+                raise ValueError(f"{name[:40]!r}: {error}") from None
     check(headers)
-    return {name: read_data(stream, headers[name]) for name, (stream, _) in streams.items()}
+    for name, member in members.items():
+        with archive.open(member) as stream:
+            arrays[name] = read_data(stream, headers[name])
+    return arrays
 
 
-def _members(archive: zipfile.ZipFile, size: int, compressed: bool) -> dict[str, zipfile.ZipInfo]:
+def _members(archive: zipfile.ZipFile, size: int, compressed: bool, most: int) -> _Members:
     listed = archive.infolist()
-    if len(listed) > _MOST_ARRAYS:
-        raise ValueError(f"it holds {len(listed):,} arrays, and the limit is {_MOST_ARRAYS}")
+    if len(listed) > most:
+        raise ValueError(f"it holds {len(listed):,} arrays, and the limit is {most:,}")
     methods = {member.compress_type for member in listed} - {zipfile.ZIP_STORED}
     if methods and not compressed:
         raise ValueError("it is compressed, which model files never are")

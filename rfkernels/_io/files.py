@@ -28,6 +28,14 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
+def regular_size(path: PathLike) -> int:
+    """The bytes in a file that is about to be read."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
+        raise ValueError("not a regular file")
+    return status.st_size
+
+
 def output_path(path: PathLike) -> Path:
     """Return the file that a write to ``path`` replaces, or say why there can be none."""
     target = Path(os.path.realpath(path))  # replace what a link points to, not the link

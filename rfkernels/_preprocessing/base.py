@@ -60,11 +60,11 @@ class StatelessTransformer(SequenceTransformer):
     def fit(self, X: object, y: object = None) -> Self:
         """Note only what `get_feature_names_out` needs. `transform` checks the parameters."""
         if X is not None:
-            self._names_in = self._names_of(X)
+            self._note_names(X)
         return self
 
     @abstractmethod
-    def _names_of(self, X: object) -> list[str]: ...
+    def _note_names(self, X: object) -> None: ...
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

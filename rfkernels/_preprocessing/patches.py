@@ -82,10 +82,10 @@ class ImagePatches(StatelessTransformer):
         tokens = np.concatenate(sequences) if sequences else np.empty((0, 0))
         return from_packed(tokens, np.array([len(patches) for patches in sequences], np.int64))
 
-    def _names_of(self, X: Any) -> list[str]:
+    def _note_names(self, X: Any) -> None:
         X = opened(X)
         shape = np.shape(opened(next(iter(X), None))) if holds_objects(X) else np.shape(X)[1:]
-        return [f"x{channel}" for channel in range(shape[2] if len(shape) == 3 else 1)]
+        self._names_in = [f"x{channel}" for channel in range(shape[2] if len(shape) == 3 else 1)]
 
     def _names_out(self, names: list[str]) -> list[str]:
         places = product(range(self.size), range(self.size), names)

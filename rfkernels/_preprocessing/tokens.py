@@ -21,6 +21,7 @@ from rfkernels._base.samples import (
 from rfkernels._base.sequences import (
     column_names,
     from_packed,
+    remember_columns,
     with_columns,
 )
 from rfkernels._preprocessing.base import SequenceTransformer, StatelessTransformer
@@ -28,6 +29,7 @@ from rfkernels._simd.norms import normalise
 
 # One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
 _SHORTEST_WAVELENGTH = 4.0
+_ROUNDING = 1e-15  # A feature that varies by less than this share of its size is constant.
 
 
 class _TokenTransformer(SequenceTransformer):
@@ -56,12 +58,64 @@ class _TokenTransformer(SequenceTransformer):
         names = None if columns is None else tuple(self._names_out(list(columns)))
         return with_sequences(samples, from_packed(tokens, sequences.lengths, columns=names))
 
-    def _names_of(self, X: object) -> list[str]:
+    def _note_names(self, X: object) -> None:
         sequences = sequences_of(as_samples(X))
-        return list(column_names(sequences) or (f"x{i}" for i in range(sequences.shape[2])))
+        remember_columns(self, sequences)
+        self._names_in = list(
+            column_names(sequences) or (f"x{i}" for i in range(sequences.shape[2]))
+        )
 
 
-class UnitTokens(_TokenTransformer):
+class _Scaler(_TokenTransformer):
+    """Subtracts `mean_` from each token, and then scales it."""
+
+    mean_: FloatArray
+
+    @abstractmethod
+    def _learn(self, tokens: FloatArray) -> None: ...
+
+    @abstractmethod
+    def _scale(self, centred: FloatArray) -> None: ...
+
+    def fit(self, X: object, y: object = None) -> Self:
+        """Learn from all the training tokens alike, whatever their sequence.
+
+        Parameters
+        ----------
+        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
+        y : ignored
+        """
+        sequences = unpacked(as_samples(X)).sequences
+        if len(sequences.tokens) == 0:
+            raise ValueError("X has no sequences to fit.")
+        self._learn(sequences.tokens)
+        self._note_names(sequences)
+        self._columns = column_names(sequences)
+        return self
+
+    def _new_tokens(self, contexts: Contexts) -> FloatArray:
+        check_is_fitted(self, "mean_")
+        sequences = contexts.sequences
+        d = sequences.tokens.shape[1]
+        if d not in (0, len(self.mean_)):  # An empty list has no d.
+            raise ValueError(
+                f"X has tokens of dimension d={d}, but {type(self).__name__} was fitted with "
+                f"d={len(self.mean_)}."
+            )
+        tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
+        self._scale(tokens)
+        return tokens
+
+    def _names_out(self, names: list[str]) -> list[str]:
+        return names
+
+
+def _mean(tokens: FloatArray) -> FloatArray:
+    """Exact for equal tokens, whose rounding errors would otherwise be scaled up."""
+    return np.asarray(tokens[0] + (tokens - tokens[0]).mean(axis=0))
+
+
+class UnitTokens(_Scaler):
     """Subtract the mean training token, then scale each token to unit length.
 
     A token that is zero when its turn comes to be scaled stays zero.
@@ -86,41 +140,60 @@ class UnitTokens(_TokenTransformer):
     def __init__(self, *, center: bool = True) -> None:
         self.center = center
 
-    def fit(self, X: object, y: object = None) -> Self:
-        """Learn the mean token.
+    def _learn(self, tokens: FloatArray) -> None:
+        self.mean_ = (
+            _mean(tokens) if check_flag(self.center, "center") else np.zeros(tokens.shape[1])
+        )
 
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
-        y : ignored
-        """
-        check_flag(self.center, "center")
-        sequences = unpacked(as_samples(X)).sequences
-        tokens = sequences.tokens
-        if len(tokens) == 0:
-            raise ValueError("X has no sequences to fit.")
-        self._columns, self._names_in = column_names(sequences), self._names_of(sequences)
-        self.mean_ = np.zeros(tokens.shape[1])
-        if self.center:
-            # Exact for equal tokens, whose rounding errors would otherwise be scaled to length 1.
-            self.mean_ = tokens[0] + (tokens - tokens[0]).mean(axis=0)
-        return self
+    def _scale(self, centred: FloatArray) -> None:
+        normalise(centred)
 
-    def _new_tokens(self, contexts: Contexts) -> FloatArray:
-        check_is_fitted(self, "mean_")
-        sequences = contexts.sequences
-        d = sequences.tokens.shape[1]
-        if d not in (0, len(self.mean_)):  # An empty list has no d.
-            raise ValueError(
-                f"X has tokens of dimension d={d}, but UnitTokens was fitted with "
-                f"d={len(self.mean_)}."
-            )
-        tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
-        normalise(tokens)
-        return tokens
 
-    def _names_out(self, names: list[str]) -> list[str]:
-        return names
+class StandardTokens(_Scaler):
+    """Give each feature of the tokens mean 0 and the same variance.
+
+    This is for features in different units. Unlike `UnitTokens`, it keeps each token's size. A
+    feature that is constant in training is only centred.
+
+    Parameters
+    ----------
+    length : float, optional
+        The root-mean-square length of the training tokens afterwards. The kernels' defaults suit
+        1. None gives each feature variance 1, as scikit-learn's `StandardScaler` does.
+
+    Attributes
+    ----------
+    mean_, scale_ : ndarray of shape (d,)
+        A token becomes ``(token - mean_) / scale_``.
+
+    Examples
+    --------
+    >>> X = [[[0.0, 100.0], [2.0, 300.0]]]
+    >>> StandardTokens().fit_transform(X)[0].tolist()
+    [[-1.0, -1.0], [1.0, 1.0]]
+    >>> StandardTokens(length=1).fit_transform(X)[0].round(3).tolist()
+    [[-0.707, -0.707], [0.707, 0.707]]
+    """
+
+    def __init__(self, *, length: float | None = None) -> None:
+        self.length = length
+
+    def _learn(self, tokens: FloatArray) -> None:
+        # Squares of the features themselves could overflow, or vanish.
+        unit = np.ldexp(0.5, np.frexp(np.maximum(tokens.max(axis=0), -tokens.min(axis=0)))[1])
+        scaled = tokens / unit
+        mean = _mean(scaled)
+        deviation = np.sqrt(np.mean(np.square(scaled - mean, out=scaled), axis=0))
+        varies = deviation > _ROUNDING
+        scale = deviation * unit
+        if self.length is not None:
+            length = check_real(self.length, "length", minimum=0, exclusive=True)
+            scale *= np.sqrt(np.count_nonzero(varies)) / length
+        constant = np.maximum(1.0, _ROUNDING**0.5 * unit)  # Its rounding errors must stay small.
+        self.mean_, self.scale_ = mean * unit, np.where(varies, scale, constant)
+
+    def _scale(self, centred: FloatArray) -> None:
+        centred /= self.scale_
 
 
 class PositionalEncoding(_TokenTransformer, StatelessTransformer):

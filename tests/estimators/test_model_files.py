@@ -167,8 +167,8 @@ def test_nothing_is_unpickled(path, saved, tmp_path):
 
 def test_a_newer_format(path, saved):
     header, arrays = contents(path)
-    write(path, header | {"version": 2}, arrays)
-    refusal(path, "format version 2.*Upgrade")
+    write(path, header | {"version": 3}, arrays)
+    refusal(path, "format version 3.*Upgrade")
 
 
 def test_sizes_past_the_limits_are_refused_before_memory_is_taken(path, saved, monkeypatch):
@@ -181,8 +181,8 @@ def test_sizes_past_the_limits_are_refused_before_memory_is_taken(path, saved, m
             refusal(path, f"{name} of at most")
         write(path, header | {"note": "x" * 2**16}, arrays)
         refusal(path, "header is longer")
-        write(path, header, arrays | {f"a{i}": 0 for i in range(64)})
-        refusal(path, "limit is 64")
+        write(path, header, arrays | {f"a{i}": 0 for i in range(1024)})
+        refusal(path, "limit is 1,024")
         np.savez_compressed(path, **arrays)
         refusal(path, "compressed")
 

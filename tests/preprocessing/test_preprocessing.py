@@ -10,10 +10,11 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import rfkernels as rk
 from rfkernels._runtime import memory
-from rfkernels.preprocessing import ImagePatches, PositionalEncoding, UnitTokens
+from rfkernels.preprocessing import ImagePatches, PositionalEncoding, StandardTokens, UnitTokens
 
 
 @pytest.fixture
@@ -45,7 +46,28 @@ def test_position_codes_restart_in_each_sequence(ragged):
             np.testing.assert_allclose(computed[position], [*token, *code], atol=1e-14)
 
 
-@pytest.mark.parametrize("transformer", [UnitTokens(), PositionalEncoding(0.5)], ids=repr)
+def test_standard_tokens_agree_with_scikit_learn(ragged):
+    X = [np.c_[x * [1, 1e3, 1e-3], np.full(len(x), 0.1)] for x in ragged]
+    expected = StandardScaler().fit(np.concatenate(X[:4])).transform(np.concatenate(X))
+    np.testing.assert_allclose(
+        StandardTokens().fit(X[:4]).transform(X).tokens, expected, atol=1e-13
+    )
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1.0, 1e300])
+def test_standard_tokens_have_the_length_asked_for_in_any_units(ragged, unit):
+    tokens = StandardTokens(length=2).fit_transform([x * unit for x in ragged]).tokens
+    np.testing.assert_allclose(tokens.var(axis=0), 4 / 3, rtol=1e-13)
+
+
+def test_rounding_errors_are_not_scaled_up_to_a_feature():
+    X = [[[0.3, 1.0], [0.1 + 0.2, 2.0]]]
+    np.testing.assert_allclose(StandardTokens().fit_transform(X)[0], [[0, -1], [0, 1]], atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "transformer", [UnitTokens(), StandardTokens(), PositionalEncoding(0.5)], ids=repr
+)
 def test_every_form_of_input_gives_the_same_tokens(transformer, rng):
     X = rng.standard_normal((7, 4, 3))
     original, fitted = X.copy(), pickle.loads(pickle.dumps(clone(transformer).fit(X)))

@@ -1,0 +1,1 @@
+"""Pipelines, models and transformers to model files, and back."""

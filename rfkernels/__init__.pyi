@@ -21,6 +21,7 @@ from ._kernels.sampling.convergence import convergence as convergence
 from ._kernels.sets import SetKernel as SetKernel
 from ._kernels.several import grams as grams
 from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
+from ._reading.sources import read_sequences as read_sequences
 from ._saving.files import load as load
 from ._saving.files import save as save
 from ._theory.complexities import complexity as complexity

@@ -1,5 +1,6 @@
 """Match the columns of data frames by name, since a position means nothing to their owner."""
 
+import unicodedata
 import warnings
 
 Columns = tuple[str, ...] | None
@@ -10,12 +11,19 @@ def columns_of(frame: object) -> Columns:
     return None if names is None else tuple(map(str, names))
 
 
+def loosely(name: str) -> str:
+    """A name without what people do not see as part of it."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().lstrip("#").split())
+
+
 def column_order(found: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:
     """The positions in `found` of the `wanted` columns, or None to take them as they are."""
     if found is None or wanted is None or found == wanted or len(found) != len(wanted):
         return None
-    if sorted(found) == sorted(wanted) and len(set(found)) == len(found):
-        return [found.index(column) for column in wanted]
+    for spelling in (str, loosely):
+        places = {spelling(column): place for place, column in enumerate(found)}
+        if sorted(places) == sorted(map(spelling, wanted)):
+            return [places[spelling(column)] for column in wanted]
     difference = f"{name} has the columns {_few(found)}, but {other} has {_few(wanted)}"
     if any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True)):
         raise ValueError(f"{difference}. Give them the same names, or pass plain arrays.")

@@ -1,17 +1,25 @@
 """The ``rfkernels`` command: its subcommands, and how it reports failure."""
 
 import argparse
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from rfkernels import __version__
-from rfkernels._cli import gram
+from rfkernels._cli import fit, gram, predict
 
 FAILED = 1
 MISUSED = 2
 INTERRUPTED = 130  # what a shell reports for a command ended by Ctrl-C
+
+_EXAMPLES = """\
+examples:
+  rfkernels demo
+  rfkernels fit molecules.csv --by molecule --label active -o model.npz
+  rfkernels predict model.npz new.csv --by molecule -o predictions.csv
+  rfkernels gram tokens.npy -o gram.npy"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,7 +54,7 @@ def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="rfkernels",
         description="Exact infinite-width attention kernels.",
-        epilog="examples:\n  rfkernels demo\n  rfkernels gram tokens.npy -o gram.npy",
+        epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -66,18 +74,19 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     demo_parser.set_defaults(run=_run_demo)
 
-    gram_parser = commands.add_parser(
-        "gram",
-        help="write the Gram matrix of token sequences to a .npy file",
-        description=gram.DESCRIPTION,
-        epilog=gram.EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    gram.add_arguments(gram_parser)
-    gram_parser.set_defaults(run=gram.run)
+    for name, command in {"fit": fit, "predict": predict, "gram": gram}.items():
+        own = commands.add_parser(
+            name,
+            help=command.SUMMARY,
+            description=command.DESCRIPTION,
+            epilog=command.EXAMPLES,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
 
-    for each in (parser, demo_parser, gram_parser):
+    for each in (parser, *commands.choices.values()):
         each.add_argument("--version", action="version", version=f"rfkernels {__version__}")
     return parser
 
@@ -88,7 +97,15 @@ def _run_demo(arguments: argparse.Namespace) -> None:
     run(arguments.plot)
 
 
+def _with_flags(message: str) -> str:
+    """Spell the options of `read_sequences` as they are given here."""
+    message = message.replace("`header=True`", "--header").replace("`header=False`", "--no-header")
+    option = r"`(by|label|columns|task|delimiter|decimal|encoding)(?:=(\w+))?`"
+    return re.sub(option, lambda match: f"--{match[1]} {match[2] or ''}".strip(), message)
+
+
 def _report(message: str) -> None:
+    message = _with_flags(message)
     # A message may quote a damaged file: keep it to one line and free of control characters.
     printable = "".join(character if character.isprintable() else " " for character in message)
     print("rfkernels:", *printable.split(), file=sys.stderr)

@@ -1,93 +1,113 @@
-"""Read the command line's files of tokens, and its matrix for the bias."""
+"""The options that describe an input file, and reading it. NumPy is loaded only on use."""
 
-import math
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
+from rfkernels._io.files import output_path
 
-from rfkernels._base.checks import FloatArray, real_array
-from rfkernels._base.sequences import Sequences, as_sequences, from_packed
-from rfkernels._io.arrays import UNNAMED, Headers, read_arrays
-from rfkernels._runtime.memory import require_memory
+if TYPE_CHECKING:
+    from rfkernels._base.checks import FloatArray
+    from rfkernels._base.columns import Columns
+    from rfkernels._io.arrays import Headers
+    from rfkernels._reading.request import LabelledSequences
 
-# The array as stored, its float64 copy, and the kernel's queries, keys and their temporaries.
-_BYTES_A_NUMBER = 40
-_BYTES_A_TOKEN = 80
-
-_NUMBERS = "biuf"
-_LAYOUTS = ([UNNAMED], ["tokens"], ["mask", "tokens"], ["lengths", "tokens"])
+_TYPED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
-def read_tokens(path: str, rows_are_sequences: bool = False) -> Sequences:
-    """Read tokens, and a mask or lengths if the file has them."""
-    with _naming(path):
-        arrays = read_arrays(path, _NUMBERS, _check_headers)
-        tokens = arrays[UNNAMED if UNNAMED in arrays else "tokens"]
-        if "mask" in arrays:
-            return Sequences.from_padded(tokens, arrays["mask"])
-        if "lengths" in arrays:
-            return _cut_to_lengths(tokens, arrays["lengths"])
-        return as_sequences(tokens, "tokens", rows_are_sequences=rows_are_sequences)
+def add_table_options(parser: argparse.ArgumentParser, label_help: str) -> None:
+    about = "Columns go by name, or by number from 0. Dialects are detected where a file tells."
+    option = parser.add_argument_group("tables", about).add_argument
+    option("--by", metavar="COLUMN", help="the column that tells which sequence a row belongs to")
+    option("--label", metavar="COLUMN", help=label_help)
+    option(
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="COLUMN",
+        help="the features, such as x,y,z or f1..f9 or 2-167 (default: all columns of numbers)",
+    )
+    option(
+        "--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns"
+    )
+    option("--delimiter", metavar="CHARACTER", help="between cells; or the word tab or space")
+    option("--decimal", metavar="MARK", help="a point or a comma")
+    option("--encoding", metavar="NAME", help="such as cp1250 or shift_jis")
+
+
+def read_input(
+    path: str,
+    arguments: argparse.Namespace,
+    rows_are_sequences: bool,
+    *,
+    task: str | None = "classification",  # Which takes any labels.
+    known_columns: Columns = None,
+) -> LabelledSequences:
+    from rfkernels._reading.sources import make_request, read_source
+
+    request = make_request(
+        arguments.by,
+        arguments.label,
+        arguments.columns,
+        task,
+        arguments.header,
+        _TYPED_DELIMITERS.get(arguments.delimiter, arguments.delimiter),
+        arguments.decimal,
+        arguments.encoding,
+    )
+    request = replace(request, rows_are_sequences=rows_are_sequences, known_columns=known_columns)
+    return read_source(path, request)
 
 
 def read_matrix(path: str) -> FloatArray:
+    from rfkernels._base.checks import real_array
+    from rfkernels._io.arrays import UNNAMED, read_arrays
+    from rfkernels._reading.archives import check_sizes
+    from rfkernels._reading.sources import naming
+
     def check(headers: Headers) -> None:
         if UNNAMED not in headers:
             raise ValueError("expected a .npy file with one matrix, found a .npz file")
-        _check_headers(headers)
+        check_sizes(headers)
 
-    with _naming(path):
-        return real_array(read_arrays(path, _NUMBERS, check)[UNNAMED], "bias")
+    with naming(path):
+        return real_array(read_arrays(path, "biuf", check)[UNNAMED], "bias")
+
+
+def check_output(output: str, *inputs: str | None) -> None:
+    target = output_path(output)
+    for source in inputs:
+        if source and target.exists() and os.path.exists(source) and target.samefile(source):
+            raise ValueError(f"{output} is an input too; choose another output")
 
 
 @contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """Put a file's name on whatever goes wrong."""
-    try:
-        # A long double too large for float64 becomes inf, and is refused as such.
-        with np.errstate(over="ignore", invalid="ignore"):
-            yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    except MemoryError as error:
-        raise MemoryError(f"{path}: {error}") from None
+def naming_sequences(ids: dict[str, Any]) -> Iterator[None]:
+    """Where a message gives the number of a sequence of X or Y, add the id that its user knows."""
 
+    def with_id(match: re.Match[str]) -> str:
+        number, own = int(match[1].replace(",", "")), ids.get(match[2] or "X", ())
+        is_unclear = len(ids) > 1 and not match[2]
+        if is_unclear or number >= len(own) or str(own[number]) == str(number):
+            return match[0]
+        return f"{match[0]} (id {str(own[number])[:40]!r})"
 
-def _check_headers(headers: Headers) -> None:
-    # Strict, since skipping a misspelt mask would pass padding off as tokens.
-    if sorted(headers) not in _LAYOUTS:
-        found = ", ".join(repr(name[:40]) for name in list(headers)[:5]) or "nothing"
-        raise ValueError(f"expected 'tokens', alone or with 'mask' or 'lengths'; found {found}")
-    needed = 0
-    for header in headers.values():
-        if len(header.shape) > 3:
-            raise ValueError(f"expected at most the axes (n, tokens, d), found {len(header.shape)}")
-        # An empty axis counts as one: shape (10**12, 0, 1) holds nothing, yet has 10**12 lengths.
-        *axes, d = [max(n, 1) for n in header.shape] or [1]
-        needed += math.prod(axes) * (d * _BYTES_A_NUMBER + _BYTES_A_TOKEN)
-    require_memory(needed, "Working on this input", "Split it into parts.")
-
-
-def _cut_to_lengths(tokens: NDArray[Any], lengths: NDArray[Any]) -> Sequences:
-    """Apply `lengths` to tokens padded at the end, (n, tokens, d), or packed, (total, d)."""
-    if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
-        raise ValueError(
-            f"lengths must be integers of shape (n,), got {lengths.dtype.name} {lengths.shape}"
+    def named(message: object) -> str:
+        return re.sub(
+            r"\b(?i:sequence|sample) (\d+(?:,\d{3})*)(?: of ([XY]))?", with_id, str(message)
         )
-    if tokens.ndim not in (2, 3):
-        raise ValueError(f"tokens must have shape (n, tokens, d) or (total, d), got {tokens.shape}")
-    longest = tokens.shape[-2]
-    if len(wrong := np.flatnonzero((lengths < 1) | (lengths > longest))):
-        raise ValueError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, not from 1 to {longest}")
-    lengths = lengths.astype(np.int64)
 
-    if tokens.ndim == 2:
-        if lengths.sum() != len(tokens):
-            raise ValueError(f"lengths sum to {lengths.sum()}, but there are {len(tokens)} tokens")
-        return from_packed(tokens, lengths, "tokens")
-    if len(lengths) != len(tokens):
-        raise ValueError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
-    return Sequences.from_padded(tokens, np.arange(longest) < lengths[:, np.newaxis])
+    show: Any = warnings.showwarning
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *rest, **more: show(named(message), *rest, **more)
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(named(error)) from None

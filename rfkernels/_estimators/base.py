@@ -16,7 +16,7 @@ from rfkernels._base.checks import FloatArray, check_flag
 from rfkernels._base.samples import Samples
 from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators import inputs
-from rfkernels._estimators.calibration import calibrate
+from rfkernels._estimators.calibration import calibrate, misclassified
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Data, Task, solve
 from rfkernels._estimators.model_file import Record, write_record
@@ -169,13 +169,14 @@ class RidgeBase(KernelEstimator, ABC):
             solver, solution, error = solve(data, task, options, Review(reference, report))
             if reference is not None and len(solution.support) < len(given.weights):
                 reference = reference.subset(solution.support)
-            calibration = None
+            calibration, missed = None, None
             if solution.left_out is not None:
                 targets, weights = task.targets[solution.support], given.weights[solution.support]
                 calibration = calibrate(targets - solution.left_out, targets, weights)
+                missed = misclassified(targets - solution.left_out, targets, weights)
             solution = replace(solution, left_out=None)
             settings = task.weights, task.fit_intercept, given.flat
-            self._adopt(Fitted(solver, solution, *settings, reference, calibration))
+            self._adopt(Fitted(solver, solution, *settings, reference, calibration, missed))
         return error
 
     def _pose(

@@ -42,6 +42,13 @@ def calibrate(scores: FloatArray, targets: FloatArray, weights: FloatArray) -> F
     return np.append(best[0] / spread, best[1:] - best[0] / spread * centre)
 
 
+def misclassified(scores: FloatArray, targets: FloatArray, weights: FloatArray) -> float:
+    """The weighted share of the left-out scores, of those known, that pick the wrong class."""
+    known = np.isfinite(scores).all(axis=1)
+    picked, right = (_by_class(each[known]).argmax(axis=1) for each in (scores, targets))
+    return float(np.average(picked != right, weights=weights[known] / weights[known].max()))
+
+
 def probabilities(scores: FloatArray, calibration: FloatArray) -> FloatArray:
     return np.asarray(softmax(calibration[0] * _by_class(scores) + calibration[1:], axis=1))
 

@@ -34,6 +34,7 @@ class Fitted:
     flat: bool  # Whether there is one target, without an axis of its own.
     reference: Reference | None  # The support; None with a precomputed kernel.
     calibration: FloatArray | None = None  # A classifier's, if it gives probabilities.
+    misclassified: float | None = None  # Then also the share of left-out samples. It is not saved.
 
     def __post_init__(self) -> None:
         # Most models are never asked for a variance, so none keeps n × n numbers until it is.

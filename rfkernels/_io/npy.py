@@ -18,6 +18,10 @@ from rfkernels._io.files import PathLike
 
 _LONGEST_HEADER = 10_000  # NumPy's own limit
 _PIECE_BYTES = 2**22
+_OBJECTS = (
+    ", and nothing is ever unpickled. Save sequences of different lengths with "
+    "np.savez(file, *sequences), and text as np.array(text, dtype=str)"
+)
 
 # catch_warnings swaps the filters of the whole process, so two that overlap restore the wrong ones.
 _filters_lock = threading.Lock()
@@ -56,7 +60,7 @@ def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
 
     header = Header(fields[0], "F" if fields[1] else "C", fields[2], data_start=start.tell())
     if header.dtype.kind not in kinds:
-        note = ", and nothing is ever unpickled" if header.dtype.hasobject else ""
+        note = _OBJECTS if header.dtype.hasobject else ""
         raise ValueError(f"expected real numbers, found values of type {header.dtype.name}{note}")
     if not all(type(n) is int and 0 <= n < 2**63 for n in header.shape):
         raise ValueError("damaged .npy header: the shape is impossible")

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rfkernels._cli import inputs
+import rfkernels as rk
 from rfkernels._runtime import memory
 
 TOKENS = np.arange(1.0, 13.0).reshape(2, 3, 2)
@@ -53,7 +53,7 @@ def read(tmp_path_factory):
     def read(content):
         path.write_bytes(content)
         try:
-            return inputs.read_tokens(str(path))
+            return rk.read_sequences(path).X
         except (ValueError, MemoryError) as error:
             refusal = str(error)
         assert refusal.startswith(f"{path}: ")

@@ -1,0 +1,96 @@
+"""What ``rfkernels fit`` decides for its user, and how it says so."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfkernels._base.checks import real_array
+from rfkernels._base.sequences import Sequences, column_names
+from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.classifier import KernelRidgeClassifier
+from rfkernels._estimators.options import Options
+from rfkernels._estimators.ridge import KernelRidge
+from rfkernels._kernels.base import Kernel
+from rfkernels._reading.request import listing
+
+_MOST_NUMBERED_CLASSES = 20
+
+
+def pose_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
+    """The task, guessed if need be, and the labels in the type that suits it."""
+    if y.ndim > 1 and task != "regression":
+        raise ValueError(
+            f"the labels have shape {y.shape}, and fit takes one for each sequence. If they are "
+            "several targets, say --task regression. Labels of tokens need rk.PerToken, in Python"
+        )
+    if y.dtype.kind not in "biuf":
+        return "classification", y
+    numbers = real_array(y, "labels")
+    is_whole = bool(((numbers == np.round(numbers)) & (np.abs(numbers) < 2**63)).all())
+    are_few = len(np.unique(y)) <= min(_MOST_NUMBERED_CLASSES, max(len(y) // 2, 2))
+    if task == "regression" or (task is None and not (is_whole and are_few)):
+        return "regression", numbers
+    return "classification", as_classes(y)
+
+
+def as_classes(y: NDArray[Any]) -> NDArray[Any]:
+    """scikit-learn takes no fractions for classes, and 1.0 is the class 1."""
+    if y.dtype.kind != "f":
+        return y
+    if ((y == np.round(y)) & (np.abs(y) < 2**63)).all():
+        return y.astype(np.int64)
+    return np.array([str(label).removesuffix(".0") for label in y])
+
+
+def new_model(task: str, kernel: Kernel | None, n: int, arguments: argparse.Namespace) -> RidgeBase:
+    kind = KernelRidge if task == "regression" else KernelRidgeClassifier
+    alpha = "auto" if arguments.alpha is None else arguments.alpha
+    model = kind(kernel, alpha=alpha, solver=arguments.solver, n_jobs=arguments.n_jobs)
+    if isinstance(model, KernelRidgeClassifier):  # Only the direct solver can calibrate.
+        options = Options.of(model)
+        model.probability = options.solver == "direct" or options.solver_for(n, None) == "direct"
+    return model
+
+
+def describe_data(X: Sequences) -> str:
+    least, most = X.lengths.min(initial=X.shape[1]), X.shape[1]
+    lengths = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    return f"{len(X):,} sequences of {lengths} token{'s' * (most != 1)}"
+
+
+def describe_features(X: Sequences, *, is_scaled: bool) -> str:
+    names = column_names(X)
+    scaling = "standardised" if is_scaled else "not scaled"
+    return f"{X.shape[2]:,}, {scaling}" + (f": {listing(names, 12)}" if names else "")
+
+
+def describe_task(task: str, y: NDArray[Any], *, is_guess: bool) -> str:
+    if task == "classification":
+        classes = np.unique(y)
+        task += f" into {len(classes):,} classes, {listing(classes)}"
+    return task + " (guessed from the labels; --task overrides it)" * is_guess
+
+
+def describe_kernel(model: RidgeBase) -> str:
+    tried = len(getattr(model, "candidates_", ()))
+    return " ".join(repr(model.kernel_).split()) + f", chosen among {tried}" * (tried > 0)
+
+
+def describe_error(model: RidgeBase, y: NDArray[Any]) -> str:
+    method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
+    squared = model.holdout_error_ if model.loo_error_ is None else model.loo_error_
+    if squared is None:
+        return "not estimated, since this solver does so only when it chooses the ridge"
+    if (missed := model._fitted.misclassified) is not None:
+        guessing = 1 - np.unique(y, return_counts=True)[1].max() / len(y)
+        error = f"{missed:.1%} misclassified, against {guessing:.1%} for the commonest class"
+    elif isinstance(model, KernelRidgeClassifier):
+        error = f"{squared:.3g}, as a mean square on targets of +1 and -1"
+    else:
+        spread = np.sqrt(np.mean(np.var(y, axis=0)))
+        error = f"{np.sqrt(squared):.3g} root mean square, against {spread:.3g} for the mean"
+    return (
+        f"{error}\n{'':10}Estimated by {method}, and optimistic: the same data made every choice."
+    )

@@ -1,0 +1,1 @@
+"""From the files and data frames that users have, to sequences."""

@@ -1,0 +1,191 @@
+"""Find the tokens, mask, labels and ids among the arrays of a file."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rfkernels._base.checks import real_array
+from rfkernels._base.sequences import Sequences, as_sequences, from_packed
+from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays
+from rfkernels._io.tensors import read_safetensors
+from rfkernels._reading.request import LabelledSequences, Request, listing, quote
+from rfkernels._runtime.memory import require_memory
+
+# The array as stored, its float64 copy, and the kernel's queries, keys and their temporaries.
+_BYTES_A_NUMBER = 40
+_BYTES_A_TOKEN = 80
+
+_NAMES = {
+    "tokens": ("tokens", "x", "embeddings", "last_hidden_state", "token_embeddings"),
+    "mask": ("mask", "attention_mask"),
+    "lengths": ("lengths",),
+    "labels": ("y", "labels", "label", "targets", "target"),
+    "ids": ("ids", "id"),
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+# What Hugging Face's tokenizers and models give besides.
+_UNUSED = (
+    *("input_ids", "token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping"),
+    *("pooler_output", "sentence_embedding"),
+)
+_BY_POSITION = re.compile(r"arr_\d+")  # As np.savez names what it is given without a name.
+
+
+def read_numpy(path: str, request: Request) -> LabelledSequences:
+    return _interpret(read_arrays(path, "biufUS", check_sizes), request, is_in_order=True)
+
+
+def read_tensors(path: str, request: Request) -> LabelledSequences:
+    # The format does not keep the order of saving. Numbers in the names do.
+    arrays = read_safetensors(path, check_sizes)
+    names = sorted(arrays, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    return _interpret({name: arrays[name] for name in names}, request, is_in_order=False)
+
+
+def check_sizes(headers: Headers) -> None:
+    needed = 0
+    for name, header in headers.items():
+        if len(header.shape) > 3:
+            raise ValueError(
+                f"expected at most the axes (n, tokens, d), found {len(header.shape)}"
+                + f" in {quote(name)}" * bool(name)
+            )
+        # An empty axis counts as one: shape (10**12, 0, 1) holds nothing, yet has 10**12 lengths.
+        *axes, d = [max(n, 1) for n in header.shape] or [1]
+        each = max(_BYTES_A_NUMBER, 5 * header.dtype.itemsize * (header.dtype.kind in "US"))
+        needed += math.prod(axes) * (d * each + _BYTES_A_TOKEN)
+    require_memory(needed, "Working on this input", "Split it into parts.")
+
+
+def _interpret(arrays: Arrays, request: Request, *, is_in_order: bool) -> LabelledSequences:
+    if request.columns is not None:
+        raise ValueError("`columns` is for tables, and this is a file of arrays")
+    found, rest = _assign_roles(arrays, request)
+    if "tokens" not in found and (name := _find_tokens(found, rest, request)) is not None:
+        found["tokens"] = rest.pop(name)
+        if name == "arr_0" and list(rest) == ["arr_1"] and _are_labels(rest["arr_1"], found):
+            found["labels"] = rest.pop("arr_1")
+
+    names: list[str] = []
+    if "tokens" in found and not rest and not {"mask", "lengths"} <= found.keys():
+        X = _from_batch(found, request)
+    elif rest and not found.keys() & {"tokens", "mask", "lengths"} and _are_sequences(rest):
+        X, names = _from_separate(rest), list(rest)
+        is_numbered = len({re.sub(r"\d+", "0", name, count=1) for name in names}) == 1
+        if found and not (is_in_order or is_numbered):
+            raise ValueError(
+                "a .safetensors file does not keep the order of its tensors, so the sequences "
+                "cannot be paired with their labels or ids. Number them, or use np.savez"
+            )
+    else:  # Strict, since skipping a misspelt mask would pass padding off as tokens.
+        raise ValueError(
+            "expected 'tokens', alone or with 'mask' or 'lengths', or one (tokens, d) array for "
+            f"each sequence; found {listing(arrays, 4) or 'nothing'}. `label` and `by` can name "
+            "arrays of labels and ids"
+        )
+    is_named = names and not all(map(_BY_POSITION.fullmatch, names))
+    ids = found.get("ids", np.array(names) if is_named else np.arange(len(X)))
+    y = _one_each(found["labels"], "labels", len(X), most_axes=2) if "labels" in found else None
+    if y is not None and request.task == "regression":
+        real_array(y, "labels")
+    return LabelledSequences(X, y, _one_each(ids, "ids", len(X), most_axes=1))
+
+
+def _assign_roles(arrays: Arrays, request: Request) -> tuple[Arrays, Arrays]:
+    """The arrays whose names tell their role, by role, and the others, by name."""
+    found: Arrays = {}
+    rest = dict(arrays)
+    for role, option, name in (("labels", "label", request.label), ("ids", "by", request.by)):
+        if name is not None and name not in rest:
+            held = "one array" if UNNAMED in arrays else f"the arrays {listing(arrays, 4)}"
+            raise ValueError(f"`{option}` is {quote(name)}, but the file holds only {held}")
+        if name is not None:
+            found[role] = rest.pop(str(name))
+    chosen = set(found)
+    for name in list(rest):
+        role = _ROLES.get(name.lower(), "")
+        if role in chosen or name in _UNUSED:
+            del rest[name]
+        elif role and role not in found:
+            found[role] = rest.pop(name)
+    return found, rest
+
+
+def _find_tokens(found: Arrays, rest: Arrays, request: Request) -> str | None:
+    """The name of the array that holds every sequence, if one does."""
+    batches = [name for name, array in rest.items() if array.ndim == 3]
+    if len(rest) != 1:
+        return batches[0] if len(batches) == 1 else None
+    [(name, array)] = rest.items()
+    if name in (UNNAMED, "arr_0") or found.keys() & {"mask", "lengths"}:
+        return name
+    is_one_sequence = len(array) == 1 if batches else not request.rows_are_sequences
+    return None if is_one_sequence else name
+
+
+def _are_labels(array: NDArray[Any], found: Arrays) -> bool:
+    """Whether the second array of ``np.savez(file, X, array)`` can be nothing else."""
+    if "labels" in found or array.shape != found["tokens"].shape[:1]:
+        return False
+    if array.dtype.kind in "iu" and ((array >= 1) & (array <= found["tokens"].shape[1])).all():
+        raise ValueError(
+            "'arr_1' may hold labels or lengths. Say `label=arr_1`, or save it as 'lengths'"
+        )
+    return True
+
+
+def _are_sequences(arrays: Arrays) -> bool:
+    return all(a.ndim == 2 or (a.ndim == 3 and len(a) == 1) for a in arrays.values())
+
+
+def _from_separate(arrays: Arrays) -> Sequences:
+    try:
+        return as_sequences([a[0] if a.ndim == 3 else a for a in arrays.values()], "arrays")
+    except ValueError as error:
+        number = re.search(r"[Ss]equence (\d+)", str(error))
+        which = f" That is the array {quote(list(arrays)[int(number[1])])}." if number else ""
+        raise ValueError(f"{error}{which}") from None
+
+
+def _from_batch(found: Arrays, request: Request) -> Sequences:
+    tokens = found["tokens"]
+    if tokens.dtype.kind in "US":
+        raise ValueError("expected real numbers as tokens, found text")
+    if "mask" in found:
+        return Sequences.from_padded(tokens, found["mask"])
+    if "lengths" in found:
+        return _cut_to_lengths(tokens, found["lengths"])
+    return as_sequences(tokens, "tokens", rows_are_sequences=request.rows_are_sequences)
+
+
+def _cut_to_lengths(tokens: NDArray[Any], lengths: NDArray[Any]) -> Sequences:
+    """Apply `lengths` to tokens padded at the end, (n, tokens, d), or packed, (total, d)."""
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
+        raise ValueError(
+            f"lengths must be integers of shape (n,), got {lengths.dtype.name} {lengths.shape}"
+        )
+    if tokens.ndim not in (2, 3):
+        raise ValueError(f"tokens must have shape (n, tokens, d) or (total, d), got {tokens.shape}")
+    longest = tokens.shape[-2]
+    if len(wrong := np.flatnonzero((lengths < 1) | (lengths > longest))):
+        raise ValueError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, not from 1 to {longest}")
+    lengths = lengths.astype(np.int64)
+
+    if tokens.ndim == 2:
+        if lengths.sum() != len(tokens):
+            raise ValueError(f"lengths sum to {lengths.sum()}, but there are {len(tokens)} tokens")
+        return from_packed(tokens, lengths, "tokens")
+    if len(lengths) != len(tokens):
+        raise ValueError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
+    return Sequences.from_padded(tokens, np.arange(longest) < lengths[:, np.newaxis])
+
+
+def _one_each(array: NDArray[Any], what: str, n: int, most_axes: int) -> NDArray[Any]:
+    if array.shape == (n, 1):
+        array = array[:, 0]
+    if array.shape[:1] != (n,) or array.ndim > most_axes:
+        raise ValueError(f"there are {n:,} sequences, but the {what} have shape {array.shape}")
+    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array

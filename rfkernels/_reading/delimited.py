@@ -1,0 +1,128 @@
+"""Cut a text file into rows and cells."""
+
+import csv
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from rfkernels._reading.layout import Layout, find_layout, split_cells
+from rfkernels._reading.long_table import read_long_table
+from rfkernels._reading.request import LabelledSequences, Request, warn
+from rfkernels._reading.table import Rows, Table, numbered
+
+_BLOCK = 2**22  # Characters. The first block decides which columns hold numbers.
+_LONGEST_LINE = 2**20
+
+
+def read_text(path: str, request: Request) -> LabelledSequences:
+    with open(path, "rb") as file:
+        encoding = request.encoding or json.detect_encoding(file.read(4))  # Some kind of UTF.
+    try:
+        return _read(path, encoding, request)
+    except UnicodeError:
+        if encoding == "utf-8" and not request.encoding:
+            with suppress(UnicodeError):
+                data = _read(path, "cp1252", request)
+                warn(f"{path} is not UTF-8, so it was read as Windows-1252. See `encoding`.")
+                return data
+    raise ValueError(f"it is not text in {encoding}. If it is a table, give its `encoding`")
+
+
+def _read(path: str, encoding: str, request: Request) -> LabelledSequences:
+    with open(path, encoding=encoding) as file:
+        head = _next_lines(file, _BLOCK) or [""]
+        n_rows = len(head) * os.path.getsize(path) // os.lseek(file.fileno(), 0, os.SEEK_CUR)
+        layout = find_layout(head, request)
+        table = Table(
+            layout.names or numbered(layout.widths[0]),
+            _blocks(file, head, layout),
+            n_rows,
+            has_header=layout.names is not None,
+            usual_decimal="," if layout.delimiter == ";" else ".",
+        )
+        return read_long_table(table, request)
+
+
+def _next_lines(file: TextIO, size: int) -> list[str]:
+    text = file.read(size) + file.readline(_LONGEST_LINE + 1)
+    if "\0" in text:
+        raise ValueError("it is neither text nor a known kind of file of arrays, or it is damaged")
+    # Files that were joined keep their byte-order marks, and the end-of-file mark of DOS.
+    lines = text.replace("\ufeff", "").replace("\x1a", "").split("\n")
+    if max(map(len, lines)) > _LONGEST_LINE:
+        raise ValueError(f"it has a line of more than {_LONGEST_LINE:,} characters, the limit")
+    return lines if lines[-1] else lines[:-1]
+
+
+def _blocks(file: TextIO, head: list[str], layout: Layout) -> Iterator[Rows]:
+    # Files that were joined repeat their header too.
+    header = head[layout.start - 1] if layout.names else ""
+    lines, done = head[layout.start :], layout.start
+    while lines := lines or _next_lines(file, _BLOCK):
+        rows, n_lines = _split_at_once(lines, layout, header), len(lines)
+        if rows is None:
+            following = chain.from_iterable(iter(lambda: _next_lines(file, 0), []))
+            rows, n_lines = _split_one_by_one(lines, following, layout, header, done)
+        yield Rows(rows.columns[: layout.widths[0]], rows.numbers + done + 1)
+        lines, done = [], done + n_lines
+
+
+def _split_at_once(lines: list[str], layout: Layout, header: str) -> Rows | None:
+    """Use Arrow's parser, if every line is one whole row."""
+    kept = [number for number, line in enumerate(lines) if line and line != header]
+    rows = [lines[number] for number in kept]
+    if layout.delimiter == " ":
+        rows = [" ".join(row.split()) for row in rows]
+    text, (width, full_width) = "\n".join(rows), layout.widths
+    if '"' in text and (layout.delimiter == " " or ' "' in text or rows[-1].count('"') % 2):
+        return None
+    names = [str(position) for position in range(full_width)]
+    data = f"{text}\n".encode()
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data)),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table]
+    if len(table) != len(kept) or any(any(each.to_pylist()) for each in columns[width:]):
+        return None
+    return Rows(columns, np.array(kept, dtype=np.int64))
+
+
+def _split_one_by_one(
+    lines: list[str], following: Iterator[str], layout: Layout, header: str, done: int
+) -> tuple[Rows, int]:
+    """Use Python's parser, which tells where a row is wrong. Also count the lines that it took."""
+    reader = split_cells(chain(lines, following), layout.delimiter, strict=True)
+    width, rows, numbers = layout.widths[0], [], []
+    while (start := reader.line_num) < len(lines):
+        try:
+            cells = next(reader)
+        except csv.Error as error:
+            raise ValueError(
+                f"row {done + start + 1} has a quotation mark that is stray or never closed, or a "
+                f"cell that is too long ({error})"
+            ) from None
+        if lines[start] == header or not "".join(cells).strip():
+            continue
+        if len(cells) in layout.widths and not "".join(cells[width:]).strip():
+            rows.append(cells[:width])
+            numbers.append(start)
+        elif not lines[start].startswith("#"):
+            raise ValueError(
+                f"row {done + start + 1} has {len(cells)} cells, but the table has {width} "
+                f"columns, with {layout.delimiter!r} between them"
+            )
+    columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
+    return Rows(columns, np.array(numbers, dtype=np.int64)), reader.line_num

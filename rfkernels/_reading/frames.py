@@ -1,0 +1,97 @@
+"""Data frames and Parquet files, as tables."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rfkernels._reading.long_table import read_long_table
+from rfkernels._reading.request import LabelledSequences, Request
+from rfkernels._reading.table import Column, Rows, Table, check_width
+
+_BLOCK_CELLS = 2**20
+
+
+def read_frame(frame: Any, request: Request) -> LabelledSequences:
+    indexes: tuple[str, ...] = ()
+    if hasattr(frame, "iloc"):
+        indexes = tuple(str(name) for name in frame.index.names if name not in (None, *frame))
+        frame = _from_pandas(frame, indexes)
+    elif hasattr(type(frame), "collect"):
+        frame = frame.collect()
+    if hasattr(frame, "to_arrow"):
+        frame = frame.to_arrow()
+    if not isinstance(frame, pa.Table):
+        raise ValueError(f"A {type(frame).__name__} is no pandas, Polars or Arrow table.")
+    names, size = frame.column_names, _rows_in_block(frame.num_columns)
+    parts = (frame.slice(start, size) for start in range(0, len(frame), size))
+    return read_long_table(_table(names, parts, len(frame), indexes), request)
+
+
+def read_parquet(path: str, request: Request) -> LabelledSequences:
+    import pyarrow.parquet
+
+    with open(path, "rb") as stream:
+        try:
+            file = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+            names, n_rows = file.schema_arrow.names, file.metadata.num_rows
+            parts = file.iter_batches(_rows_in_block(len(names)), use_threads=False)
+            table = _table(names, parts, n_rows, _pandas_indexes(file.schema_arrow))
+            return read_long_table(table, request)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise ValueError(f"damaged Parquet file ({str(error)[:150].strip()})") from None
+
+
+def _pandas_indexes(schema: Any) -> tuple[str, ...]:
+    try:
+        return tuple(
+            name for name in schema.pandas_metadata["index_columns"] if name in schema.names
+        )
+    except (TypeError, KeyError, ValueError):  # Another library wrote it.
+        return ()
+
+
+def _from_pandas(frame: Any, indexes: tuple[str, ...]) -> Any:
+    levels = [name for name in frame.index.names if str(name) in indexes]
+    columns = [*map(frame.index.get_level_values, levels), *(each for _, each in frame.items())]
+    arrays = []
+    for column in columns:
+        try:
+            arrays.append(pa.array(column, from_pandas=True))
+        except (pa.ArrowException, TypeError, OverflowError):  # Such as a word among numbers.
+            arrays.append(pa.array(list(map(str, column)), mask=np.asarray(column.isna())))
+    return pa.table(arrays, names=[*indexes, *map(str, frame.columns)])
+
+
+def _rows_in_block(width: int) -> int:
+    check_width(width)
+    return _BLOCK_CELLS // max(width, 1)
+
+
+def _table(names: list[str], parts: Iterable[Any], n_rows: int, indexes: tuple[str, ...]) -> Table:
+    def blocks() -> Iterator[Rows]:
+        done = 0
+        for part in parts:
+            yield Rows(list(map(_plain, part.columns)), np.arange(done, done + len(part)))
+            done += len(part)
+        if done != n_rows:
+            raise ValueError(f"it is damaged: it declares {n_rows:,} rows, and holds {done:,}")
+
+    names = [name.strip() for name in names]
+    return Table(names, blocks(), n_rows, indexes=indexes, counting=" (counting from 0)")
+
+
+def _plain(column: Column) -> Column:
+    """One array, of a type that every function of Arrow takes."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _plain(column.cast(kind.value_type))
+    if isinstance(column, pa.ChunkedArray):
+        column = pa.concat_arrays(column.chunks)
+    if pa.types.is_decimal(kind) or pa.types.is_null(kind) or str(kind).endswith("string_view"):
+        return column.cast(pa.string())
+    if pa.types.is_float16(kind):
+        return pa.array(column.to_numpy(zero_copy_only=False).astype(np.float64))
+    column.validate(full=True)
+    return column

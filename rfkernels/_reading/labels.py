@@ -1,0 +1,126 @@
+"""The two columns that speak of whole sequences: their ids and their labels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rfkernels._base.checks import BoolArray, IntArray
+from rfkernels._reading import cells
+from rfkernels._reading.request import quote, warn
+from rfkernels._reading.table import Column, Table
+
+_LONGEST_TEXT = 64  # Beyond it, NumPy's strings of one length could waste much memory.
+
+
+class Whole(NamedTuple):
+    """A column from the first row to the last."""
+
+    table: Table
+    position: int
+    cells: Any  # A pyarrow.ChunkedArray.
+    row_numbers: IntArray
+
+    def error(self, is_bad: BoolArray, fault: str) -> ValueError:
+        row = self.row_numbers[is_bad.argmax()]
+        return ValueError(f"{self.table.cell(row, self.position)}: {fault}")
+
+    def encoded(self) -> tuple[Column, IntArray]:
+        """The distinct values in order of first appearance, and each row's place among them."""
+        if pa.types.is_nested(self.cells.type):
+            raise ValueError(f"{self.table.column(self.position)} holds lists, not single values")
+        column = self.cells.cast(pa.large_string()) if cells.is_text(self.cells) else self.cells
+        encoded = column.combine_chunks().dictionary_encode("encode")
+        return encoded.dictionary, encoded.indices.to_numpy().astype(np.int64)
+
+
+def group_rows(by: Whole) -> tuple[NDArray[Any], IntArray]:
+    """The ids of the sequences, and the sequence of each row."""
+    distinct, groups = by.encoded()
+    if (is_blank := cells.is_blank(distinct)).any():
+        raise by.error(is_blank[groups], "the cell is empty, so the row belongs to no sequence")
+    ids = _to_numpy(distinct)
+    if cells.is_text(distinct):
+        _warn_of_look_alikes(by, ids, "sequences")
+        if (is_missing := cells.is_missing(distinct)).any():
+            name = quote(ids[is_missing.argmax()])
+            warn(f"The rows whose id is {name} are read as one sequence. It may mean 'missing'.")
+    return ids, groups
+
+
+def label_groups(
+    label: Whole, ids: NDArray[Any], groups: IntArray, notation: cells.Notation, task: str | None
+) -> NDArray[Any]:
+    """The one label of each sequence. It need not stand in all of its rows."""
+    distinct, codes = label.encoded()
+    values, is_missing = _read_labels(label, distinct, codes, notation, task)
+    rows = np.flatnonzero(~is_missing[codes])
+    labelled, firsts = np.unique(groups[rows], return_index=True)
+    if len(labelled) < len(ids):
+        lacks = ~np.isin(groups, labelled)
+        raise label.error(lacks, f"the sequence {quote(ids[groups[lacks][0]])} has no label")
+    firsts = rows[firsts]
+    y = values[codes[firsts]]
+
+    same = np.zeros(len(values), dtype=np.int64)  # 1 and 1.0 are one label.
+    same[~is_missing] = np.unique(values[~is_missing], return_inverse=True)[1]
+    if (differs := ~is_missing[codes] & (same[codes] != same[codes[firsts]][groups])).any():
+        group = groups[row := differs.argmax()]
+        raise label.error(
+            differs,
+            f"the sequence {quote(ids[group])} has two labels, {quote(values[codes[row]])} here "
+            f"and {quote(y[group])} in row {label.row_numbers[firsts[group]]}",
+        )
+    return y
+
+
+def _read_labels(
+    label: Whole, distinct: Column, codes: IntArray, notation: cells.Notation, task: str | None
+) -> tuple[NDArray[Any], BoolArray]:
+    """The value of each distinct cell, and whether it stands for none."""
+    is_missing = cells.is_missing(distinct)
+    if not cells.is_text(distinct):
+        present = _to_numpy(distinct.filter(pa.array(~is_missing)))
+        if task == "regression" and present.dtype.kind not in "biuf":
+            raise label.error(~is_missing[codes], "regression needs numbers")
+        values = np.zeros(len(distinct), dtype=present.dtype)
+        values[~is_missing] = present
+        return values, is_missing
+
+    numbers = cells.to_numbers(distinct, notation)
+    is_word = ~(np.isfinite(numbers) | is_missing)
+    are_codes = task != "regression" and cells.matches(distinct, r"0\d+").any()
+    if not (is_word.any() or are_codes or is_missing.all()):
+        if cells.matches(distinct, r"[+-]?\d{1,15}")[~is_missing].all():
+            return np.where(is_missing, 0, numbers).astype(np.int64), is_missing
+        if task == "regression" or not cells.matches(distinct, r"\d{16,}")[~is_missing].all():
+            return numbers, is_missing
+    must_be_numbers = task == "regression" or (
+        task is None
+        and not are_codes
+        and cells.content_of(distinct.take(codes[:10_000])) == "numbers"
+    )
+    if must_be_numbers and is_word.any():
+        fault = cells.fault(distinct[int(is_word.argmax())].as_py())
+        remedy = "" if task else ". If the labels are classes, say `task=classification`"
+        raise label.error(is_word[codes], fault + remedy)
+    # Among words, "None" and "NA" may be classes. The classifier warns of them.
+    _warn_of_look_alikes(label, words := _to_numpy(distinct), "labels")
+    return words, cells.is_blank(distinct)
+
+
+def _to_numpy(column: Column) -> NDArray[Any]:
+    values: NDArray[Any] = column.to_numpy(zero_copy_only=False)
+    is_short = cells.is_text(column) and max(map(len, values), default=0) <= _LONGEST_TEXT
+    return values.astype(str) if is_short else values
+
+
+def _warn_of_look_alikes(column: Whole, words: NDArray[Any], what: str) -> None:
+    seen: dict[str, str] = {}
+    for word in words.tolist():
+        # A row that is commented out has as many cells as the others.
+        if (other := seen.setdefault(word.casefold().lstrip("# "), word)) != word:
+            where = column.table.column(column.position)
+            warn(f"{quote(other)} and {quote(word)} in {where} are read as different {what}.")
+            return

@@ -1,0 +1,55 @@
+"""What a reader is asked for, and what it gives back.
+
+Messages put the names of options in backticks, which the command line turns into its flags.
+"""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from rfkernels._base.columns import Columns
+from rfkernels._base.sequences import Sequences
+
+Key = str | int  # A column's name, or its number.
+
+
+class LabelledSequences(NamedTuple):
+    """What `read_sequences` gives: n sequences, with their labels, if any, and their ids."""
+
+    X: Sequences
+    y: NDArray[Any] | None
+    ids: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `read_sequences`, and what the command line knows of the data's use."""
+
+    by: Key | None = None
+    label: Key | None = None
+    columns: tuple[Key, ...] | None = None
+    task: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    rows_are_sequences: bool = False
+    known_columns: Columns = None  # Those of the data that these must match.
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def quote(value: object) -> str:
+    text = str(value)
+    return repr(text if len(text) <= 40 else f"{text[:37]}...")
+
+
+def listing(values: Iterable[object], most: int = 6) -> str:
+    items = list(values)
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(quote, items[:most])) + more

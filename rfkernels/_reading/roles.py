@@ -1,0 +1,127 @@
+"""Decide which columns of a table are the ids, the labels and the features."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rfkernels._base.columns import loosely
+from rfkernels._reading.cells import Content, content_of
+from rfkernels._reading.request import Key, Request, listing, quote, warn
+from rfkernels._reading.table import Rows, Table
+
+_ROW_NUMBERS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # As pandas leaves them.
+_NUMBERED = re.compile(r"column \d+ of \d+")
+
+
+class Roles(NamedTuple):
+    by: int | None
+    label: int | None
+    features: dict[int, Content]
+    names: tuple[str, ...]  # Of the features.
+
+
+def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
+    finder = _Finder(table)
+    by = None if request.by is None else finder.one(request.by, "`by` asks for")
+    label = None if request.label is None else finder.one(request.label, "`label` asks for")
+    if by is None and not request.rows_are_sequences:
+        raise ValueError(
+            "a table has a row for each token, so `by` must name the column that tells which "
+            f"sequence a row belongs to. {finder.offer()}"
+        )
+    if by is not None and by == label:
+        raise ValueError(f"`by` and `label` are both {table.column(by)}")
+
+    known, names = request.known_columns or (), None
+    by_position = not table.has_header or any(map(_NUMBERED.fullmatch, known))
+    if request.columns is not None:
+        chosen = [position for key in request.columns for position in finder.several(key)]
+    elif known and (not by_position or set(known) <= set(table.names)):
+        chosen, names = [finder.one(name, "the features must include") for name in known], known
+    else:
+        chosen = _numeric_columns(table, first, taken=(by, label))
+    if not chosen:
+        raise ValueError(f"there is no column of numbers to serve as a feature. {finder.offer()}")
+
+    features: dict[int, Content] = {}
+    for position in chosen:
+        if position in (by, label, *features):
+            again = "`by`" if position == by else "`label`" if position == label else "a feature"
+            raise ValueError(f"{table.column(position)} is a feature, and {again} too")
+        features[position] = content_of(first.columns[position])
+    names = names or tuple(table.names[position] for position in chosen)
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"two columns are named {quote(twice)}. Rename one")
+    return Roles(by, label, features, names)
+
+
+def _numeric_columns(table: Table, first: Rows, taken: tuple[int | None, ...]) -> list[int]:
+    chosen, left_out = [], defaultdict(list)
+    for position, name in enumerate(table.names):
+        if position in taken:
+            continue
+        content = content_of(first.columns[position])
+        shown = name if table.has_header and name else position
+        if content == "nothing":
+            if name and (table.has_header or position < len(table.names) - 1):
+                left_out["as empty"].append(shown)
+        elif name in table.indexes or _ROW_NUMBERS.fullmatch(name):
+            left_out["as an index or without a name"].append(shown)
+        elif content == "text":
+            left_out["as not numbers"].append(shown)
+        else:
+            chosen.append(position)
+    if left_out and chosen:
+        reasons = (f"{listing(names, 12)} {reason}" for reason, names in left_out.items())
+        warn(f"Left out columns: {'; '.join(reasons)}. `columns` picks the features.")
+    return chosen
+
+
+class _Finder:
+    """Looks columns up by name, whatever its letter case and spaces, or by number."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._exact, self._loose = defaultdict(list), defaultdict(list)
+        for position, name in enumerate(table.names):
+            self._exact[name].append(position)
+            self._loose[loosely(name)].append(position)
+        # Among columns named 0, 1, 2, a number that is no name must not count places.
+        self._counts_places = not any(name.isdecimal() for name in table.names)
+
+    def one(self, key: Key, asker: str) -> int:
+        if (position := self._find(key)) is None:
+            raise ValueError(f"{asker} the column {quote(key)}, which is not there. {self.offer()}")
+        return position
+
+    def several(self, key: Key) -> Iterator[int]:
+        """Also follow lists such as "a,b" and ranges such as "a..b" and "2-9"."""
+        text, asker = str(key), "`columns` asks for"
+        ends = re.fullmatch(r"(.+)\.\.(.+)", text) or re.fullmatch(r" *(\d+)-(\d+) *", text)
+        if self._find(key) is not None or not ("," in text or ends):
+            yield self.one(key, asker)
+        elif "," in text or ends is None:
+            for part in filter(str.strip, text.split(",")):
+                yield from self.several(part)
+        else:
+            start, stop = (self.one(end, asker) for end in ends.groups() if end)
+            if start > stop:
+                raise ValueError(f"{asker} the range {quote(key)}, which runs backwards")
+            yield from range(start, stop + 1)
+
+    def offer(self) -> str:
+        names = self._table.names
+        if self._table.has_header:
+            return f"The columns are {listing(names)}"
+        return f"No header was found, so the columns go by number, from 0 to {len(names) - 1}"
+
+    def _find(self, key: Key) -> int | None:
+        text, width = str(key), len(self._table.names)
+        if found := self._exact.get(text) or self._loose.get(loosely(text)):
+            if len(found) > 1:
+                raise ValueError(f"{len(found)} columns are named {quote(key)}. Rename the others")
+            return found[0]
+        is_number = self._counts_places and re.fullmatch(r" *-?\d{1,9} *", text)
+        return int(text) % width if is_number and -width <= int(text) < width else None

@@ -1,6 +1,7 @@
 """``rfkernels fit``: labelled sequences in, a model file out."""
 
 import argparse
+import sys
 
 from rfkernels._cli.inputs import add_table_options, check_output, naming_sequences, read_input
 from rfkernels._cli.kernels import add_kernel_options, build_kernel, refuse_kernel_options
@@ -50,6 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     def report(topic: str, text: str) -> None:
         if not arguments.quiet:
+            encoding = sys.stdout.encoding or "utf-8"  # A name that it lacks must not end the fit.
+            text = text.encode(encoding, "backslashreplace").decode(encoding)
             print(f"{topic + ':':<10}{text}", flush=True)
 
     check_output(arguments.output, arguments.data, arguments.bias)

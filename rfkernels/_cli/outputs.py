@@ -27,7 +27,8 @@ def check_format(path: str) -> None:
 def write_table(path: str | None, columns: dict[str, Any]) -> None:
     """Write arrays of one length under their names, to a file or else to standard output."""
     if path is None:
-        sys.stdout.write(_as_text(columns, ","))
+        sys.stdout.buffer.write(_as_text(columns, ",").encode())
+        sys.stdout.buffer.flush()
         return
     with atomic_write(path) as file:
         if _suffix(path) == ".xlsx":

@@ -17,7 +17,10 @@ from rfkernels._reading.long_table import read_long_table
 from rfkernels._reading.request import LabelledSequences, Request, warn
 from rfkernels._reading.table import Rows, Table, numbered
 
-_BLOCK = 2**22  # Characters. The first block decides which columns hold numbers.
+# In characters. The first block decides the layout, and which columns hold numbers. The others
+# stay in the cache, unless there are so many columns that the cost of each would dominate.
+_FIRST_BLOCK = 2**22
+_BLOCK, _BLOCK_A_COLUMN = 2**20, 2**11
 _LONGEST_LINE = 2**20
 
 
@@ -37,7 +40,7 @@ def read_text(path: str, request: Request) -> LabelledSequences:
 
 def _read(path: str, encoding: str, request: Request) -> LabelledSequences:
     with open(path, encoding=encoding) as file:
-        head = _next_lines(file, _BLOCK) or [""]
+        head = _next_lines(file, _FIRST_BLOCK) or [""]
         n_rows = len(head) * os.path.getsize(path) // os.lseek(file.fileno(), 0, os.SEEK_CUR)
         layout = find_layout(head, request)
         table = Table(
@@ -65,7 +68,8 @@ def _blocks(file: TextIO, head: list[str], layout: Layout) -> Iterator[Rows]:
     # Files that were joined repeat their header too.
     header = head[layout.start - 1] if layout.names else ""
     lines, done = head[layout.start :], layout.start
-    while lines := lines or _next_lines(file, _BLOCK):
+    size = max(_BLOCK, _BLOCK_A_COLUMN * layout.widths[0])
+    while lines := lines or _next_lines(file, size):
         rows, n_lines = _split_at_once(lines, layout, header), len(lines)
         if rows is None:
             following = chain.from_iterable(iter(lambda: _next_lines(file, 0), []))
@@ -80,16 +84,17 @@ def _split_at_once(lines: list[str], layout: Layout, header: str) -> Rows | None
     rows = [lines[number] for number in kept]
     if layout.delimiter == " ":
         rows = [" ".join(row.split()) for row in rows]
-    text, (width, full_width) = "\n".join(rows), layout.widths
-    if '"' in text and (layout.delimiter == " " or ' "' in text or rows[-1].count('"') % 2):
+    text, (width, full_width) = "\n".join([*rows, ""]), layout.widths
+    has_quotes = '"' in text
+    if has_quotes and (layout.delimiter == " " or ' "' in text or rows[-1].count('"') % 2):
         return None
     names = [str(position) for position in range(full_width)]
-    data = f"{text}\n".encode()
+    data = text.encode() or b"\n"
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data)),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=has_quotes),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:

@@ -12,6 +12,7 @@ from rfkernels._reading.request import quote, warn
 from rfkernels._reading.table import Column, Table
 
 _LONGEST_TEXT = 64  # Beyond it, NumPy's strings of one length could waste much memory.
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
 class Whole(NamedTuple):
@@ -46,6 +47,8 @@ def group_rows(by: Whole) -> tuple[NDArray[Any], IntArray]:
         if (is_missing := cells.is_missing(distinct)).any():
             name = quote(ids[is_missing.argmax()])
             warn(f"The rows whose id is {name} are read as one sequence. It may mean 'missing'.")
+        if ids[-1].casefold().rstrip(":") in _SUMMARIES and np.sum(groups == len(ids) - 1) == 1:
+            warn(f"The last id, {quote(ids[-1])}, is read as a sequence. It may sum up the others.")
     return ids, groups
 
 

@@ -115,7 +115,9 @@ def to_flags(column: Column) -> FloatArray:
 
 def fault(cell: object) -> str:
     """Say why a cell is not a number."""
-    text = "" if cell is None else str(cell).strip()
+    if cell is None:
+        return "the value is missing"
+    text = str(cell).strip()
     if looks_missing(text):
         return f"the value is missing ({quote(text)})" if text else "the cell is empty"
     if re.fullmatch(_EITHER, text.replace(".", ",")):

@@ -41,7 +41,8 @@ def read_text(path: str, request: Request) -> LabelledSequences:
 def _read(path: str, encoding: str, request: Request) -> LabelledSequences:
     with open(path, encoding=encoding) as file:
         head = _next_lines(file, _FIRST_BLOCK) or [""]
-        n_rows = len(head) * os.path.getsize(path) // os.lseek(file.fileno(), 0, os.SEEK_CUR)
+        head_bytes = len("\n".join([*head, ""]).encode(encoding, "replace"))
+        n_rows = len(head) * os.path.getsize(path) // head_bytes
         layout = find_layout(head, request)
         table = Table(
             layout.names or numbered(layout.widths[0]),

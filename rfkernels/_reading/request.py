@@ -3,6 +3,7 @@
 Messages put the names of options in backticks, which the command line turns into its flags.
 """
 
+import numbers
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -52,4 +53,8 @@ def quote(value: object) -> str:
 def listing(values: Iterable[object], most: int = 6) -> str:
     items = list(values)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(quote, items[:most])) + more
+    return ", ".join(map(_shown, items[:most])) + more
+
+
+def _shown(value: object) -> str:
+    return str(value) if isinstance(value, numbers.Real) else quote(value)

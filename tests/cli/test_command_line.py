@@ -130,7 +130,7 @@ def with_nan():
         ("in.npz", {"tokens": X[:, :1]}, 1, "Sequence 0 .* no keys"),
         ("in.npz", {"tokens": X + 0j}, 1, "complex"),
         ("in.npz", {"tokens": X.astype(str)}, 1, "expected real numbers"),
-        ("in.npz", {"arr_0": X}, 1, "expected 'tokens'.*found 'arr_0'"),
+        ("in.npz", {"a": X, "b": X}, 1, "expected 'tokens'.*found 'a', 'b'"),
         ("in.npz", {}, 1, "found nothing"),
         ("in.npz", {"tokens": X, "masks": MASK}, 1, "found 'tokens', 'masks'"),
         ("in.npz", {"tokens": X, "mask": MASK, "lengths": LENGTHS}, 1, "'mask' or 'lengths'"),
@@ -206,6 +206,8 @@ def test_the_examples_in_the_help_run(capsys):
     np.save("train.npy", X)
     np.savez("train.npz", tokens=X, mask=MASK)
     np.savez("test.npz", tokens=Y)
+    with open("molecules.csv", "w") as file:
+        file.write("molecule,x,active\na,0.5,1\na,1.5,1\n")
     assert main("gram --help") == 0
     examples = re.findall("^  rfkernels (gram .*)", capsys.readouterr().out, re.MULTILINE)
     assert examples

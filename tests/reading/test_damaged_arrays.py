@@ -1,4 +1,4 @@
-"""The command line's readers, on files damaged by accident or by design."""
+"""Files of arrays, damaged by accident or by design."""
 
 import io
 import pickle
@@ -57,7 +57,7 @@ def read(tmp_path_factory):
         except (ValueError, MemoryError) as error:
             refusal = str(error)
         assert refusal.startswith(f"{path}: ")
-        assert len(refusal) < len(str(path)) + 400
+        assert len(refusal.partition("python -c")[0]) < len(str(path)) + 400
         return refusal
 
     return read
@@ -129,15 +129,15 @@ def test_nothing_is_unpickled(read, tmp_path):
     trap = Trap(tmp_path / "sprung")
     assert "type object" in read(npy(np.array([trap])))
     assert "type object" in read(npz(tokens=npy(np.array([trap]))))
-    assert "not a NumPy array file" in read(pickle.dumps(trap))
+    assert "nothing is ever unpickled" in read(pickle.dumps(trap))
     assert not trap.path.exists()
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not a NumPy array file"),
-        (b"0.5,0.25\n", "not a NumPy array file"),
+        (b"", "it is empty"),
+        (b"0.5,0.25\n", "`by` must name the column"),
         (b"\x93NUMPY\x04\x00" + NPY[8:], "format 4.0"),
         (NPY + b"\x00", "takes 96 bytes and there are 97"),
         (npz(tokens=b"text"), "not a NumPy array file"),
@@ -161,7 +161,7 @@ def test_an_index_that_backs_up_a_lying_header_is_found_out(read, n, message):
 
 def test_an_archive_larger_than_memory_is_not_even_opened(read, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 100_000)
-    assert "Reading this file needs 200 kB" in read(b"PK" * 100_000)
+    assert "Reading this file needs 200 kB" in read(b"PK\x03\x04" * 50_000)
 
 
 ZEROS = bytes(2**23)

@@ -1,0 +1,213 @@
+"""From a table to predictions, against the same steps in Python."""
+
+import io
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.pipeline import make_pipeline
+
+import rfkernels as rk
+from rfkernels import _cli
+from rfkernels.preprocessing import StandardTokens, UnitTokens
+
+rng = np.random.default_rng(0)
+X = [rng.normal(size=(length, 3)) * [1, 100, 0.01] for length in rng.integers(2, 5, size=30)]
+VALUES = np.array([np.mean(x[:, 0] ** 2) for x in X])
+CLASSES = np.where(VALUES > 0.8, "high", "low")
+IDS = [f"m{i}" for i in range(len(X))]
+SCALE = StandardTokens(length=1).fit(X)
+FIT = "fit train.csv --by molecule --label label -o model.npz"
+PREDICT = "predict model.npz new.csv --by molecule"
+
+
+def table(labels=None, ids=IDS):
+    lengths = list(map(len, X))
+    frame = pd.DataFrame(np.concatenate(X), columns=["x", "y", "z"])
+    frame.insert(0, "molecule", np.repeat(ids, lengths))
+    return frame if labels is None else frame.assign(label=np.repeat(labels, lengths))
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table().to_csv("new.csv", index=False)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, status=0):
+        assert _cli.main(shlex.split(line)) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def fit(run):
+    def fit(labels, options="--kernel set", status=0):
+        table(labels).to_csv("train.csv", index=False)
+        return run(f"{FIT} {options}", status)
+
+    return fit
+
+
+def parsed(text):
+    return pd.read_csv(io.BytesIO(text.encode()), engine="pyarrow")
+
+
+def test_the_automatic_choice_gives_the_numbers_of_python(fit, run):
+    report = fit(CLASSES, "").out
+    scaled = SCALE.transform(X)
+    model = rk.select_kernel(rk.KernelRidgeClassifier(probability=True), "auto", scaled, CLASSES)
+    assert repr(model.kernel_).split()[0] in report
+    assert "optimistic" in report
+    run(f"{PREDICT} --probabilities -o out.csv")
+    found = parsed(Path("out.csv").read_text())
+    assert list(found) == ["id", "prediction", "probability_high", "probability_low"]
+    assert (list(found.id), list(found.prediction)) == (IDS, list(model.predict(scaled)))
+    np.testing.assert_array_equal(found.iloc[:, 2:], model.predict_proba(scaled))
+
+
+@pytest.mark.parametrize("scales", [True, False])
+def test_a_named_kernel_gives_the_numbers_of_python(fit, run, scales):
+    report = fit(VALUES, "--kernel attention --query mean" + " --no-scale" * (not scales)).out
+    data = SCALE.transform(X) if scales else X
+    model = rk.KernelRidge(rk.AttentionKernel(query="mean")).fit(data, VALUES)
+    assert f"{model.loo_error_**0.5:.3g} root mean square" in report
+    found = parsed(run(f"{PREDICT} --std").out)
+    np.testing.assert_array_equal(found[["prediction", "std"]].T, model.predict(data, True))
+
+
+def test_the_reported_error_is_that_of_refitting_without_each_sequence(fit):
+    labels = np.digitize(VALUES, [0.5, 1.0])
+    model = rk.KernelRidgeClassifier(rk.SetKernel(), alpha=0.5)
+    left_out = cross_val_predict(model, list(SCALE.transform(X)), labels, cv=LeaveOneOut())
+    assert 0 < (missed := np.mean(left_out != labels)) < 1
+    assert f" {missed:.1%} misclassified" in fit(labels, "--kernel set --alpha 0.5").out
+
+
+@pytest.mark.parametrize(
+    ("labels", "option", "task", "example"),
+    [
+        (VALUES > 0.8, "", "classification", "True"),
+        ((VALUES > 0.8) * 2.0 - 1, "", "classification", "-1"),
+        (np.arange(30), "", "regression", None),
+        (np.arange(30) % 3, "--task regression", "regression", None),
+        ((VALUES > 0.8) + 0.5, "--task classification", "classification", "0.5"),
+    ],
+)
+def test_the_task_is_guessed_or_given(fit, run, labels, option, task, example):
+    line = re.search("Task: +(.*)", fit(labels, f"--kernel set {option}").out)[1]
+    assert (line.split()[0], "guessed" in line) == (task, not option)
+    scored = run("predict model.npz train.csv --by molecule --label label")
+    assert example is None or f",{example}\n" in scored.out
+    found = parsed(scored.out).prediction
+    if example is None:
+        assert f" {np.sqrt(np.mean((found - labels) ** 2)):.3g} root" in scored.err
+    else:
+        assert f" {np.mean(found != labels):.1%} misclassified" in scored.err
+
+
+def test_the_fitted_columns_are_found_among_others(fit, run):
+    fit(VALUES)
+    expected = run(PREDICT).out
+    other = table(VALUES).assign(note="n", extra=1)[["z", "extra", "y", "note", "x", "molecule"]]
+    other.rename(columns=str.upper).to_csv("new.csv", index=False, sep=";", decimal=",")
+    assert run(PREDICT) == (expected, "")
+    other.drop(columns="y").to_csv("new.csv", index=False)
+    assert "must include the column 'y', which is not there" in run(PREDICT, 1).err
+
+
+@pytest.mark.filterwarnings("default:.*matched by position")
+def test_tables_without_a_header(run):
+    table(VALUES).iloc[:, [0, 4, 1, 2, 3]].to_csv("a.data", index=False, header=False)
+    table().to_csv("b.data", index=False, header=False)
+    run("fit a.data --by 0 --label 1 --kernel set -o model.npz")
+    with_labels, without = (run(f"predict model.npz {f}.data --by 0") for f in "ab")
+    assert (with_labels.out, with_labels.err) == (without.out, "")
+    assert "matched by position" in without.err
+    table(VALUES).assign(more=1).to_csv("b.data", index=False, header=False)
+    assert (
+        "5 features, but the model was fitted on 3" in run("predict model.npz b.data --by 0", 1).err
+    )
+
+
+def test_arrays_and_a_pipeline_from_python(run):
+    targets = np.column_stack([VALUES, -VALUES])
+    model = make_pipeline(make_pipeline(UnitTokens()), "passthrough", rk.KernelRidge())
+    rk.save(model.fit(X, targets), "model.npz")
+    np.savez("data.npz", *X, y=targets)
+    found = parsed(run("predict model.npz data.npz").out)
+    assert list(found) == ["id", "prediction_0", "prediction_1"]
+    np.testing.assert_array_equal(found.iloc[:, 1:], model.predict(X))
+    assert "--task regression" in run("fit data.npz -o model.npz", 1).err
+    assert run("fit data.npz -o model.npz --task regression --kernel set -q").out == ""
+
+
+def test_text_stays_text_in_a_spreadsheet(run):
+    ids = ["=1+1", "@x", "-a", "+1", "007", "a;=b", *IDS[6:]]
+    table(np.where(VALUES > 0.8, "=high", "-"), ids).to_csv("train.csv", index=False)
+    run(f"{FIT} --kernel set")
+    for suffix in ("csv", "tsv", "xlsx"):
+        run(f"predict model.npz train.csv --by molecule --probabilities -o out.{suffix}")
+    found = pd.read_csv("out.csv")
+    assert list(found.id[:6]) == ["'=1+1", "'@x", "'-a", "+1", "007", "a;=b"]
+    assert set(found.prediction) == {"'=high", "'-"}
+    assert '"a;=b"' in Path("out.csv").read_text()
+    assert pd.read_csv("out.tsv", sep="\t").equals(found)
+    rows = list(openpyxl.load_workbook("out.xlsx").active)[1:]
+    assert [row[0].value for row in rows] == ids
+    assert {tuple(cell.data_type for cell in row) for row in rows} == {("s", "s", "n", "n")}
+
+
+def test_gram_matches_the_columns_of_two_tables(run):
+    table()[["molecule", "z", "x", "y"]].to_parquet("other.parquet")
+    run("gram new.csv other.parquet --by molecule -o K.npy -q")
+    np.testing.assert_array_equal(np.load("K.npy"), rk.AttentionKernel()(X, X[:]))
+
+
+def test_an_iterative_solver_gives_no_uncertainty_and_says_so(fit, run):
+    assert "a hold-out" in fit(CLASSES, "--kernel set --solver cg").out
+    assert "--solver direct" in run(f"{PREDICT} --probabilities", 1).err
+    assert "not estimated" in fit(VALUES, "--kernel set --solver cg --alpha 1").out
+    assert "--solver direct" in run(f"{PREDICT} --std", 1).err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit train.csv --by molecule -o m.npz", "labels with --label"),
+        ("fit train.csv --label label -o m.npz", "so --by must name"),
+        (f"{FIT} --query mean", "--query needs --kernel"),
+        (f"{FIT} -o train.csv", "is an input too"),
+        (f"{PREDICT} -o model.npz", "is an input too"),
+        (f"{PREDICT} -o out.parquet", ".csv, .tsv or .xlsx"),
+        (f"{PREDICT} --probabilities", "use --std"),
+        ("predict new.csv model.npz --by molecule", "Cannot load new.csv"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(fit, run, line, message):
+    fit(VALUES)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    [error] = run(line, 1).err.splitlines()
+    assert message in error
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_message_about_a_sequence_gives_its_id(fit, run):
+    fit(VALUES, "--kernel attention")
+    Path("new.csv").write_text("molecule,x,y,z\na,1,2,3\na,4,5,6\nlonely,1,2,3\n")
+    assert "(id 'lonely')" in run(PREDICT, 1).err
+
+
+@pytest.mark.parametrize("command", ["fit", "predict"])
+def test_the_examples_in_the_help_parse(command):
+    examples = getattr(_cli, command).EXAMPLES.splitlines()[1:]
+    parsed = [_cli._build_parser().parse_args(line.split()[1:]) for line in examples]
+    assert {arguments.run for arguments in parsed} == {getattr(_cli, command).run}

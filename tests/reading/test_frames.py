@@ -1,0 +1,111 @@
+"""Data frames and Parquet files."""
+
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import rfkernels as rk
+from rfkernels._reading import frames
+
+COLUMNS = {"id": [7, 3, 7], "x": [0.5, 1.0, 2.0], "on": [True, False, True], "y": ["a", "b", "a"]}
+FRAME = pd.DataFrame(COLUMNS)
+EXPECTED = [[[0.5, 1.0], [2.0, 1.0]], [[1.0, 0.0]]], ["a", "b"], [7, 3]
+
+SOURCES = {
+    "pandas": FRAME,
+    "nullable": FRAME.convert_dtypes(),
+    "arrow-backed": FRAME.convert_dtypes(dtype_backend="pyarrow"),
+    "objects": FRAME.astype(object),
+    "categories": FRAME.astype("category"),
+    "float16": FRAME.astype({"x": np.float16}),
+    "numbers as text": FRAME.astype({"x": str}),
+    "decimals": FRAME.assign(x=[Decimal(x) for x in COLUMNS["x"]]),
+    "index": FRAME.set_index("id"),
+    "two levels": FRAME.set_index(["id", "y"]),
+    "index and column": FRAME.set_index("id", drop=False),
+    "empty row": FRAME.convert_dtypes().reindex([0, 9, 1, 2]),
+    "polars": pl.DataFrame(COLUMNS),
+    "polars categories": pl.DataFrame(COLUMNS).cast({"y": pl.Categorical}),
+    "lazy": pl.LazyFrame(COLUMNS),
+    "arrow": pa.concat_tables([pa.table(COLUMNS)[:1], pa.table(COLUMNS)[1:]]),
+}
+
+
+def contents(source):
+    X, y, ids = rk.read_sequences(source, by="id", label="y")
+    return [x.tolist() for x in X], y.tolist(), ids.tolist()
+
+
+@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("cells", [8, 2**20])
+def test_frames_of_every_kind(name, cells, monkeypatch):
+    monkeypatch.setattr(frames, "_BLOCK_CELLS", cells)
+    assert contents(SOURCES[name]) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["pandas", "categories", "index", "decimals", "polars"])
+def test_parquet(name, tmp_path):
+    frame, path = SOURCES[name], tmp_path / "table.csv"
+    (frame.write_parquet if name == "polars" else frame.to_parquet)(path)
+    assert contents(path) == EXPECTED
+
+
+def test_an_index_dates_and_lists_are_no_features(tmp_path):
+    frame = FRAME.assign(day=pd.Timestamp(2024, 1, 2), items=[[1], [2], [3]])
+    frame.index = pd.Index([5, 1, 9], name="row")
+    frame.to_parquet(tmp_path / "table")
+    for source in (frame, tmp_path / "table"):
+        with pytest.warns(UserWarning, match="'day', 'items' as not numbers") as caught:
+            assert contents(source) == EXPECTED
+        assert "'row' as an index" in str(caught[0].message)
+
+
+def test_dates_may_be_ids():
+    days = pd.to_datetime(["2024-01-02", "2024-01-01", "2024-01-02"])
+    data = rk.read_sequences(FRAME.assign(id=days), by="id", label="y")
+    np.testing.assert_array_equal(data.ids, days[:2])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": [0.5, "oops", 2.0]}, r"row 1 \(counting from 0\), column 'x': 'oops'"),
+        ({"x": [0.5, 1.0, np.nan]}, "row 2 .*'x': the value is missing"),
+        ({"on": [True, None, True]}, "row 1 .*'on': the value is missing"),
+        ({"id": [7, np.nan, 7]}, "row 1 .*belongs to no sequence"),
+        ({"id": [[1], [2], [1]]}, "holds lists"),
+        ({"y": [1.0, np.nan, 1.0]}, "'3' has no label"),
+        ({"y": ["a", None, "a"]}, "'3' has no label"),
+        ({"y": [0, 1, 2]}, "'7' has two labels"),
+    ],
+)
+def test_a_fault_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        contents(FRAME.assign(**changes))
+
+
+def test_columns_that_are_named_by_numbers_go_by_name():
+    frame = pd.DataFrame([[5, 0.5, 1]], columns=[2, 1, 0])
+    data = rk.read_sequences(frame, by=2, label=0)
+    assert (data.ids.tolist(), data.y.tolist()) == ([5], [1])
+
+
+def test_what_is_no_table_is_refused():
+    with pytest.raises(ValueError, match="need no reading"):
+        rk.read_sequences(np.ones((2, 3, 4)))
+    with pytest.raises(ValueError, match="no rows"):
+        contents(FRAME[:0])
+
+
+def test_without_the_extra_tables_name_it_and_arrays_work(monkeypatch, tmp_path):
+    FRAME.to_csv(tmp_path / "table.csv")
+    np.save(tmp_path / "x.npy", np.ones((2, 3, 4)))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert len(rk.read_sequences(tmp_path / "x.npy").X) == 2
+    with pytest.raises(ImportError, match="'tables' extra"):
+        contents(tmp_path / "table.csv")

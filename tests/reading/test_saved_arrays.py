@@ -1,0 +1,147 @@
+"""Embeddings in the ways that people save them."""
+
+import pickle
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rfkernels as rk
+
+X = np.arange(1.0, 25.0).reshape(3, 4, 2)
+LENGTHS = np.array([2, 4, 3])
+MASK = (np.arange(4) < LENGTHS[:, np.newaxis]).astype(np.int64)
+RAGGED = [x[:length] for x, length in zip(X, LENGTHS, strict=True)]
+Y = np.array([0, 1, 0])
+
+
+def numpy_file(path, arrays):
+    with open(path, "wb") as file:
+        np.savez(file, **arrays)
+
+
+def tensor_file(path, arrays):
+    safetensors.numpy.save_file({name: np.array(a) for name, a in arrays.items()}, path)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("arrays") / "input"
+
+    def read(arrays, save=numpy_file, **options):
+        save(path, arrays)
+        return rk.read_sequences(path, **options)
+
+    return read
+
+
+def lists(sequences):
+    return [x.tolist() for x in sequences]
+
+
+@pytest.mark.parametrize("save", [numpy_file, tensor_file])
+@pytest.mark.parametrize(
+    ("arrays", "expected", "has_labels"),
+    [
+        ({"arr_0": X}, X, False),
+        ({"arr_0": X, "arr_1": Y}, X, True),
+        ({"X": X.astype(np.float16), "y": Y[:, np.newaxis]}, X, True),
+        ({"layer_12": X, "labels": Y}, X, True),
+        ({"states": X[:1]}, X[:1], False),
+        ({"protein": X[0]}, X[:1], False),
+        ({"last_hidden_state": X, "attention_mask": MASK, "input_ids": MASK}, RAGGED, False),
+        ({"embeddings": X, "mask": MASK > 0, "pooler_output": X[:, 0], "label": Y}, RAGGED, True),
+        ({"packed": np.concatenate(RAGGED), "lengths": LENGTHS, "target": Y}, RAGGED, True),
+        ({f"arr_{i}": x for i, x in enumerate(RAGGED)} | {"y": Y}, RAGGED, True),
+        ({f"s{i + 9}": x[np.newaxis] for i, x in enumerate(RAGGED)}, RAGGED, False),
+    ],
+)
+def test_usual_layouts(read, save, arrays, expected, has_labels):
+    data = read(arrays, save)
+    assert lists(data.X) == lists(expected)
+    assert data.y.tolist() == Y.tolist() if has_labels else data.y is None
+
+
+@given(st.lists(st.integers(1, 4), min_size=2, max_size=13))
+def test_separate_sequences_keep_the_order_of_saving(read, lengths):
+    sequences = [np.full((length, 2), i + 1.0) for i, length in enumerate(lengths)]
+    names = [f"p{length}-{-i}" for i, length in enumerate(lengths)]
+    data = read(dict(zip(names, sequences, strict=True)))
+    assert (lists(data.X), data.ids.tolist()) == (lists(sequences), names)
+    for save in (numpy_file, tensor_file):
+        data = read({f"arr_{i}": x for i, x in enumerate(sequences)}, save)
+        assert (lists(data.X), data.ids.tolist()) == (lists(sequences), [*range(len(lengths))])
+
+
+def test_bfloat16(read):
+    tokens = (X / 7).astype(ml_dtypes.bfloat16)
+    assert lists(read({"tokens": tokens}, tensor_file).X) == lists(tokens.astype(float))
+
+
+def test_labels_and_ids_by_name(read):
+    arrays = {"tokens": X, "kind": ["a", "é", "a"], "who": [b"p", b"q", b"r"], "y": Y}
+    data = read(arrays, label="kind", by="who")
+    assert (data.y.tolist(), data.ids.tolist()) == (["a", "é", "a"], ["p", "q", "r"])
+    assert read({"arr_0": X, "arr_1": LENGTHS}, label="arr_1").y.tolist() == LENGTHS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ({"arr_0": X, "arr_1": LENGTHS}, {}, "labels or lengths"),
+        ({"arr_0": X, "arr_1": MASK}, {}, "found 'arr_0', 'arr_1'"),
+        ({"arr_0": X[0]}, {}, "ambiguous"),
+        ({"states": X, "attn_mask": MASK}, {}, "found 'states', 'attn_mask'"),
+        ({"tokens": X, "y": Y[:2]}, {}, r"3 sequences, but the labels have shape \(2,\)"),
+        ({"tokens": X}, {"label": "active"}, "'active', but the file holds only the arrays"),
+        ({"tokens": X}, {"columns": [0]}, "for tables"),
+        ({"tokens": X, "y": ["a"] * 3}, {"task": "regression"}, "real numbers"),
+        ({"a": X[0], "b": X[1] * np.nan}, {}, "NaN.*the array 'b'"),
+        ({"a": X[0], "b": X[1].T}, {}, "d=4.*the array 'b'"),
+        ({"tokens": np.array(RAGGED, dtype=object)}, {}, r"np.savez\(file, \*sequences\)"),
+        ({"b": X[0], "a": X[1], "y": Y[:2]}, {"save": tensor_file}, "does not keep the order"),
+    ],
+)
+def test_what_is_unclear_is_refused(read, arrays, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(arrays, **options)
+
+
+def conversion(path):
+    with pytest.raises(ValueError, match="nothing is ever unpickled") as refusal:
+        rk.read_sequences(path)
+    return shlex.split(re.search("python (-c .*)", str(refusal.value))[1])
+
+
+def test_both_of_pytorchs_formats_get_the_line_that_converts_them(tmp_path):
+    old, new = tmp_path / "old one.pt", tmp_path / "new.pt"
+    old.write_bytes(pickle.dumps(0, protocol=2))
+    with zipfile.ZipFile(new, "w") as archive:
+        archive.writestr("new/data.pkl", b"")
+    for path in (old, new):
+        _, code, argument = conversion(path)
+        compile(code, "<line>", "exec")
+        assert argument == str(path)
+
+
+@pytest.mark.slow
+def test_the_line_converts(tmp_path):
+    torch, path = pytest.importorskip("torch"), tmp_path / "x.pt"
+    tokens = torch.tensor(X, dtype=torch.bfloat16, requires_grad=True)
+    with_mask = {"tokens": tokens, "mask": torch.tensor(MASK)}
+    for saved, expected in [
+        (tokens, X),
+        (with_mask, RAGGED),
+        ([*map(torch.tensor, RAGGED)], RAGGED),
+    ]:
+        torch.save(saved, path)
+        subprocess.run([sys.executable, *conversion(path)], check=True)
+        assert lists(rk.read_sequences(f"{path}.npz").X) == lists(expected)

@@ -1,0 +1,252 @@
+"""Tables in text files, as people and programs write them."""
+
+import gzip
+import io
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import rfkernels as rk
+from rfkernels._reading import delimited
+from rfkernels._runtime import memory
+
+CLEAN = "name,x,y,class\nÉ,1.5,-2,a\nb,0.25,3e2,b\nÉ,1200.5,4,a\n"
+TOKENS = [[[1.5, -2.0], [1200.5, 4.0]], [[0.25, 300.0]]]
+HEADERLESS = CLEAN.partition("\n")[2]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, by="name", label="class", **options):
+        path = tmp_path / "table.dat"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return rk.read_sequences(path, by=by, label=label, **options)
+
+    return read
+
+
+def contents(data):
+    return [x.tolist() for x in data.X], data.y.tolist(), data.ids.tolist()
+
+
+EXPECTED = TOKENS, ["a", "b"], ["É", "b"]
+SAME = {
+    "clean": CLEAN,
+    "no last line end": CLEAN.rstrip(),
+    "windows": CLEAN.replace("\n", "\r\n") + "\x1a",
+    "old mac": CLEAN.replace("\n", "\r"),
+    "doubled returns": CLEAN.replace("\n", "\r\r\n"),
+    "utf-8-sig": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16-be": CLEAN.encode("utf-16-be"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": GERMAN,
+    "thousands": GERMAN.replace("1200", "1.200"),
+    "thin spaces": GERMAN.replace("1200", "1\u202f200"),
+    "quoted thousands": CLEAN.replace("1200.5", '"1,200.5"'),
+    "quoted decimal commas": '"' + GERMAN.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "minus sign": CLEAN.replace("-", "\u2212").replace(",4", ",+4"),
+    "bars": CLEAN.replace(",", " | "),
+    "aligned": " " + CLEAN.replace(",", "   ").replace("\n", " \n "),
+    "spaces before quotes": CLEAN.replace(",a", ', "a"'),
+    "sep line": "sep=;\n" + GERMAN,
+    "title": "Batch 7, exported 2024-01-02\n\n" + CLEAN,
+    "padded title": "name,,,\n,,,\n" + CLEAN,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n\n"),
+    "comments": "# run 3\n# " + CLEAN.replace("\nb", "\n# checked\nb"),
+    "letter case": CLEAN.replace("name", " NAME").replace("class", "Class "),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "trailing in data": "name,x,y,class\n" + HEADERLESS.replace("\n", ",\n"),
+    "trailing in header": "name,x,y,class,,\n" + HEADERLESS,
+    "joined files": CLEAN.replace("\nb", "\n\ufeffname,x,y,class\nb"),
+    "label once": CLEAN.replace("-2,a", "-2,"),
+    "numbers as names": CLEAN.replace("x,y", "0,1"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_an_untidy_table_gives_what_the_clean_one_does(read, name):
+    assert contents(read(SAME[name])) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("cp1252"), "read as Windows-1252"),
+        (CLEAN.replace(",", ",word,", 1).replace("É,", "É,p,").replace("\nb,", "\nb,q,"), "'word'"),
+        (",name,x,y,class\n0,É,1.5,-2,a\n1,b,0.25,300,b\n2,É,1200.5,4,a", "0 as an index"),
+        ('"name" "x" "y" "class"\n"1" É 1.5 -2 a\n"2" b .25 300 b\n"3" É 1200.5 4 a', "an index"),
+        ("limits,0,10,\n" + CLEAN, "Skipped row 1"),
+    ],
+    ids=["cp1252", "text", "pandas", "R", "numbers above"],
+)
+def test_what_is_assumed_or_left_out_is_reported(read, content, message):
+    with pytest.warns(UserWarning, match=message):
+        assert contents(read(content)) == EXPECTED
+
+
+@pytest.mark.parametrize("content", [HEADERLESS, GERMAN.partition("\n")[2], CLEAN])
+def test_columns_go_by_number_too(read, content):
+    assert contents(read(content, by=0, label=-1)) == EXPECTED
+    assert contents(read(content, by="0", label="3", columns="1-2")) == EXPECTED
+
+
+def test_lines_above_a_table_without_a_header_are_reported(read):
+    with pytest.warns(UserWarning, match="from row 2.*'Results'"):
+        assert contents(read("Results\n" + HEADERLESS, by=0, label=3)) == EXPECTED
+
+
+@pytest.mark.parametrize("columns", [["y", "x"], "y,x", [2, 1], ["Y", "x..x"], np.array([2, 1])])
+def test_columns_picks_and_orders_the_features(read, columns):
+    assert read(CLEAN, columns=columns).X[1].tolist() == [[300.0, 0.25]]
+
+
+def test_options_settle_what_is_ambiguous(read):
+    table = 'name,x,class\na,"1,234",0\n'
+    assert read(table, decimal=".").X[0].tolist() == [[1234]]
+    assert read(table, decimal=",").X[0].tolist() == [[1.234]]
+    table = "id,0,1\na,5,6\n"
+    assert len(read(table, by=0, label=None, header=False).X) == 2
+    assert len(read(table, by="id", label=None).X) == 1
+    assert contents(read(CLEAN.replace(",", ":"), delimiter=":")) == EXPECTED
+    assert read(CLEAN.replace("É", "Ж").encode("cp1251"), encoding="cp1251").ids[0] == "Ж"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.replace("0.25", "O.25"), {}, "row 3, column 'x': 'O.25' is not a finite number"),
+        ("Title\n\n" + CLEAN.replace("3e2", ""), {}, "row 5, column 'y': the cell is empty"),
+        (CLEAN.replace("3e2", "NA"), {}, "row 3, column 'y': the value is missing"),
+        (CLEAN.replace("3e2", "1e999"), {}, "row 3, column 'y': '1e999' is not a finite"),
+        (CLEAN.replace("3e2", "true"), {}, "row 3, column 'y': 'true'"),
+        (HEADERLESS.replace("3e2", "?"), {"by": 0, "label": 3}, "row 2, column 2"),
+        (CLEAN.replace("4,a", "4,b"), {}, "row 4.*'É' has two labels, 'b' here and 'a' in row 2"),
+        (CLEAN.replace("2,b", "2,"), {}, "row 3.*'b' has no label"),
+        (CLEAN.replace("\nb", "\n"), {}, "row 3, column 'name': the cell is empty"),
+        (CLEAN.replace("0.25,", ""), {}, "row 3 has 3 cells, but the table has 4"),
+        (CLEAN.replace("0.25", "0,25"), {}, "row 3 has 5 cells"),
+        (CLEAN.replace("\nb", '\n"b'), {}, "row 3 has a quotation mark"),
+        (CLEAN.replace("1200.5", '"1,200"'), {}, "row 4.*decimals or thousands"),
+        ("name;x;class\na;1.234;0\n", {}, "row 2.*decimals or thousands"),
+        (GERMAN.replace("0,25", "0.25"), {}, "row 3.*'0.25' is not a number with the table's"),
+        ("id,0,1\na,5,6\nb,7,8\n", {"by": 0, "label": None}, "row 1 counts up.*`header=True`"),
+        ("id,400,410\n1,5,6\n2,7,8\n3,1,1", {"by": 0, "label": None}, "row 1 has 'id' above"),
+        (CLEAN, {"by": "nmae"}, "'nmae', which is not there. The columns are 'name', 'x'"),
+        (HEADERLESS, {}, "No header was found.*from 0 to 3"),
+        (HEADERLESS, {"by": 0, "label": "a"}, "No header was found"),
+        (CLEAN, {"by": None}, "`by` must name"),
+        (CLEAN, {"label": "name"}, "both column 'name'"),
+        (CLEAN, {"columns": "x..class"}, "'class' is a feature, and `label` too"),
+        (CLEAN, {"columns": ["x", 1]}, "and a feature too"),
+        (CLEAN, {"columns": "y..x"}, "backwards"),
+        (CLEAN, {"label": None, "columns": "class"}, "row 2, column 'class': 'a' is not"),
+        (CLEAN.replace("x,y", "x,x"), {}, "two columns are named 'x'"),
+        (CLEAN.replace("x,y", "x,name"), {}, "2 columns are named 'name'"),
+        (CLEAN, {"task": "regression"}, "row 2, column 'class': 'a' is not a finite number"),
+        ("name,x,class\na,1,1\nb,1,2\nc,1,two", {}, "row 4.*'two'.*`task=classification`"),
+        ("name,class\na,b\n", {}, "no column of numbers"),
+        ("name,x,class\n", {}, "no rows"),
+        (" \n\n", {}, "holds no table"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not text in utf-8"),
+        (gzip.compress(CLEAN.encode()), {}, "compressed"),
+        (CLEAN + "\0", {}, "neither text nor"),
+        (CLEAN, {"by": 1.0}, "name or number"),
+        (CLEAN, {"delimiter": "ab"}, "one ASCII character"),
+        (CLEAN, {"encoding": "klingon"}, "does not know"),
+    ],
+)
+def test_a_fault_is_named(read, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, **options)
+
+
+def test_a_workbook_is_named_for_what_it_is(read):
+    for engine in ("openpyxl", "xlsxwriter"):
+        pd.DataFrame({"x": [1]}).to_excel(file := io.BytesIO(), engine=engine)
+        with pytest.raises(ValueError, match="spreadsheet"):
+            read(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["1", "-1", "+1"], {}, [1, -1, 1]),
+        (["1", "2.5", "1e2"], {}, [1.0, 2.5, 100.0]),
+        (["01", "1", "2"], {}, ["01", "1", "2"]),
+        (["01", "1", "2"], {"task": "regression"}, [1, 1, 2]),
+        (["+", "-", "None"], {}, ["+", "-", "None"]),
+        (["1", "2", "other"], {"task": "classification"}, ["1", "2", "other"]),
+        ([str(2**60 + i) for i in range(3)], {}, [str(2**60 + i) for i in range(3)]),
+    ],
+)
+def test_the_type_of_labels(read, cells, options, expected):
+    rows = [f"s{i},0.5,{cell}" for i, cell in enumerate(cells)]
+    assert repr(read("\n".join(["name,x,class", *rows]), **options).y.tolist()) == repr(expected)
+
+
+def test_ids_are_text_and_equal_numbers_are_one_label(read):
+    data = read('name,x,class\n007,1,1\n7,2,0\n007,3,1.0\n007,4,NA\n"#1,\n""b""",5,0\n')
+    assert data.ids.tolist() == ["007", "7", '#1,\n"b"']
+    assert (data.y.tolist(), data.X.lengths.tolist()) == ([1, 0, 0], [3, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("B,1,1,b", "'b' and 'B' in column 'name'"),
+        ("#b,1,1,b", "'b' and '#b'"),
+        ("c,1,1,A", "'a' and 'A' in column 'class'"),
+        ("NA,1,1,a", "may mean 'missing'"),
+        ("Total,1,1,a", "may sum up"),
+    ],
+)
+def test_doubtful_ids_and_labels_are_reported(read, row, message):
+    with pytest.warns(UserWarning, match=message):
+        assert len(read(CLEAN + row).X) == 3
+
+
+def test_true_and_false_are_features(read):
+    assert read("name,f,class\na,TRUE,0\na,false,0").X[0].tolist() == [[1], [0]]
+
+
+def test_models_match_columns_by_name_in_any_case(read):
+    model = rk.KernelRidge(rk.SetKernel(1e-4), alpha=1).fit(read(CLEAN).X, [0, 1])
+    swapped = read(CLEAN.replace("x,y", "X,Y"), columns="y,x").X
+    np.testing.assert_array_equal(model.predict(swapped), model.predict(read(CLEAN).X))
+
+
+def test_a_late_fault_has_its_row_after_cells_that_span_blocks(read, monkeypatch):
+    monkeypatch.setattr(delimited, "_FIRST_BLOCK", 60)
+    monkeypatch.setattr(delimited, "_BLOCK", 1)
+    monkeypatch.setattr(delimited, "_BLOCK_A_COLUMN", 1)
+    table = "name,x,class\n" + "a,1.5,0\n" * 10 + '"b\n\nc",2,1\n\n' * 20
+    assert read(table).X.lengths.tolist() == [10, 20]
+    with pytest.raises(ValueError, match="row 92, column 'x'"):
+        read(table + "d,oops,1")
+
+
+def test_too_much_is_refused_from_the_first_block(read, monkeypatch):
+    monkeypatch.setattr(delimited, "_FIRST_BLOCK", 2**14)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**7)
+    with pytest.raises(MemoryError, match=r"Reading this table needs 1\d\.?\d* MB"):
+        read("name,x,class\n" + "a,1,0\n" * 100_000 + "a,never reached,0")
+
+
+def test_the_other_limits(read):
+    with pytest.raises(ValueError, match="20,001 columns"):
+        read(",".join(["1.5"] * 20_001))
+    with pytest.raises(ValueError, match="1,048,576 characters"):
+        read("a" * (2**20 + 1))
+
+
+def test_what_numpy_writes(read):
+    values = np.array([[0, 0.1, 1], [1, 0.2, 0], [0, 1e-300, 1]])
+    for header in ("", "name x class"):
+        np.savetxt(file := io.BytesIO(), values, header=header)
+        with warnings.catch_warnings(action="error"):
+            data = read(file.getvalue(), by=0, label=2)
+        assert contents(data)[:2] == ([[[0.1], [1e-300]], [[0.2]]], [1, 0])

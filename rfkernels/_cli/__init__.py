@@ -100,6 +100,7 @@ def _run_demo(arguments: argparse.Namespace) -> None:
 def _with_flags(message: str) -> str:
     """Spell the options of `read_sequences` as they are given here."""
     message = message.replace("`header=True`", "--header").replace("`header=False`", "--no-header")
+    message = re.sub(r"""\b([Uu]se) query=['"](\w+)['"]""", r"\1 --query \2", message)
     option = r"`(by|label|columns|task|delimiter|decimal|encoding)(?:=(\w+))?`"
     return re.sub(option, lambda match: f"--{match[1]} {match[2] or ''}".strip(), message)
 

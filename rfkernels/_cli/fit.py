@@ -62,6 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
     X, y, ids = read_input(arguments.data, arguments, takes_tables(kernel), task=arguments.task)
     if y is None:
         raise ValueError(f"{arguments.data}: name the column or the array of labels with --label")
+    if (y == y[:1]).all():
+        raise ValueError(f"{arguments.data}: all labels are the same, so there is nothing to learn")
     task, y = training.pose_task(y, arguments.task)
     model = training.new_model(task, kernel, len(X), arguments)
     report("Data", training.describe_data(X))

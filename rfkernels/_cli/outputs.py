@@ -11,7 +11,18 @@ from typing import Any, BinaryIO
 from rfkernels._base.extras import require
 from rfkernels._io.files import atomic_write
 
-_OTHER_FORMATS = (".parquet", ".npy", ".npz", ".xls", ".ods", ".json", ".gz", ".zip", ".feather")
+_OTHER_FORMATS = (
+    ".parquet",
+    ".pq",
+    ".npy",
+    ".npz",
+    ".xls",
+    ".ods",
+    ".json",
+    ".gz",
+    ".zip",
+    ".feather",
+)
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 _EXACT_IN_A_SHEET = 10**15

@@ -42,22 +42,31 @@ def run(arguments: argparse.Namespace) -> None:
     # These load NumPy and scikit-learn, which --help does not need.
     from sklearn.base import is_classifier
 
+    from rfkernels._base.sequences import column_names
     from rfkernels._kernels.base import takes_tables
+    from rfkernels._reading.request import listing, warn
     from rfkernels._saving.files import load
 
+    if arguments.output in ("-", "/dev/stdout"):
+        arguments.output = None
     if arguments.output is not None:
         check_output(arguments.output, arguments.model, arguments.data)
         check_format(arguments.output)
     steps = _steps(load(arguments.model))
     model = steps[-1]
     _check_model(model, arguments)
-    model.n_jobs = arguments.n_jobs
+    kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
+    if kernels == ["precomputed"]:
+        raise ValueError(f"{arguments.model} was fitted on a precomputed matrix. Use it in Python")
+    for step in steps:
+        if hasattr(step, "n_jobs"):
+            step.n_jobs = arguments.n_jobs
 
     names = getattr(steps[0], "feature_names_in_", None)
     X, y, ids = read_input(
         arguments.data,
         arguments,
-        takes_tables(model.kernel_),
+        any(map(takes_tables, kernels)),
         task="regression" if arguments.label and not is_classifier(model) else "classification",
         known_columns=None if names is None else tuple(names),
     )
@@ -66,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.data}: its tokens have {X.shape[2]} features, but the model was fitted on "
             f"{d}. In a table, --columns picks them and --label sets the labels aside"
         )
+    if names is None and arguments.columns is None and (found := column_names(X)):
+        warn(f"The model knows no names, so the features are matched in order: {listing(found)}.")
     with naming_sequences({"X": ids}):
         for step in steps[:-1]:
             X = step.transform(X)
@@ -91,8 +102,6 @@ def _check_model(model: Any, arguments: argparse.Namespace) -> None:
 
     if not hasattr(model, "predict"):
         raise ValueError(f"{arguments.model} holds only transformers, and no model")
-    if isinstance(model.kernel_, str):
-        raise ValueError(f"{arguments.model} was fitted on a precomputed matrix. Use it in Python")
     has_classes = hasattr(model, "classes_")
     if arguments.std and has_classes:
         raise ValueError("--std is for regression. This model classifies: use --probabilities")
@@ -130,7 +139,6 @@ def _score(model: Any, y: Any, columns: dict[str, Any]) -> str:
     import numpy as np
 
     from rfkernels._base.checks import real_array
-    from rfkernels._cli.training import as_classes
 
     found = np.column_stack([each for name, each in columns.items() if name.startswith("predict")])
     if found.size != y.size:
@@ -138,8 +146,19 @@ def _score(model: Any, y: Any, columns: dict[str, Any]) -> str:
     if not hasattr(model, "classes_"):
         error = np.sqrt(np.mean((found.ravel() - real_array(y, "labels").ravel()) ** 2))
         return f"Error: {error:.3g} root mean square, on {len(y):,} sequences"
-    truth, classes = as_classes(y).astype(str), as_classes(model.classes_).astype(str)
-    missed = np.mean(as_classes(found.ravel()).astype(str) != truth)
-    unknown = int(np.count_nonzero(~np.isin(truth, classes)))
+    classes = model.classes_.tolist()
+    spellings = {_plainly(each): each for each in classes} | {str(each): each for each in classes}
+    truth = [spellings.get(str(each), spellings.get(_plainly(each))) for each in y.ravel().tolist()]
+    missed = np.mean([a != b for a, b in zip(found.ravel().tolist(), truth, strict=True)])
+    unknown = truth.count(None)
     note = f", of which {unknown:,} have a label that the model does not know" * (unknown > 0)
     return f"Error: {missed:.1%} misclassified, on {len(y):,} sequences{note}"
+
+
+def _plainly(label: object) -> object:
+    """Another file may spell the class True as TRUE, 1 or 1.0."""
+    text = str(label).casefold()
+    try:
+        return float({"true": "1", "false": "0"}.get(text, text).replace(",", "."))
+    except ValueError:
+        return text

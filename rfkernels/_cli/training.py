@@ -32,10 +32,10 @@ def pose_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
     are_few = len(np.unique(y)) <= min(_MOST_NUMBERED_CLASSES, max(len(y) // 2, 2))
     if task == "regression" or (task is None and not (is_whole and are_few)):
         return "regression", numbers
-    return "classification", as_classes(y)
+    return "classification", _as_classes(y)
 
 
-def as_classes(y: NDArray[Any]) -> NDArray[Any]:
+def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
     """scikit-learn takes no fractions for classes, and 1.0 is the class 1."""
     if y.dtype.kind != "f":
         return y

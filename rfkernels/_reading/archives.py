@@ -11,7 +11,7 @@ from rfkernels._base.checks import real_array
 from rfkernels._base.sequences import Sequences, as_sequences, from_packed
 from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays
 from rfkernels._io.tensors import read_safetensors
-from rfkernels._reading.request import LabelledSequences, Request, listing, quote
+from rfkernels._reading.request import LabelledSequences, Request, listing, quote, warn
 from rfkernels._runtime.memory import require_memory
 
 # The array as stored, its float64 copy, and the kernel's queries, keys and their temporaries.
@@ -74,13 +74,19 @@ def _interpret(arrays: Arrays, request: Request, *, is_in_order: bool) -> Labell
         X = _from_batch(found, request)
     elif rest and not found.keys() & {"tokens", "mask", "lengths"} and _are_sequences(rest):
         X, names = _from_separate(rest), list(rest)
-        is_numbered = len({re.sub(r"\d+", "0", name, count=1) for name in names}) == 1
-        if found and not (is_in_order or is_numbered):
+        if "labels" in found and request.label is None and _is_like(found["labels"], X):
+            raise ValueError("the labels look like one more sequence. If not, name them as `label`")
+        if found and not (is_in_order or _are_numbered(names)):
             raise ValueError(
                 "a .safetensors file does not keep the order of its tensors, so the sequences "
-                "cannot be paired with their labels or ids. Number them, or use np.savez"
+                "cannot be paired with their labels or ids. Number them from 0, or use np.savez"
             )
-    else:  # Strict, since skipping a misspelt mask would pass padding off as tokens.
+    elif "tokens" in found and rest:  # Skipping a misspelt mask would pass padding off as tokens.
+        raise ValueError(
+            f"the role of {listing(rest, 3)} is unknown. Beside the tokens there may be 'mask' or "
+            "'lengths', and the arrays that `label` and `by` name. Save it without the others"
+        )
+    else:
         raise ValueError(
             "expected 'tokens', alone or with 'mask' or 'lengths', or one (tokens, d) array for "
             f"each sequence; found {listing(arrays, 4) or 'nothing'}. `label` and `by` can name "
@@ -104,13 +110,20 @@ def _assign_roles(arrays: Arrays, request: Request) -> tuple[Arrays, Arrays]:
             raise ValueError(f"`{option}` is {quote(name)}, but the file holds only {held}")
         if name is not None:
             found[role] = rest.pop(str(name))
-    chosen = set(found)
-    for name in list(rest):
+    chosen, left_out = set(found), []
+    for name, array in list(rest.items()):
         role = _ROLES.get(name.lower(), "")
+        is_text = array.dtype.kind in "US" and name != "arr_1"
+        is_no_mask = (is_text or array.ndim == 0) and role in ("", "tokens")
         if role in chosen or name in _UNUSED:
+            del rest[name]
+        elif is_no_mask and len(rest) + len(found) > 1:
+            left_out.append(name)
             del rest[name]
         elif role and role not in found:
             found[role] = rest.pop(name)
+    if left_out:
+        warn(f"Left out the arrays {listing(left_out)}, which hold text or a single value.")
     return found, rest
 
 
@@ -128,7 +141,8 @@ def _find_tokens(found: Arrays, rest: Arrays, request: Request) -> str | None:
 
 def _are_labels(array: NDArray[Any], found: Arrays) -> bool:
     """Whether the second array of ``np.savez(file, X, array)`` can be nothing else."""
-    if "labels" in found or array.shape != found["tokens"].shape[:1]:
+    n = len(found["tokens"])
+    if "labels" in found or array.shape not in ((n,), (n, 1)):
         return False
     if array.dtype.kind in "iu" and ((array >= 1) & (array <= found["tokens"].shape[1])).all():
         raise ValueError(
@@ -139,6 +153,18 @@ def _are_labels(array: NDArray[Any], found: Arrays) -> bool:
 
 def _are_sequences(arrays: Arrays) -> bool:
     return all(a.ndim == 2 or (a.ndim == 3 and len(a) == 1) for a in arrays.values())
+
+
+def _is_like(array: NDArray[Any], X: Sequences) -> bool:
+    return array.dtype.kind == "f" and array.ndim == 2 and array.shape[1] == X.shape[2] > 1
+
+
+def _are_numbered(names: list[str]) -> bool:
+    """Whether the names differ only in a number that counts them, from 0 or from 1."""
+    parts = [re.fullmatch(r"(.*?)(\d+)(\D*)", name) for name in names]
+    numbers = [int(part[2]) for part in parts if part]
+    is_count = numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
+    return is_count and len({(part[1], part[3]) for part in parts if part}) == 1
 
 
 def _from_separate(arrays: Arrays) -> Sequences:

@@ -22,7 +22,7 @@ _EXPONENT = r"([eE][+-]?\d+)?"
 _PLAIN = rf"[+-]?(\d+\.?\d*|\.\d+){_EXPONENT}"
 _GROUPED = rf"[+-]?[1-9]\d{{0,2}}(([,{_SPACES}]\d{{3}})+|(,\d\d)+,\d{{3}})(\.\d*)?"
 _EITHER = r"[+-]?[1-9]\d{0,2},\d{3}"  # A thousand and more, or a few with three decimals.
-_NUMBER_LIKE = rf"[-+{_MINUS}]?[.,]?\d[\d.,{_SPACES}]*{_EXPONENT}"
+_NUMBER_LIKE = rf"[-+{_MINUS}]?[.,]?\d([\d.,]|[{_SPACES}]\d\d\d)*{_EXPONENT}"
 _MISSING = r"(?i:|n/?a|[+-]?nan|null|none|missing|<na>|#n/a|#[a-z/0]+[!?]|[-?.])"
 
 _SWAPPED_MARKS = bytes.maketrans(b".,", b",.")
@@ -39,6 +39,12 @@ def looks_like_number(cell: str) -> bool:
 
 def looks_missing(cell: str) -> bool:
     return re.fullmatch(_MISSING, cell) is not None
+
+
+def looks_like_value(cell: str) -> bool:
+    """Whether it may stand in a column of numbers, rightly or not, and so is no name."""
+    is_infinite = cell.lower().lstrip("+-") == "inf"
+    return looks_like_number(cell) or is_infinite or (cell != "" and looks_missing(cell))
 
 
 def is_text(column: Column) -> bool:
@@ -127,7 +133,8 @@ def fault(cell: object) -> str:
         )
     if looks_like_number(text) and re.search("[.,]", text) and not re.search("[eE]", text):
         return f"{quote(text)} is not a number with the table's decimal mark, which `decimal` sets"
-    return f"{quote(text)} is not a finite number"
+    remedy = ". Remove the unit, or leave it out of `columns`" * bool(re.search("[%$€£]", text))
+    return f"{quote(text)} is not a finite number{remedy}"
 
 
 def _cast(column: Column) -> FloatArray:

@@ -22,6 +22,7 @@ from rfkernels._reading.table import Rows, Table, numbered
 _FIRST_BLOCK = 2**22
 _BLOCK, _BLOCK_A_COLUMN = 2**20, 2**11
 _LONGEST_LINE = 2**20
+_COMMENTS = ("# ", "% ")
 
 
 def read_text(path: str, request: Request) -> LabelledSequences:
@@ -32,10 +33,20 @@ def read_text(path: str, request: Request) -> LabelledSequences:
     except UnicodeError:
         if encoding == "utf-8" and not request.encoding:
             with suppress(UnicodeError):
-                data = _read(path, "cp1252", request)
-                warn(f"{path} is not UTF-8, so it was read as Windows-1252. See `encoding`.")
-                return data
+                return _read_as_windows(path, request)
     raise ValueError(f"it is not text in {encoding}. If it is a table, give its `encoding`")
+
+
+def _read_as_windows(path: str, request: Request) -> LabelledSequences:
+    guess = "is not UTF-8, so it was read as Windows-1252. `encoding` names another"
+    try:
+        data = _read(path, "cp1252", request)
+    except UnicodeError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{error}. The file {guess}") from None
+    warn(f"{path} {guess}.")
+    return data
 
 
 def _read(path: str, encoding: str, request: Request) -> LabelledSequences:
@@ -68,20 +79,28 @@ def _next_lines(file: TextIO, size: int) -> list[str]:
 def _blocks(file: TextIO, head: list[str], layout: Layout) -> Iterator[Rows]:
     # Files that were joined repeat their header too.
     header = head[layout.start - 1] if layout.names else ""
-    lines, done = head[layout.start :], layout.start
+    lines, done, has_warned = head[layout.start :], layout.start, False
     size = max(_BLOCK, _BLOCK_A_COLUMN * layout.widths[0])
     while lines := lines or _next_lines(file, size):
         rows, n_lines = _split_at_once(lines, layout, header), len(lines)
         if rows is None:
             following = chain.from_iterable(iter(lambda: _next_lines(file, 0), []))
             rows, n_lines = _split_one_by_one(lines, following, layout, header, done)
+        hashed = [number for number in rows.numbers.tolist() if lines[number].startswith("#")]
+        if 0 < len(hashed) < len(rows.numbers) and not has_warned:
+            warn(f"Row {done + hashed[0] + 1} is read as data. A comment starts with '# '.")
+            has_warned = True
         yield Rows(rows.columns[: layout.widths[0]], rows.numbers + done + 1)
         lines, done = [], done + n_lines
 
 
 def _split_at_once(lines: list[str], layout: Layout, header: str) -> Rows | None:
     """Use Arrow's parser, if every line is one whole row."""
-    kept = [number for number, line in enumerate(lines) if line and line != header]
+    kept = [
+        number
+        for number, line in enumerate(lines)
+        if line and line != header and not line.startswith(_COMMENTS)
+    ]
     rows = [lines[number] for number in kept]
     if layout.delimiter == " ":
         rows = [" ".join(row.split()) for row in rows]
@@ -120,15 +139,20 @@ def _split_one_by_one(
                 f"row {done + start + 1} has a quotation mark that is stray or never closed, or a "
                 f"cell that is too long ({error})"
             ) from None
-        if lines[start] == header or not "".join(cells).strip():
+        if (
+            lines[start] == header
+            or lines[start].startswith(_COMMENTS)
+            or not any(map(str.strip, cells))
+        ):
             continue
         if len(cells) in layout.widths and not "".join(cells[width:]).strip():
             rows.append(cells[:width])
             numbers.append(start)
-        elif not lines[start].startswith("#"):
+        elif not lines[start].startswith("#") or layout.delimiter in lines[start].split(" ")[0]:
             raise ValueError(
                 f"row {done + start + 1} has {len(cells)} cells, but the table has {width} "
-                f"columns, with {layout.delimiter!r} between them"
+                f"columns, with {layout.delimiter!r} between them. If it holds no data, start it "
+                "with '# '"
             )
     columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
     return Rows(columns, np.array(numbers, dtype=np.int64)), reader.line_num

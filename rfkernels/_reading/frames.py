@@ -1,6 +1,8 @@
 """Data frames and Parquet files, as tables."""
 
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,10 @@ def read_frame(frame: Any, request: Request) -> LabelledSequences:
     elif hasattr(type(frame), "collect"):
         frame = frame.collect()
     if hasattr(frame, "to_arrow"):
-        frame = frame.to_arrow()
+        try:
+            frame = frame.to_arrow()
+        except pa.ArrowException as error:
+            raise ValueError(f"The frame has a type that Arrow lacks ({error}).") from None
     if not isinstance(frame, pa.Table):
         raise ValueError(f"A {type(frame).__name__} is no pandas, Polars or Arrow table.")
     names, size = frame.column_names, _rows_in_block(frame.num_columns)
@@ -54,14 +59,16 @@ def _pandas_indexes(schema: Any) -> tuple[str, ...]:
 
 def _from_pandas(frame: Any, indexes: tuple[str, ...]) -> Any:
     levels = [name for name in frame.index.names if str(name) in indexes]
-    columns = [*map(frame.index.get_level_values, levels), *(each for _, each in frame.items())]
-    arrays = []
-    for column in columns:
-        try:
-            arrays.append(pa.array(column, from_pandas=True))
-        except (pa.ArrowException, TypeError, OverflowError):  # Such as a word among numbers.
-            arrays.append(pa.array(list(map(str, column)), mask=np.asarray(column.isna())))
-    return pa.table(arrays, names=[*indexes, *map(str, frame.columns)])
+    columns = [*(each for _, each in frame.items()), *map(frame.index.get_level_values, levels)]
+    return pa.table(list(map(_to_arrow, columns)), names=[*map(str, frame.columns), *indexes])
+
+
+def _to_arrow(column: Any) -> Column:
+    with suppress(pa.ArrowException, TypeError, OverflowError):  # Such as a word among numbers.
+        array = pa.array(column, from_pandas=True)
+        if "extension" not in str(array.type):  # Periods and intervals, whose text says more.
+            return array
+    return pa.array(list(map(str, column)), pa.string(), mask=np.asarray(column.isna()))
 
 
 def _rows_in_block(width: int) -> int:
@@ -84,14 +91,19 @@ def _table(names: list[str], parts: Iterable[Any], n_rows: int, indexes: tuple[s
 
 def _plain(column: Column) -> Column:
     """One array, of a type that every function of Arrow takes."""
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        return _plain(column.cast(kind.value_type))
     if isinstance(column, pa.ChunkedArray):
         column = pa.concat_arrays(column.chunks)
-    if pa.types.is_decimal(kind) or pa.types.is_null(kind) or str(kind).endswith("string_view"):
-        return column.cast(pa.string())
+    column.validate(full=True)
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _plain(column.dictionary).take(column.indices)
     if pa.types.is_float16(kind):
         return pa.array(column.to_numpy(zero_copy_only=False).astype(np.float64))
-    column.validate(full=True)
+    is_other_text = re.match(r"decimal|null|string_view|timestamp.*tz=|(\w*_)?binary", str(kind))
+    if is_other_text:
+        with suppress(pa.ArrowException):  # Bytes need not be text.
+            return column.cast(pa.string())
+    if is_other_text or isinstance(kind, pa.BaseExtensionType):
+        cells = [None if cell is None else str(cell) for cell in column.to_pylist()]
+        return pa.array(cells, pa.string())
     return column

@@ -47,8 +47,8 @@ def group_rows(by: Whole) -> tuple[NDArray[Any], IntArray]:
         if (is_missing := cells.is_missing(distinct)).any():
             name = quote(ids[is_missing.argmax()])
             warn(f"The rows whose id is {name} are read as one sequence. It may mean 'missing'.")
-        if ids[-1].casefold().rstrip(":") in _SUMMARIES and np.sum(groups == len(ids) - 1) == 1:
-            warn(f"The last id, {quote(ids[-1])}, is read as a sequence. It may sum up the others.")
+        if last := [name for name in ids[-8:] if name.casefold().rstrip(":") in _SUMMARIES]:
+            warn(f"The id {quote(last[0])} is read as a sequence. It may sum up the others.")
     return ids, groups
 
 
@@ -85,15 +85,19 @@ def _read_labels(
     is_missing = cells.is_missing(distinct)
     if not cells.is_text(distinct):
         present = _to_numpy(distinct.filter(pa.array(~is_missing)))
-        if task == "regression" and present.dtype.kind not in "biuf":
-            raise label.error(~is_missing[codes], "regression needs numbers")
+        if present.dtype.kind not in "biuf":  # Dates, say.
+            if task == "regression":
+                raise label.error(~is_missing[codes], "regression needs numbers")
+            present = present.astype(str)
         values = np.zeros(len(distinct), dtype=present.dtype)
         values[~is_missing] = present
         return values, is_missing
 
     numbers = cells.to_numbers(distinct, notation)
     is_word = ~(np.isfinite(numbers) | is_missing)
-    are_codes = task != "regression" and cells.matches(distinct, r"0\d+").any()
+    has_zeros = task != "regression" and cells.matches(distinct, r"0\d[\d.]*").any()
+    has_fractions = np.modf(numbers)[0][~is_missing].any()
+    are_codes = has_zeros or (task == "classification" and has_fractions)  # 1.1 is not 1.10.
     if not (is_word.any() or are_codes or is_missing.all()):
         if cells.matches(distinct, r"[+-]?\d{1,15}")[~is_missing].all():
             return np.where(is_missing, 0, numbers).astype(np.int64), is_missing
@@ -122,8 +126,7 @@ def _to_numpy(column: Column) -> NDArray[Any]:
 def _warn_of_look_alikes(column: Whole, words: NDArray[Any], what: str) -> None:
     seen: dict[str, str] = {}
     for word in words.tolist():
-        # A row that is commented out has as many cells as the others.
-        if (other := seen.setdefault(word.casefold().lstrip("# "), word)) != word:
+        if (other := seen.setdefault(word.casefold(), word)) != word:
             where = column.table.column(column.position)
             warn(f"{quote(other)} and {quote(word)} in {where} are read as different {what}.")
             return

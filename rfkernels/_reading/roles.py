@@ -42,7 +42,16 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     else:
         chosen = _numeric_columns(table, first, taken=(by, label))
     if not chosen:
-        raise ValueError(f"there is no column of numbers to serve as a feature. {finder.offer()}")
+        raise ValueError(
+            "there is no column of numbers to serve as a feature, with one number in each cell. "
+            f"{finder.offer()}"
+        )
+
+    if by_position and names is None and len(chosen) == len(known):
+        names = known
+        if request.columns is None:
+            shown = [table.names[at] if table.has_header else at for at in chosen]
+            warn(f"With no header to go by, the features are matched in order: {listing(shown)}.")
 
     features: dict[int, Content] = {}
     for position in chosen:
@@ -89,7 +98,7 @@ class _Finder:
             self._exact[name].append(position)
             self._loose[loosely(name)].append(position)
         # Among columns named 0, 1, 2, a number that is no name must not count places.
-        self._counts_places = not any(name.isdecimal() for name in table.names)
+        self._counts_places = not {"0", "1"} & set(table.names)
 
     def one(self, key: Key, asker: str) -> int:
         if (position := self._find(key)) is None:
@@ -118,10 +127,10 @@ class _Finder:
         return f"No header was found, so the columns go by number, from 0 to {len(names) - 1}"
 
     def _find(self, key: Key) -> int | None:
-        text, width = str(key), len(self._table.names)
+        text, width = str(key), len(self._table.names) - len(self._table.indexes)
         if found := self._exact.get(text) or self._loose.get(loosely(text)):
             if len(found) > 1:
                 raise ValueError(f"{len(found)} columns are named {quote(key)}. Rename the others")
             return found[0]
-        is_number = self._counts_places and re.fullmatch(r" *-?\d{1,9} *", text)
+        is_number = re.fullmatch(r" *-?\d{1,9} *", text) and (self._counts_places or "-" in text)
         return int(text) % width if is_number and -width <= int(text) < width else None

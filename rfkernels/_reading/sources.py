@@ -16,10 +16,13 @@ from rfkernels._io.files import regular_size
 from rfkernels._reading.archives import read_numpy, read_tensors
 from rfkernels._reading.request import Key, LabelledSequences, Request
 
-_PICKLED = rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^\0]*/data\.pkl"
+_TORCH = rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc|PK\x03\x04.{26}[^\0]*/data\.pkl"
 _NUMPY = rb"\x93NUMPY|PK\x03\x04|PK\x05\x06"
 _SAFETENSORS = rb"[^\0].{3}\0{4}\{|\0[^\0].{2}\0{4}\{"
 _UNREAD = {
+    rb"\x80[\x02-\x05]": (
+        "it is a pickle, and nothing is ever unpickled. Save it as CSV, Parquet or .npz"
+    ),
     rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
         "it is a spreadsheet or another office document. Save it as CSV"
     ),
@@ -33,9 +36,11 @@ _UNREAD = {
 _CONVERSION = (
     "import sys,numpy,torch; x=torch.load(sys.argv[1],'cpu',weights_only=True); "
     "x=[x] if torch.is_tensor(x) else x; "
-    "f=lambda t: (t.float() if t.dtype==torch.bfloat16 else t).data if torch.is_tensor(t) else t; "
     "x=x.items() if isinstance(x,dict) else [(f'arr_{i}',t) for i,t in enumerate(x)]; "
-    "numpy.savez(sys.argv[1]+'.npz',**{str(k):f(t) for k,t in x})"
+    "x=[(f'{k}{i}',u) for k,t in x for i,u in "
+    "(enumerate(t) if type(t) is list and getattr(t[0],'ndim',0) else [('',t)])]; "
+    "f=lambda t: (t.float() if t.dtype==torch.bfloat16 else t).data if torch.is_tensor(t) else t; "
+    "numpy.savez(sys.argv[1]+'.npz',**{k:numpy.asarray(f(t)) for k,t in x})"
 )
 
 
@@ -157,6 +162,8 @@ def naming(path: str) -> Iterator[None]:
 
 
 def _read_file(path: str, request: Request) -> LabelledSequences:
+    if os.path.isdir(path):
+        raise ValueError("not a regular file, but a folder. Join the parts of a table in one file")
     if regular_size(path) == 0:
         raise ValueError("it is empty")
     with open(path, "rb") as file:
@@ -167,10 +174,11 @@ def _read_file(path: str, request: Request) -> LabelledSequences:
 
     if starts(_SAFETENSORS):
         return read_tensors(path, request)
-    if starts(_PICKLED):
+    if starts(_TORCH):
         raise ValueError(
-            "it is a pickle, as torch.save writes, and nothing is ever unpickled. With PyTorch, "
-            f'this saves a .npz file beside it: python -c "{_CONVERSION}" {shlex.quote(path)}'
+            "it is a pickle from torch.save, and nothing is ever unpickled. If it holds a tensor, "
+            "or a list or dict of them, this saves a .npz file beside it: "
+            f'python -c "{_CONVERSION}" {shlex.quote(path)}'
         )
     for pattern, reason in _UNREAD.items():
         if starts(pattern):

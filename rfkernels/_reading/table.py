@@ -23,7 +23,7 @@ class Table:
     blocks: Iterator[Rows]
     n_rows: int  # For a text file, an estimate.
     has_header: bool = True
-    indexes: tuple[str, ...] = ()  # Columns that number the rows, and are no features.
+    indexes: tuple[str, ...] = ()  # The last columns, if they label the rows and are no features.
     usual_decimal: str = "."  # What to expect if the cells do not tell.
     counting: str = ""  # What to say after a row's number.
 

@@ -132,7 +132,7 @@ def with_nan():
         ("in.npz", {"tokens": X.astype(str)}, 1, "expected real numbers"),
         ("in.npz", {"a": X, "b": X}, 1, "expected 'tokens'.*found 'a', 'b'"),
         ("in.npz", {}, 1, "found nothing"),
-        ("in.npz", {"tokens": X, "masks": MASK}, 1, "found 'tokens', 'masks'"),
+        ("in.npz", {"tokens": X, "masks": MASK}, 1, "role of 'masks' is unknown"),
         ("in.npz", {"tokens": X, "mask": MASK, "lengths": LENGTHS}, 1, "'mask' or 'lengths'"),
         ("in.npz", {"tokens": X, "mask": MASK[1:]}, 1, "mask must have shape"),
         ("in.npz", {"tokens": X, "mask": MASK & False}, 1, "Sequence 0 .* no tokens"),

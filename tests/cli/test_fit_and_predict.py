@@ -124,14 +124,15 @@ def test_the_fitted_columns_are_found_among_others(fit, run):
     assert "must include the column 'y', which is not there" in run(PREDICT, 1).err
 
 
-@pytest.mark.filterwarnings("default:.*matched by position")
+@pytest.mark.filterwarnings("default:.*matched in order")
 def test_tables_without_a_header(run):
     table(VALUES).iloc[:, [0, 4, 1, 2, 3]].to_csv("a.data", index=False, header=False)
     table().to_csv("b.data", index=False, header=False)
     run("fit a.data --by 0 --label 1 --kernel set -o model.npz")
     with_labels, without = (run(f"predict model.npz {f}.data --by 0") for f in "ab")
     assert (with_labels.out, with_labels.err) == (without.out, "")
-    assert "matched by position" in without.err
+    assert "matched in order: 1, 2, 3" in without.err
+    assert run("predict model.npz b.data --by 0 --columns 1-3") == (without.out, "")
     table(VALUES).assign(more=1).to_csv("b.data", index=False, header=False)
     assert (
         "5 features, but the model was fitted on 3" in run("predict model.npz b.data --by 0", 1).err
@@ -148,6 +149,29 @@ def test_arrays_and_a_pipeline_from_python(run):
     np.testing.assert_array_equal(found.iloc[:, 1:], model.predict(X))
     assert "--task regression" in run("fit data.npz -o model.npz", 1).err
     assert run("fit data.npz -o model.npz --task regression --kernel set -q").out == ""
+
+
+@pytest.mark.filterwarnings("default:.*matched in order")
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [rk.ConstrainedRegressor(rk.AttentionKernel().finite(8), k1=5, k2=5)],
+        [rk.preprocessing.GramTransformer(rk.SetKernel()), rk.KernelRidge("precomputed")],
+    ],
+    ids=["constrained", "precomputed"],
+)
+def test_other_models_from_python(run, steps):
+    rk.save(model := make_pipeline(UnitTokens(), *steps).fit(X, VALUES), "model.npz")
+    result = run(f"{PREDICT} -o -")
+    assert "matched in order: 'x', 'y', 'z'" in result.err
+    np.testing.assert_array_equal(parsed(result.out).prediction, model.predict(X))
+
+
+def test_true_labels_may_be_spelt_otherwise(fit, run):
+    fit(VALUES > 0.8)
+    expected = run("predict model.npz train.csv --by molecule --label label").err
+    table(1.0 * (VALUES > 0.8)).to_csv("new.csv", index=False)
+    assert run(f"{PREDICT} --label label").err == expected
 
 
 def test_text_stays_text_in_a_spreadsheet(run):

@@ -1,6 +1,7 @@
 """Data frames and Parquet files."""
 
 import sys
+import uuid
 from decimal import Decimal
 
 import numpy as np
@@ -29,6 +30,7 @@ SOURCES = {
     "two levels": FRAME.set_index(["id", "y"]),
     "index and column": FRAME.set_index("id", drop=False),
     "empty row": FRAME.convert_dtypes().reindex([0, 9, 1, 2]),
+    "bytes": FRAME.assign(y=[b"a", b"b", b"a"]),
     "polars": pl.DataFrame(COLUMNS),
     "polars categories": pl.DataFrame(COLUMNS).cast({"y": pl.Categorical}),
     "lazy": pl.LazyFrame(COLUMNS),
@@ -48,7 +50,7 @@ def test_frames_of_every_kind(name, cells, monkeypatch):
     assert contents(SOURCES[name]) == EXPECTED
 
 
-@pytest.mark.parametrize("name", ["pandas", "categories", "index", "decimals", "polars"])
+@pytest.mark.parametrize("name", ["pandas", "bytes", "categories", "index", "decimals", "polars"])
 def test_parquet(name, tmp_path):
     frame, path = SOURCES[name], tmp_path / "table.csv"
     (frame.write_parquet if name == "polars" else frame.to_parquet)(path)
@@ -63,6 +65,28 @@ def test_an_index_dates_and_lists_are_no_features(tmp_path):
         with pytest.warns(UserWarning, match="'day', 'items' as not numbers") as caught:
             assert contents(source) == EXPECTED
         assert "'row' as an index" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [uuid.UUID(int=n) for n in (1, 2, 1)],
+        pd.PeriodIndex(["2024-01", "2024-02", "2024-01"], freq="M"),
+        pd.cut([1, 5, 1], 2),
+        pd.to_datetime(["2024-01-01", "2024-01-02", "2024-01-01"]).tz_localize("Europe/Berlin"),
+    ],
+    ids=["uuid", "period", "interval", "time zone"],
+)
+def test_other_types_are_ids_as_text(ids):
+    tokens, _, found = contents(FRAME.assign(id=ids))
+    assert (tokens, found[0][:19]) == (EXPECTED[0], str(ids[0])[:19])
+
+
+def test_an_index_has_no_number(tmp_path):
+    (frame := FRAME.set_index("id")).to_parquet(tmp_path / "table")
+    for source in (frame, tmp_path / "table"):
+        data = rk.read_sequences(source, by="id", label=-1, columns=[0])
+        assert (data.X[1].tolist(), data.y.tolist()) == ([[1.0]], ["a", "b"])
 
 
 def test_dates_may_be_ids():

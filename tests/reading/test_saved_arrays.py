@@ -86,6 +86,12 @@ def test_bfloat16(read):
     assert lists(read({"tokens": tokens}, tensor_file).X) == lists(tokens.astype(float))
 
 
+def test_text_beside_the_embeddings_is_left_out(read):
+    with pytest.warns(UserWarning, match="'tokens', 'model', 'layer'"):
+        data = read({"tokens": MASK.astype(str), "embeddings": X, "model": "bert", "layer": 3})
+    assert lists(data.X) == lists(X)
+
+
 def test_labels_and_ids_by_name(read):
     arrays = {"tokens": X, "kind": ["a", "é", "a"], "who": [b"p", b"q", b"r"], "y": Y}
     data = read(arrays, label="kind", by="who")
@@ -97,9 +103,9 @@ def test_labels_and_ids_by_name(read):
     ("arrays", "options", "message"),
     [
         ({"arr_0": X, "arr_1": LENGTHS}, {}, "labels or lengths"),
-        ({"arr_0": X, "arr_1": MASK}, {}, "found 'arr_0', 'arr_1'"),
+        ({"arr_0": X, "arr_1": MASK}, {}, "role of 'arr_1' is unknown"),
         ({"arr_0": X[0]}, {}, "ambiguous"),
-        ({"states": X, "attn_mask": MASK}, {}, "found 'states', 'attn_mask'"),
+        ({"states": X, "attn_mask": MASK}, {}, "role of 'attn_mask' is unknown"),
         ({"tokens": X, "y": Y[:2]}, {}, r"3 sequences, but the labels have shape \(2,\)"),
         ({"tokens": X}, {"label": "active"}, "'active', but the file holds only the arrays"),
         ({"tokens": X}, {"columns": [0]}, "for tables"),
@@ -107,6 +113,8 @@ def test_labels_and_ids_by_name(read):
         ({"a": X[0], "b": X[1] * np.nan}, {}, "NaN.*the array 'b'"),
         ({"a": X[0], "b": X[1].T}, {}, "d=4.*the array 'b'"),
         ({"tokens": np.array(RAGGED, dtype=object)}, {}, r"np.savez\(file, \*sequences\)"),
+        ({"a": X[0], "target": X[1, :2], "c": X[2]}, {}, "look like one more sequence"),
+        ({"p30": X[0], "p12": X[1], "y": Y[:2]}, {"save": tensor_file}, "does not keep the order"),
         ({"b": X[0], "a": X[1], "y": Y[:2]}, {"save": tensor_file}, "does not keep the order"),
     ],
 )
@@ -123,7 +131,7 @@ def conversion(path):
 
 def test_both_of_pytorchs_formats_get_the_line_that_converts_them(tmp_path):
     old, new = tmp_path / "old one.pt", tmp_path / "new.pt"
-    old.write_bytes(pickle.dumps(0, protocol=2))
+    old.write_bytes(pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2))
     with zipfile.ZipFile(new, "w") as archive:
         archive.writestr("new/data.pkl", b"")
     for path in (old, new):
@@ -140,6 +148,7 @@ def test_the_line_converts(tmp_path):
     for saved, expected in [
         (tokens, X),
         (with_mask, RAGGED),
+        ({"x": [*map(torch.tensor, RAGGED)], "y": [0, 1, 0]}, RAGGED),
         ([*map(torch.tensor, RAGGED)], RAGGED),
     ]:
         torch.save(saved, path)

@@ -57,6 +57,12 @@ SAME = {
     "padded title": "name,,,\n,,,\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n\n"),
     "comments": "# run 3\n# " + CLEAN.replace("\nb", "\n# checked\nb"),
+    "commented row": CLEAN.replace("\nb", "\n# b,9,9,b\n#note\n% c,1,1,a\nb"),
+    "title with the names": "# class by name too\n# name x y class\n"
+    + HEADERLESS.replace(",", " "),
+    "preamble": "name,Batch 7\nclass,B\n\n" + CLEAN,
+    "header of savetxt": "# name x y class\n" + HEADERLESS,
+    "header with commas": "% name, x, y, class\n" + HEADERLESS.replace(",", " "),
     "letter case": CLEAN.replace("name", " NAME").replace("class", "Class "),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing in data": "name,x,y,class\n" + HEADERLESS.replace("\n", ",\n"),
@@ -88,7 +94,10 @@ def test_what_is_assumed_or_left_out_is_reported(read, content, message):
         assert contents(read(content)) == EXPECTED
 
 
-@pytest.mark.parametrize("content", [HEADERLESS, GERMAN.partition("\n")[2], CLEAN])
+@pytest.mark.parametrize(
+    "content",
+    [HEADERLESS, GERMAN.partition("\n")[2], GERMAN.replace(";", " ").partition("\n")[2], CLEAN],
+)
 def test_columns_go_by_number_too(read, content):
     assert contents(read(content, by=0, label=-1)) == EXPECTED
     assert contents(read(content, by="0", label="3", columns="1-2")) == EXPECTED
@@ -97,6 +106,8 @@ def test_columns_go_by_number_too(read, content):
 def test_lines_above_a_table_without_a_header_are_reported(read):
     with pytest.warns(UserWarning, match="from row 2.*'Results'"):
         assert contents(read("Results\n" + HEADERLESS, by=0, label=3)) == EXPECTED
+    with pytest.warns(UserWarning, match="from row 2"):
+        assert len(read("# Simulation output\n1 5 2\n1 3 7\n", by=0, label=None).X) == 1
 
 
 @pytest.mark.parametrize("columns", [["y", "x"], "y,x", [2, 1], ["Y", "x..x"], np.array([2, 1])])
@@ -135,6 +146,11 @@ def test_options_settle_what_is_ambiguous(read):
         (GERMAN.replace("0,25", "0.25"), {}, "row 3.*'0.25' is not a number with the table's"),
         ("id,0,1\na,5,6\nb,7,8\n", {"by": 0, "label": None}, "row 1 counts up.*`header=True`"),
         ("id,400,410\n1,5,6\n2,7,8\n3,1,1", {"by": 0, "label": None}, "row 1 has 'id' above"),
+        ("s,400,410,420\na,5,6,1\nb,7,1,8", {"by": 0, "label": None}, "numbers that rise"),
+        ("a,NaN,p\na,1,p\nb,3,q\n", {"by": 0, "label": 2}, "row 1, column 1: .* missing"),
+        ("a,NA,NA,p\na,1,2,p\nb,3,4,q\n", {"by": 0, "label": 3}, "row 1, column 1"),
+        ("name,x,class\n#1,1,2\n#1,5\n#2,3,4", {}, "row 3 has 2 cells"),
+        ("имя,x\nb,1".encode("cp1251"), {"by": "имя"}, "not there.*read as Windows-1252"),
         (CLEAN, {"by": "nmae"}, "'nmae', which is not there. The columns are 'name', 'x'"),
         (HEADERLESS, {}, "No header was found.*from 0 to 3"),
         (HEADERLESS, {"by": 0, "label": "a"}, "No header was found"),
@@ -178,6 +194,8 @@ def test_a_workbook_is_named_for_what_it_is(read):
         (["1", "2.5", "1e2"], {}, [1.0, 2.5, 100.0]),
         (["01", "1", "2"], {}, ["01", "1", "2"]),
         (["01", "1", "2"], {"task": "regression"}, [1, 1, 2]),
+        (["1.1", "1.10", "2"], {"task": "classification"}, ["1.1", "1.10", "2"]),
+        (["038.9", "38.9", "2"], {}, ["038.9", "38.9", "2"]),
         (["+", "-", "None"], {}, ["+", "-", "None"]),
         (["1", "2", "other"], {"task": "classification"}, ["1", "2", "other"]),
         ([str(2**60 + i) for i in range(3)], {}, [str(2**60 + i) for i in range(3)]),
@@ -198,7 +216,7 @@ def test_ids_are_text_and_equal_numbers_are_one_label(read):
     ("row", "message"),
     [
         ("B,1,1,b", "'b' and 'B' in column 'name'"),
-        ("#b,1,1,b", "'b' and '#b'"),
+        ("#b,1,1,b", "Row 5 is read as data"),
         ("c,1,1,A", "'a' and 'A' in column 'class'"),
         ("NA,1,1,a", "may mean 'missing'"),
         ("Total,1,1,a", "may sum up"),

@@ -45,7 +45,9 @@ def read_parquet(path: str, request: Request) -> LabelledSequences:
             table = _table(names, parts, n_rows, _pandas_indexes(file.schema_arrow))
             return read_long_table(table, request)
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise ValueError(f"damaged Parquet file ({str(error)[:150].strip()})") from None
+            raise ValueError(
+                f"damaged or unusual Parquet file ({str(error)[:150].strip()})"
+            ) from None
 
 
 def _pandas_indexes(schema: Any) -> tuple[str, ...]:

@@ -112,7 +112,7 @@ class Sample:
             sign = f"has {quote(words[0])} above numbers"
         elif len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]:
             sign = "counts up from 0"
-        elif stands_out and self._is_scale(row) and not all(map(self._is_scale, self._full[-3:])):
+        elif stands_out and self._is_scale(row):
             sign = "has numbers that rise or fall steadily"
         else:
             return

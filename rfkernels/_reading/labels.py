@@ -47,6 +47,8 @@ def group_rows(by: Whole) -> tuple[NDArray[Any], IntArray]:
         if (is_missing := cells.is_missing(distinct)).any():
             name = quote(ids[is_missing.argmax()])
             warn(f"The rows whose id is {name} are read as one sequence. It may mean 'missing'.")
+        if (header := by.table.names[by.position]) in ids:
+            warn(f"The id {quote(header)} is read as a sequence. It may be a second header.")
         if last := [name for name in ids[-8:] if name.casefold().rstrip(":") in _SUMMARIES]:
             warn(f"The id {quote(last[0])} is read as a sequence. It may sum up the others.")
     return ids, groups

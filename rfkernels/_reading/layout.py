@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rfkernels._base.columns import loosely
 from rfkernels._reading.cells import looks_like_number
 from rfkernels._reading.header import Line, Sample, names_in
-from rfkernels._reading.request import Request
+from rfkernels._reading.request import Request, warn
 from rfkernels._reading.table import MOST_COLUMNS, check_width
 
 # Of delimiters that do equally well, the first wins. Spaces also stand within cells.
@@ -55,6 +55,11 @@ def find_layout(lines: list[str], request: Request) -> Layout:
     body = [record for record in records if record.start >= header.stop]
     width = _usual_width(body or [header])
     columns = names_in(header, body, width)
+    if len(columns) > len(header.cells):
+        warn(
+            "The header has one cell fewer than the rows, so their first cell is taken for a row "
+            "name, as R writes them. If it is none, complete the header."
+        )
     check_width(len(columns))
     return Layout(delimiter, columns, (len(columns), max(width, len(columns))), header.stop)
 

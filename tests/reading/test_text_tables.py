@@ -84,7 +84,10 @@ def test_an_untidy_table_gives_what_the_clean_one_does(read, name):
         (CLEAN.encode("cp1252"), "read as Windows-1252"),
         (CLEAN.replace(",", ",word,", 1).replace("É,", "É,p,").replace("\nb,", "\nb,q,"), "'word'"),
         (",name,x,y,class\n0,É,1.5,-2,a\n1,b,0.25,300,b\n2,É,1200.5,4,a", "0 as an index"),
-        ('"name" "x" "y" "class"\n"1" É 1.5 -2 a\n"2" b .25 300 b\n"3" É 1200.5 4 a', "an index"),
+        (
+            '"name" "x" "y" "class"\n"1" É 1.5 -2 a\n"2" b .25 300 b\n"3" É 1200.5 4 a',
+            "an index|as R writes",
+        ),
         ("limits,0,10,\n" + CLEAN, "Skipped row 1"),
     ],
     ids=["cp1252", "text", "pandas", "R", "numbers above"],
@@ -219,6 +222,7 @@ def test_ids_are_text_and_equal_numbers_are_one_label(read):
         ("#b,1,1,b", "Row 5 is read as data"),
         ("c,1,1,A", "'a' and 'A' in column 'class'"),
         ("NA,1,1,a", "may mean 'missing'"),
+        ("name,0,1,a", "second header"),
         ("Total,1,1,a", "may sum up"),
     ],
 )

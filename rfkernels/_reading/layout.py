@@ -69,7 +69,7 @@ def _records(lines: list[str], delimiter: str) -> Iterator[Line]:
         """np.savetxt writes its header as a comment, with any delimiter that its user likes."""
         if (bare := re.sub(r"^(#+ *|% +)(?=\w)", "", line)) == line:
             return line
-        is_foreign = delimiter == " " or delimiter not in bare
+        is_foreign = '"' not in bare and (delimiter == " " or delimiter not in bare)
         return delimiter.join(re.split(r"[\s,;]+", bare.strip())) if is_foreign else bare
 
     reader = split_cells(map(uncommented, lines), delimiter, strict=False)

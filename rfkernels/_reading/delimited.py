@@ -4,9 +4,10 @@ import csv
 import json
 import os
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,12 @@ from rfkernels._reading.long_table import read_long_table
 from rfkernels._reading.request import LabelledSequences, Request, warn
 from rfkernels._reading.table import Rows, Table, numbered
 
+Item = TypeVar("Item")
+
 # In characters. The first block decides the layout, and which columns hold numbers. The others
-# stay in the cache, unless there are so many columns that the cost of each would dominate.
-_FIRST_BLOCK = 2**22
-_BLOCK, _BLOCK_A_COLUMN = 2**20, 2**11
+# grow with the columns, each of which has a fixed cost.
+_FIRST_BLOCK = _BLOCK = 2**22
+_BLOCK_A_COLUMN = 2**11
 _LONGEST_LINE = 2**20
 _COMMENTS = ("# ", "% ")
 
@@ -50,19 +53,30 @@ def _read_as_windows(path: str, request: Request) -> LabelledSequences:
 
 
 def _read(path: str, encoding: str, request: Request) -> LabelledSequences:
-    with open(path, encoding=encoding) as file:
+    # Decoding, cutting into cells and converting them overlap, since Arrow lets go of the GIL.
+    with open(path, encoding=encoding) as file, ThreadPoolExecutor(2) as pool:
         head = _next_lines(file, _FIRST_BLOCK) or [""]
         head_bytes = len("\n".join([*head, ""]).encode(encoding, "replace"))
         n_rows = len(head) * os.path.getsize(path) // head_bytes
         layout = find_layout(head, request)
+        size = max(_BLOCK, _BLOCK_A_COLUMN * layout.widths[0])
+        rest = _ahead(iter(lambda: _next_lines(file, size), []), pool)
         table = Table(
             layout.names or numbered(layout.widths[0]),
-            _blocks(file, head, layout),
+            _ahead(_blocks(head, rest, layout), pool),
             n_rows,
             has_header=layout.names is not None,
             usual_decimal="," if layout.delimiter == ";" else ".",
         )
         return read_long_table(table, request)
+
+
+def _ahead(items: Iterator[Item], pool: Executor) -> Iterator[Item]:
+    """Make the next item while this one is in use."""
+    coming = pool.submit(next, items, None)
+    while (item := coming.result()) is not None:
+        coming = pool.submit(next, items, None)
+        yield item
 
 
 def _next_lines(file: TextIO, size: int) -> list[str]:
@@ -76,22 +90,20 @@ def _next_lines(file: TextIO, size: int) -> list[str]:
     return lines if lines[-1] else lines[:-1]
 
 
-def _blocks(file: TextIO, head: list[str], layout: Layout) -> Iterator[Rows]:
+def _blocks(head: list[str], rest: Iterator[list[str]], layout: Layout) -> Iterator[Rows]:
     # Files that were joined repeat their header too.
     header = head[layout.start - 1] if layout.names else ""
-    lines, done, has_warned = head[layout.start :], layout.start, False
-    size = max(_BLOCK, _BLOCK_A_COLUMN * layout.widths[0])
-    while lines := lines or _next_lines(file, size):
-        rows, n_lines = _split_at_once(lines, layout, header), len(lines)
+    done, has_warned = layout.start, False
+    for lines in chain([head[layout.start :]], rest):
+        rows = _split_at_once(lines, layout, header)
         if rows is None:
-            following = chain.from_iterable(iter(lambda: _next_lines(file, 0), []))
-            rows, n_lines = _split_one_by_one(lines, following, layout, header, done)
+            rows = _split_one_by_one(lines, rest, layout, header, done)
         hashed = [number for number in rows.numbers.tolist() if lines[number].startswith("#")]
         if 0 < len(hashed) < len(rows.numbers) and not has_warned:
             warn(f"Row {done + hashed[0] + 1} is read as data. A comment starts with '# '.")
             has_warned = True
         yield Rows(rows.columns[: layout.widths[0]], rows.numbers + done + 1)
-        lines, done = [], done + n_lines
+        done += len(lines)
 
 
 def _split_at_once(lines: list[str], layout: Layout, header: str) -> Rows | None:
@@ -126,10 +138,17 @@ def _split_at_once(lines: list[str], layout: Layout, header: str) -> Rows | None
 
 
 def _split_one_by_one(
-    lines: list[str], following: Iterator[str], layout: Layout, header: str, done: int
-) -> tuple[Rows, int]:
-    """Use Python's parser, which tells where a row is wrong. Also count the lines that it took."""
-    reader = split_cells(chain(lines, following), layout.delimiter, strict=True)
+    lines: list[str], rest: Iterator[list[str]], layout: Layout, header: str, done: int
+) -> Rows:
+    """Use Python's parser, which tells where a row is wrong."""
+
+    def extended() -> Iterator[str]:
+        yield from lines
+        for more in rest:  # Only if a quoted cell runs on past the end.
+            lines.extend(more)
+            yield from more
+
+    reader = split_cells(extended(), layout.delimiter, strict=True)
     width, rows, numbers = layout.widths[0], [], []
     while (start := reader.line_num) < len(lines):
         try:
@@ -155,4 +174,4 @@ def _split_one_by_one(
                 "with '# '"
             )
     columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
-    return Rows(columns, np.array(numbers, dtype=np.int64)), reader.line_num
+    return Rows(columns, np.array(numbers, dtype=np.int64))

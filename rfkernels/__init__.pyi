@@ -29,6 +29,7 @@ from ._theory.complexities import complexity_by_degree as complexity_by_degree
 from ._theory.empirical import effective_dimension as effective_dimension
 from ._theory.empirical import empirical_spectrum as empirical_spectrum
 from ._theory.empirical import rkhs_norm_lower_bound as rkhs_norm_lower_bound
+from ._theory.empirical_curves import empirical_learning_curve as empirical_learning_curve
 from ._theory.flow import gradient_flow as gradient_flow
 from ._theory.learning_curves import predict_test_error as predict_test_error
 from ._theory.learning_curves import samples_needed as samples_needed

@@ -17,6 +17,7 @@ from rfkernels._base.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
     from rfkernels._kernels.sampling.convergence import Convergence
 
@@ -24,12 +25,13 @@ __all__ = ["convergence", "explanation", "gram", "learning_curves", "spectrum"]
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers tell them apart in grey.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
-_MOST_NAMED = 30
 _MARKERS = "os^DvPX"
-_EXPECTED = "expected from the heads' variance"
+_EXPECTED = "expected"
 
 
-def convergence(result: Convergence, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+def convergence(
+    result: Convergence, *, label: str | None = None, ax: Axes | None = None, **style: Any
+) -> Axes:
     """Plot the error of a finite width against the width, with the expected error dashed.
 
     Parameters
@@ -38,6 +40,8 @@ def convergence(result: Convergence, *, label: str | None = None, ax: Axes | Non
     label : str, optional
         The curve's name in the legend.
     ax : matplotlib Axes, optional
+    **style
+        Line properties such as ``color`` and ``linestyle``, for Matplotlib.
 
     Returns
     -------
@@ -58,12 +62,12 @@ def convergence(result: Convergence, *, label: str | None = None, ax: Axes | Non
     order = np.argsort(result.widths)
     widths = result.widths[order]
     ax = _axes(ax)
-    style = _next_style(ax)
-    ax.plot(widths, result.expected_errors[order], "--", color=style["color"], linewidth=1)
+    (expected,) = ax.plot(widths, result.expected_errors[order], "--", color="grey", linewidth=1)
     if _EXPECTED not in ax.get_legend_handles_labels()[1]:
         ax.plot([], [], "--", color="grey", linewidth=1, label=_EXPECTED)
-    ax.plot(widths, result.errors[order], label=label or "measured", **style)
-    return _finish(ax, "width M", "relative error of the Gram matrix")
+    line = _curve(ax, widths, result.errors[order], label or "measured", style)
+    expected.set_color(line.get_color())
+    return _finish(ax, "width M", "relative error")
 
 
 def learning_curves(
@@ -107,15 +111,16 @@ def learning_curves(
     n, repeats = np.sort(n), repeats[:, np.argsort(n)]
     ax = _axes(ax)
     means = repeats.mean(axis=0)
-    (line,) = ax.plot(n, means, label=label, **_next_style(ax))
-    line.set(**style)
+    line = _curve(ax, n, means, label, style)
     if len(repeats) > 1:
         spread = repeats.std(axis=0, ddof=1) / np.sqrt(len(repeats))
         ax.vlines(n, means - spread, means + spread, color=line.get_color(), linewidth=1)
     return _finish(ax, "training samples n", "test error")
 
 
-def spectrum(result: object, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+def spectrum(
+    result: object, *, label: str | None = None, ax: Axes | None = None, **style: Any
+) -> Axes:
     """Plot eigenvalues against their rank, each as a step as long as its multiplicity.
 
     Parameters
@@ -125,6 +130,8 @@ def spectrum(result: object, *, label: str | None = None, ax: Axes | None = None
     label : str, optional
         The curve's name in the legend.
     ax : matplotlib Axes, optional
+    **style
+        Line properties such as ``color`` and ``linestyle``, for Matplotlib.
 
     Returns
     -------
@@ -149,11 +156,11 @@ def spectrum(result: object, *, label: str | None = None, ax: Axes | None = None
     ranks = np.column_stack([last_ranks - counts[order] + 1, last_ranks]).ravel()
     ax = _axes(ax)
     # A fraction spaces the markers along the curve, however many eigenvalues there are.
-    ax.plot(ranks, eigenvalues[order].repeat(2), label=label, markevery=0.1, **_next_style(ax))
+    _curve(ax, ranks, eigenvalues[order].repeat(2), label, {"markevery": 0.1} | style)
     return _finish(ax, "rank", "eigenvalue")
 
 
-def gram(K: ArrayLike, *, ax: Axes | None = None) -> Axes:
+def gram(K: ArrayLike, *, ax: Axes | None = None, **style: Any) -> Axes:
     """Draw a Gram matrix as a heat map with a colour bar.
 
     Parameters
@@ -161,6 +168,8 @@ def gram(K: ArrayLike, *, ax: Axes | None = None) -> Axes:
     K : array of shape (n, m)
         With entries of both signs, the colours diverge from white at zero.
     ax : matplotlib Axes, optional
+    **style
+        Arguments of Matplotlib's ``imshow``, such as ``cmap`` and ``vmax``.
 
     Returns
     -------
@@ -178,11 +187,10 @@ def gram(K: ArrayLike, *, ax: Axes | None = None) -> Axes:
         raise ValueError(f"K must be a matrix with at least one entry, got shape {matrix.shape}.")
     ax = _axes(ax)
     low, high = float(matrix.min()), float(matrix.max())
-    if low < 0 < high:
-        limit = max(-low, high)
-        image = ax.imshow(matrix, aspect="auto", cmap="RdBu_r", vmin=-limit, vmax=limit)
-    else:
-        image = ax.imshow(matrix, aspect="auto", cmap="viridis")
+    defaults: dict[str, Any] = {"aspect": "auto", "cmap": "viridis"}
+    if low < 0 < high and "norm" not in style:
+        defaults |= {"cmap": "RdBu_r", "vmin": min(low, -high), "vmax": max(-low, high)}
+    image = ax.imshow(matrix, **defaults | style)
     ax.figure.colorbar(image, ax=ax, label="kernel value")
     ax.locator_params(integer=True, min_n_ticks=1)
     ax.set(xlabel="column sequence", ylabel="row sequence")
@@ -190,7 +198,11 @@ def gram(K: ArrayLike, *, ax: Axes | None = None) -> Axes:
 
 
 def explanation(
-    shares: ArrayLike, labels: Sequence[object] | None = None, *, ax: Axes | None = None
+    shares: ArrayLike,
+    labels: Sequence[object] | None = None,
+    *,
+    ax: Axes | None = None,
+    **style: Any,
 ) -> Axes:
     """Draw each key's share of one prediction as a bar.
 
@@ -199,9 +211,11 @@ def explanation(
     shares : array of shape (keys,)
         One item of ``model.explain(X)``. With several targets or classes, one column of it.
     labels : sequence of length keys, optional
-        The keys' names, such as their words. By default their numbers. Of more than 30, those
-        with the largest shares are shown.
+        The keys' names, such as their words. By default their numbers. If they do not all fit,
+        those with the largest shares are shown.
     ax : matplotlib Axes, optional
+    **style
+        Arguments of Matplotlib's ``bar``, such as ``color`` and ``width``.
 
     Returns
     -------
@@ -225,13 +239,14 @@ def explanation(
             "query has no share."
         )
     ax, places = _axes(ax), np.arange(len(values))
-    ax.bar(places, values, color=[_COLOURS[int(value < 0)] for value in values])
+    style = {"color": [_COLOURS[int(value < 0)] for value in values]} | style
+    ax.bar(places, values, **style)
     ax.axhline(0, color="black", linewidth=0.8)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     if labels is not None:
-        named = np.sort(np.argsort(-np.abs(values), kind="stable")[:_MOST_NAMED])
-        names = [str(each) for each in labels]
-        ax.set_xticks(named, [names[i] for i in named], rotation=60, parse_math=False)
+        named, names = _with_room(ax, values), [str(each) for each in labels]
+        shown = [names[i] if len(names[i]) <= 16 else f"{names[i][:15]}…" for i in named]
+        ax.set_xticks(named, shown, rotation=90, parse_math=False)
     ax.set(xlabel="key", ylabel="share of the prediction")
     return ax
 
@@ -246,9 +261,25 @@ def _axes(ax: Axes | None) -> Axes:
     return ax
 
 
-def _next_style(ax: Axes) -> dict[str, Any]:
+def _curve(
+    ax: Axes, x: ArrayLike, y: ArrayLike, label: str | None, style: dict[str, Any]
+) -> Line2D:
     turn = sum(line.get_marker() != "None" for line in ax.lines) % len(_COLOURS)
-    return {"color": _COLOURS[turn], "marker": _MARKERS[turn], "markersize": 4}
+    own: dict[str, Any] = {"color": _COLOURS[turn], "marker": _MARKERS[turn], "markersize": 4}
+    (line,) = ax.plot(x, y, label=label, **own)
+    line.set(**style)  # This takes short names too, such as c and ls.
+    return line
+
+
+def _with_room(ax: Axes, values: FloatArray) -> list[int]:
+    """The places of the largest values that are a line of text apart."""
+    font = ax.xaxis.get_ticklabels()[0].get_fontsize()
+    points = ax.get_window_extent().width * 72 / ax.figure.dpi
+    gap, places = 1.25 * float(font) * len(values) / points, list[int]()
+    for place in np.argsort(-np.abs(values), kind="stable").tolist():
+        if all(abs(place - other) >= gap for other in places):
+            places.append(place)
+    return sorted(places)
 
 
 def _positive(value: ArrayLike, name: str) -> FloatArray:
@@ -261,6 +292,17 @@ def _positive(value: ArrayLike, name: str) -> FloatArray:
 def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     ax.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
     ax.grid(True, color="0.9")
+    # Within a decade, Matplotlib's labels of the form 2×10² would run into each other.
+    ticker = require("matplotlib.ticker", "plot")
+    low, high = ax.get_xlim()
+    if high < 20 * low:
+        ax.xaxis.set_major_locator(
+            ticker.LogLocator(subs=(1, 2, 5))
+            if high > 5 * low
+            else ticker.MaxNLocator(4, integer=True)
+        )
+        ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(ticker.NullFormatter())
     if ax.get_legend_handles_labels()[0]:
-        ax.legend()
+        ax.legend(fontsize="small", labelspacing=0.3)
     return ax

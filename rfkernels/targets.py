@@ -18,19 +18,25 @@ from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import check_integer, check_real
 from rfkernels._targets import reading
+from rfkernels._targets.function import Elementwise, read_function
+from rfkernels._targets.products import multiply
 from rfkernels._targets.series import Coefficients, read_series
-from rfkernels._targets.target import Target
+from rfkernels._targets.target import Target, shared_dimension
 from rfkernels._targets.wide import wide_arithmetic
 
 __all__ = [
     "Target",
+    "correlation_function",
     "correlation_power",
     "correlation_series",
     "cos",
     "exp",
     "hermite",
+    "key_function",
     "key_power",
     "key_series",
+    "product",
+    "query_function",
     "query_power",
     "query_series",
     "taylor",
@@ -155,6 +161,82 @@ def correlation_series(
     [75.0]
     """
     return reading.correlation_target(read_series(a), d, S, G, "G")
+
+
+@wide_arithmetic
+def key_function(beta: ArrayLike, g: Elementwise) -> Target:
+    """The target ``mean_i g(<beta, x_i>)``, for the function g itself.
+
+    Parameters
+    ----------
+    beta : array of shape (d,)
+    g : function
+        Of an array, entry by entry, or of one number. It is also tried on complex numbers, to
+        derive its Taylor series.
+
+    Examples
+    --------
+    >>> key_function([1, 0], abs)([[[0, 1], [-2, 0], [4, 0]]]).tolist()
+    [3.0]
+    """
+    return reading.function_target("key", beta, g)
+
+
+@wide_arithmetic
+def query_function(beta: ArrayLike, g: Elementwise) -> Target:
+    """The target ``g(<beta, x_0>)``, for the function g itself.
+
+    Parameters
+    ----------
+    beta : array of shape (d,)
+    g : function
+        As for `key_function`.
+
+    Examples
+    --------
+    >>> query_function([1, 0], lambda z: max(z, 0))([[[2, 0], [0, 1]]]).tolist()
+    [2.0]
+    """
+    return reading.function_target("query", beta, g)
+
+
+@wide_arithmetic
+def correlation_function(g: Elementwise, *, d: int | None = None) -> Target:
+    """The target ``mean_i g(<x_0, x_i>)``, for the function g itself.
+
+    Parameters
+    ----------
+    g : function
+        As for `key_function`.
+    d : int, optional
+        The dimension of the tokens, which norms and complexities need.
+
+    Examples
+    --------
+    >>> correlation_function(lambda z: z > 0, d=2)([[[1, 0], [1, 1], [-1, 1]]]).tolist()
+    [0.5]
+    """
+    return reading.correlation_target(read_function(g), d, None, None, "G")
+
+
+@wide_arithmetic
+def product(f: Target, g: Target) -> Target:
+    """The target ``mean_i F(x_0, x_i) * G(x_0, x_i)``: two targets multiplied key by key.
+
+    Parameters
+    ----------
+    f, g : Target
+
+    Examples
+    --------
+    >>> f = product(query_power([1, 0], 1), key_power([0, 1], 2))
+    >>> f([[[2, 0], [0, 1], [0, 3]]]).tolist()
+    [10.0]
+    """
+    if not (isinstance(f, Target) and isinstance(g, Target)):
+        raise ValueError(f"product takes two targets, got {f!r:.80} and {g!r:.80}.")
+    d = shared_dimension(f, g, "multiply", "by")
+    return Target(d, tuple(z for x in f._terms for y in g._terms for z in multiply(x, y, d)))
 
 
 @wide_arithmetic

@@ -122,7 +122,9 @@ def test_shares_are_bars_under_their_words():
     ax.figure.canvas.draw()
     assert [bar.get_height() for bar in ax.patches] == [0.5, -1.0, 2.0]
     assert [label.get_text() for label in ax.get_xticklabels()] == ["a", "$_$", "a"]
-    assert rk.plot.explanation(np.arange(99), range(99)).get_xticks().tolist() == [*range(69, 99)]
+    assert {17, 98} <= set(
+        rk.plot.explanation([*range(17), 99, *range(81)], range(99)).get_xticks()
+    )
     with pytest.raises(ValueError, match="only a query has no share"):
         rk.plot.explanation([1.0], ["query", "key"])
     with pytest.raises(ValueError, match=r"\[:, target\]"):

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from rfkernels._base.checks import FloatArray, check_flag
+from rfkernels._base.precomputed import check_gram, is_precomputed
 from rfkernels._base.samples import Samples
 from rfkernels._base.token_labels import by_rows
 from rfkernels._estimators import inputs
@@ -63,7 +64,7 @@ class KernelEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = inputs.is_precomputed(self.kernel)
+        tags.input_tags.pairwise = is_precomputed(self.kernel)
         tags.input_tags.two_d_array = takes_tables(self.kernel) or tags.input_tags.pairwise
         tags.input_tags.three_d_array = not tags.input_tags.pairwise
         return tags
@@ -204,7 +205,7 @@ class RidgeBase(KernelEstimator, ABC):
                 raise ValueError(f"{failure} To label each token, pass rk.PerToken(X).") from None
             raise
         if not isinstance(data, Reference):
-            inputs.check_gram(data)
+            check_gram(data)
         columns = targets.reshape(n, -1)
         alpha, alphas = (
             inputs.read_alpha(self.alpha, columns.shape[1]),
@@ -292,7 +293,7 @@ class RidgeBase(KernelEstimator, ABC):
         return False
 
     def _read_training(self, X: object, is_checked: bool) -> tuple[Data, int]:
-        if inputs.is_precomputed(self.kernel):
+        if is_precomputed(self.kernel):
             matrix = inputs.read_table(self, X, reset=True)
             return matrix, len(matrix)
         kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")

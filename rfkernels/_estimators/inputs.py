@@ -28,12 +28,6 @@ from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
-_ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
-_SIDE_OF_A_TILE = 256
-
-
-def is_precomputed(kernel: object) -> bool:
-    return isinstance(kernel, str) and kernel == "precomputed"
 
 
 def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -> Kernel:
@@ -70,22 +64,6 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
             raise ValueError(f"X[{i}, {j}] is {spell(table[i, j])}; every value must be finite.")
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     return table if table.dtype.kind == "f" else table.astype(np.float64)
-
-
-def check_gram(matrix: NDArray[Any]) -> None:
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(f"A precomputed Gram matrix must be square, got shape {matrix.shape}.")
-    tolerance = _ASYMMETRY * max(matrix.max(), -matrix.min())
-    parts = row_parts(len(matrix), 1, _SIDE_OF_A_TILE)
-    for k, rows in enumerate(parts):
-        for columns in parts[k:]:
-            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
-            if unequal.any():
-                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
-                raise ValueError(
-                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
-                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
-                )
 
 
 def require_y(estimator: object, y: object) -> None:

@@ -8,7 +8,8 @@ from typing import Any, Self
 from numpy.random import RandomState
 
 from rfkernels._base.checks import FloatArray, check_choice, check_count, check_real
-from rfkernels._estimators.inputs import is_precomputed, read_random_state
+from rfkernels._base.precomputed import is_precomputed
+from rfkernels._estimators.inputs import read_random_state
 from rfkernels._io.files import PathLike
 from rfkernels._runtime import memory
 from rfkernels._runtime.blas import single_threaded_blas

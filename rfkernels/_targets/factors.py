@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import FloatArray
+from rfkernels._runtime.memory import require_memory
 from rfkernels._targets.wide import ONE, dot, expanded_square, unit_dot
 
 Degrees = tuple[int, int]  # In the query, and in the key.
@@ -80,7 +81,8 @@ class Tensor:
 
 Factor = Projection | Correlation | Tensor
 
-# Factors with their positive powers: any correlations first, then at most one other factor.
+# Factors with their positive powers: any correlations first, then either one tensor, or the
+# projections of the query followed by those of the key.
 Product = tuple[tuple[Factor, int], ...]
 
 
@@ -147,21 +149,24 @@ class TaylorTensors:
             return Decimal(self._d)
         if all(isinstance(f, Projection) and power == 1 for f, power in first + second):
             return dot(*(f.exact for f, _ in first + second if isinstance(f, Projection)))
-        a, b = self._dense(first), self._dense(second)
+        a, b = dense(first, self._d), dense(second, self._d)
         # Every factor has norm 1, but for the identity.
         identities = sum(
             p for f, p in first + second if isinstance(f, Correlation) and f.matrix is None
         )
         return unit_dot(a, b) * Decimal(self._d).sqrt() ** identities
 
-    def _dense(self, product: Product) -> FloatArray:
-        """The tensor as a matrix, with the query axes down and the key axes across."""
-        dense: NDArray[Any] = np.ones((1, 1))
-        for factor, power in product:
-            matrix = factor.dense(self._d).reshape(self._d ** factor.degrees[0], -1)
-            for _ in range(power):
-                dense = np.kron(dense, matrix)
-        return dense
+
+def dense(product: Product, d: int) -> FloatArray:
+    """The tensor as a matrix, with the query axes down and the key axes across."""
+    what = f"A tensor of degrees {degrees_of(product)} at d={d}"
+    require_memory(24 * d ** min(sum(degrees_of(product)), 64), what, "Lower d or the degree.")
+    entries: NDArray[Any] = np.ones((1, 1))
+    for factor, power in product:
+        matrix = factor.dense(d).reshape(d ** factor.degrees[0], -1)
+        for _ in range(power):
+            entries = np.kron(entries, matrix)
+    return entries
 
 
 def _drop(product: Product, power: int) -> Product:

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, check_count, check_integer, real_array
 from rfkernels._targets.factors import Correlation, Monomial, Projection, Tensor
+from rfkernels._targets.function import read_function
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
-from rfkernels._targets.terms import HermiteTerm, SeriesTerm
+from rfkernels._targets.terms import HermiteTerm, SeriesTerm, constant_term
 from rfkernels._targets.wide import ONE, ZERO, dot
 
 
@@ -20,14 +21,24 @@ def one_power(exponent: object, name: str) -> Series:
 
 
 def projection_target(side: Literal["query", "key"], beta: ArrayLike, series: Series) -> Target:
+    size, projection = _read_projection(side, beta)
+    return Target(len(projection.direction), (SeriesTerm(series.stretched(size), projection),))
+
+
+def function_target(side: Literal["query", "key"], beta: ArrayLike, g: object) -> Target:
+    size, projection = _read_projection(side, beta)
+    term = SeriesTerm(read_function(g, float(size)), projection)
+    return Target(len(projection.direction), (term,))
+
+
+def _read_projection(side: Literal["query", "key"], beta: ArrayLike) -> tuple[Decimal, Projection]:
     vector = real_array(beta, "beta")
     if vector.ndim != 1 or vector.size == 0:
         raise ValueError(f"beta must have shape (d,), got {vector.shape}.")
     direction, exact = _split_size(vector)[1], [Decimal(x) for x in vector.tolist()]
     size = dot(exact, exact).sqrt()
     unit = tuple(x / size for x in exact) if size else tuple(map(Decimal, direction.tolist()))
-    term = SeriesTerm(series.stretched(size), Projection(side, direction, unit))
-    return Target(len(vector), (term,))
+    return size, Projection(side, direction, unit)
 
 
 def correlation_target(
@@ -60,7 +71,7 @@ def taylor_term(degrees: object, tensor: ArrayLike, d: int) -> SeriesTerm:
     r, s = (check_integer(degree, f"Each degree in {degrees}", minimum=0) for degree in degrees)
     entries = _read_tensor(tensor, f"tensors[{r}, {s}]", d, r + s)
     if r + s == 0:
-        return SeriesTerm(Series({0: ONE}).scaled(Decimal(entries.item())), Correlation(None))
+        return constant_term(Decimal(entries.item()))
     size, unit = _split_size(entries)
     return SeriesTerm(Series({1: ONE}).scaled(size), Tensor(unit, (r, s)))
 
@@ -84,8 +95,11 @@ def _monomials(G: object) -> list[Monomial]:
         )
     monomials: list[Monomial] = []
     for term in G._terms:
-        if isinstance(term, HermiteTerm) or term.series.infinite:
-            raise ValueError("G must be a polynomial target, without infinite or Hermite series.")
+        if not isinstance(term, SeriesTerm) or term.series.infinite:
+            raise ValueError(
+                "G must be a polynomial target, without infinite or Hermite series. "
+                "targets.product multiplies any two."
+            )
         monomials += term.monomials()
     return monomials
 

@@ -101,7 +101,7 @@ def read_series(a: Coefficients) -> Series:
             name = getattr(a, "__name__", "g")
             raise ValueError(
                 f"a must give the coefficient of each degree k, but {name} looks like the function "
-                f"g itself. Pass g's Taylor coefficients, as targets.exp and targets.cos do. For "
+                f"g itself. Pass that to key_function, query_function or correlation_function. For "
                 f"the series of {name}(k) z**k, write lambda k: {name}(k)."
             )
         return _read_function(a)

@@ -11,7 +11,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, check_real, first_non_finite
 from rfkernels._base.sequences import Sequences, as_sequences
 from rfkernels._targets import sums
-from rfkernels._targets.terms import HermiteTerm, SeriesTerm
+from rfkernels._targets.terms import Term, constant_term
 from rfkernels._targets.wide import wide_arithmetic
 
 _WORKSPACE = 2**21  # Coordinates of tokens evaluated at once.
@@ -22,7 +22,7 @@ class Target:
     """A function ``f(x) = mean_i F(x_0, x_i)`` of a sequence: a query, then its keys.
 
     Targets come from the functions of this module, and never change. They can be called on data,
-    added, subtracted, and multiplied or divided by a number.
+    added to each other or to a number, subtracted, and multiplied or divided by a number.
 
     Attributes
     ----------
@@ -39,7 +39,7 @@ class Target:
     """
 
     d: int | None
-    _terms: tuple[SeriesTerm | HermiteTerm, ...]
+    _terms: tuple[Term, ...]
 
     __array_ufunc__ = None  # A NumPy number times a target is ours to answer.
 
@@ -80,24 +80,35 @@ class Target:
             sums.require_digits(Decimal(np.abs(values).max()), Decimal(parts.max()), "its value")
         return values / (sequences.lengths - 1)
 
-    def __add__(self, other: Target) -> Target:
+    @wide_arithmetic
+    def __add__(self, other: Target | float) -> Target:
+        if isinstance(other, numbers.Real):
+            constant = Decimal(check_real(other, "A number that is added to a target"))
+            return Target(self.d, (*self._terms, constant_term(constant))) if constant else self
         if not isinstance(other, Target):
             return NotImplemented
-        if self.d and other.d and self.d != other.d:
-            raise ValueError(f"Cannot add a target with d={self.d} to one with d={other.d}.")
-        return Target(self.d or other.d, self._terms + other._terms)
+        return Target(shared_dimension(self, other, "add", "to"), self._terms + other._terms)
 
-    def __radd__(self, other: int) -> Target:
-        return self if isinstance(other, int) and other == 0 else NotImplemented  # For sum().
+    __radd__ = __add__
 
-    def __sub__(self, other: Target) -> Target:
-        return self + -other if isinstance(other, Target) else NotImplemented
+    def __sub__(self, other: Target | float) -> Target:
+        if not isinstance(other, Target | numbers.Real):
+            return NotImplemented
+        return self + (-other if isinstance(other, Target) else -float(other))
+
+    def __rsub__(self, other: float) -> Target:
+        return -self + other if isinstance(other, numbers.Real) else NotImplemented
 
     def __neg__(self) -> Target:
         return self * -1
 
     @wide_arithmetic
     def __mul__(self, factor: float) -> Target:
+        if isinstance(factor, Target):
+            raise TypeError(
+                "f * g would multiply two means over the keys, which gives no target. To multiply "
+                "key by key, before the mean, write targets.product(f, g)."
+            )
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         wide = Decimal(check_real(factor, "A target's factor"))
@@ -125,3 +136,9 @@ class Target:
                 "first token as the query, and needs at least one more."
             )
         return sequences
+
+
+def shared_dimension(f: Target, g: Target, verb: str, preposition: str) -> int | None:
+    if f.d and g.d and f.d != g.d:
+        raise ValueError(f"Cannot {verb} a target with d={f.d} {preposition} one with d={g.d}.")
+    return f.d or g.d

@@ -1,4 +1,4 @@
-"""The two kinds of summand in a target, each a function of one query and one key."""
+"""The kinds of summand in a target, each a function of one query and one key."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import numpy as np
 from scipy import special
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._targets.factors import Factor, Monomial, Product, contract
+from rfkernels._targets.factors import Correlation, Factor, Monomial, Product, contract
+from rfkernels._targets.function import Function
 from rfkernels._targets.series import Series
-from rfkernels._targets.wide import ZERO
+from rfkernels._targets.wide import ONE, ZERO
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,8 @@ class SeriesTerm:
         return max(map(abs, islice(self.series.coefficients.values(), 8)), default=ZERO)
 
     def __str__(self) -> str:
+        if isinstance(self.series, Function):
+            return f"{self.series.name}{' G' * bool(self.cofactor)} at z = {self.argument}"
         known = self.series.coefficients
         powers = [
             f"{float(a):.3g}" + {0: "", 1: " z"}.get(k, f" z^{k}")
@@ -90,3 +93,41 @@ class HermiteTerm:
 
     def scaled(self, factor: Decimal) -> HermiteTerm:
         return replace(self, coefficient=self.coefficient * factor)
+
+
+@dataclass(frozen=True, eq=False)
+class ProductTerm:
+    """A product that is no `SeriesTerm`, such as that of two infinite series."""
+
+    factors: tuple[Term, ...]
+
+    def __call__(self, queries: FloatArray, keys: FloatArray) -> FloatArray:
+        return np.asarray(np.prod([factor(queries, keys) for factor in self.factors], axis=0))
+
+    @property
+    def size(self) -> Decimal:
+        return math.prod((factor.size for factor in self.factors), start=ONE)
+
+    def __str__(self) -> str:
+        return " times ".join(f"[{factor}]" for factor in self.factors)
+
+    def scaled(self, factor: Decimal) -> ProductTerm:
+        return ProductTerm((self.factors[0].scaled(factor), *self.factors[1:]))
+
+
+Term = SeriesTerm | HermiteTerm | ProductTerm
+AnalyticTerm = SeriesTerm | ProductTerm  # With no Hermite factor either.
+
+
+def constant_term(value: Decimal) -> SeriesTerm:
+    return SeriesTerm(Series({0: ONE}).scaled(value), Correlation(None))
+
+
+def leaves_of(term: Term) -> list[tuple[Series, Factor]]:
+    """The functions whose product is the term, but for Hermite ones, with their arguments."""
+    if isinstance(term, ProductTerm):
+        return [leaf for factor in term.factors for leaf in leaves_of(factor)]
+    if isinstance(term, HermiteTerm):
+        return []
+    powers = [(Series({power: ONE}), factor) for factor, power in term.cofactor]
+    return [(term.series, term.argument), *powers]

@@ -1,18 +1,25 @@
 """Check that a formula holds for the kernel and the target it is asked about."""
 
-from typing import Literal
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import check_integer
+from rfkernels._base.checks import check_integer, check_real
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.attention.weights import checked_bias
 from rfkernels._kernels.base import Kernel, check_kernel
+from rfkernels._kernels.combined import ScaledKernel
 from rfkernels._kernels.mlp import MLPKernel
+from rfkernels._kernels.tangent import TangentKernel
+from rfkernels._targets.function import Function
+from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
-from rfkernels._targets.terms import SeriesTerm
+from rfkernels._targets.terms import AnalyticTerm, HermiteTerm, ProductTerm, SeriesTerm
 
 Family = Literal["attention", "exp", "mlp", "biased"]
 
@@ -28,6 +35,15 @@ _FAMILIES: dict[type, Family] = {
 USE_LOWER_BOUND = "rkhs_norm_lower_bound(f, kernel, X) works for any kernel and target."
 
 
+class Model(NamedTuple):
+    """`scale` times one of the paper's kernels, or times its tangent kernel."""
+
+    family: Family
+    tangent: bool = False
+    scale: float = 1.0
+    bias: float = 0.0
+
+
 def check_target(f: object) -> Target:
     if not isinstance(f, Target):
         raise ValueError(f"f must be a target from rfkernels.targets, got {f!r}.")
@@ -41,46 +57,92 @@ def dimension_of(f: object, *, minimum: int) -> int:
     return check_integer(d, "The target's dimension d", minimum=minimum)
 
 
-def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
-    terms = [term for term in f._terms if isinstance(term, SeriesTerm)]
-    if len(terms) < len(f._terms):
+def analytic_terms(f: Target, caller: str) -> list[AnalyticTerm]:
+    factors = [x for term in f._terms for x in getattr(term, "factors", [term])]
+    if any(isinstance(factor, HermiteTerm) for factor in factors):
         raise ValueError(
-            f"{caller} assumes a polynomial or a power series, but f has Hermite terms. On their "
+            f"{caller} assumes a power series or a function, but f has Hermite terms. On their "
             f"own, those have a complexity under BiasedAttentionKernel(1.0). {USE_LOWER_BOUND}"
         )
+    return [term for term in f._terms if not isinstance(term, HermiteTerm)]
+
+
+def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
+    """The terms, with each function replaced by its Taylor series."""
+    terms = []
+    for term in analytic_terms(f, caller):
+        if isinstance(term, ProductTerm):
+            raise ValueError(
+                f"{caller} assumes one power series in each term, but f has {term}. Cut the "
+                "series to lists of coefficients, or use rkhs_norm."
+            )
+        if isinstance(g := term.series, Function):
+            if g.known == 0:
+                raise ValueError(
+                    f"{caller} needs Taylor coefficients, and those of {g.name} cannot be derived "
+                    "reliably: g must be analytic, and take complex arrays, as np.tanh does. Pass "
+                    "them to key_series or its like, or use rkhs_norm."
+                )
+            term = replace(term, series=Series(g.coefficients, g.known, g.rounding))
+        terms.append(term)
     return terms
 
 
-def family_of(
-    kernel: Kernel, d: int, allowed: tuple[Family, ...], caller: str, alternative: str
-) -> Family:
-    """Name the paper's model that `kernel` is, or say which assumption it breaks."""
+def model_of(
+    kernel: Kernel, d: int, allowed: Collection[str], caller: str, alternative: str
+) -> Model:
+    """Tell which model `kernel` is, or say which assumption it breaks."""
 
     def refusal(assumption: str) -> ValueError:
         return ValueError(f"{caller} assumes {assumption}, but got {kernel!r}. {alternative}")
 
-    if (family := _FAMILIES.get(type(check_kernel(kernel)))) is None:
+    layer, scale, tangent = check_kernel(kernel), 1.0, False
+    while type(layer) is ScaledKernel:
+        scale *= check_real(layer.factor, "A kernel's factor", minimum=0, exclusive=True)
+        layer = layer.kernel
+    if type(layer) is TangentKernel:
+        layer, tangent = layer.kernel, True
+    if (family := _FAMILIES.get(type(layer))) is None:
         raise refusal("infinite width, and one of the paper's own kernels")
     if family == "mlp":
         if "mlp" not in allowed:
             raise refusal("an attention or exp kernel")
-        return family
-    parameters = kernel.get_params()
-    for name, required in (("weight_variance", 0.25), ("offset", 1.0), ("query", "first")):
+        return Model(family, tangent, scale)
+
+    parameters = layer.get_params()
+    fixed: dict[str, Any] = {"weight_variance": 0.25} if family == "exp" else {}
+    fixed |= {"offset": 1.0, "query": "first"}
+    for name, required in fixed.items():
         if not np.array_equal(parameters[name], required):
             raise refusal(f"{name}={required!r}")
+    # ReLU is homogeneous, so larger weights are a larger kernel with a smaller bias.
+    gain = 4 * check_real(
+        parameters["weight_variance"], "weight_variance", minimum=0, exclusive=True
+    )
     bias = checked_bias(parameters.get("bias", 0.0), d)
     if not bias.any():
-        return "exp" if family == "exp" else "attention"
+        return Model("exp" if family == "exp" else "attention", tangent, scale * gain)
     if family == "exp" or "biased" not in allowed:
         raise refusal("bias=0")
-    if not np.array_equal(bias, np.diag(np.arange(len(bias)) < d) if bias.ndim else 1):
-        raise refusal("bias=1 or bias=0")
-    return family
+    if bias.ndim and not np.array_equal(bias, bias[0, 0] * np.diag(np.arange(len(bias)) < d)):
+        raise refusal("bias=a number")
+    return Model(family, tangent, scale * gain, float(bias.flat[0]) / math.sqrt(gain))
+
+
+def family_of(kernel: Kernel, d: int, caller: str) -> Family:
+    """Name the paper's own model that `kernel` is."""
+    model = model_of(kernel, d, _FAMILIES.values(), caller, USE_LOWER_BOUND)
+    if model.tangent or model.scale != 1:
+        assumption = "weight_variance=0.25, and neither a tangent kernel nor a multiple"
+    elif model.bias not in (0, 1):
+        assumption = "bias=1 or bias=0"
+    else:
+        return model.family
+    raise ValueError(f"{caller} assumes {assumption}, but got {kernel!r}. {USE_LOWER_BOUND}")
 
 
 def check_keys(n_keys: object, family: Family) -> int:
-    """The number of keys, which only the MLP's results depend on."""
+    """The number of keys, which is one unless it is given."""
     if n_keys is None and family == "mlp":
         raise ValueError("The result for MLPKernel depends on the number of keys: pass n_keys=.")
     return 1 if n_keys is None else check_integer(n_keys, "n_keys", minimum=1)

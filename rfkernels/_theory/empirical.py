@@ -1,24 +1,30 @@
 """What one Gram matrix tells about any kernel, on any data."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg
 from scipy.linalg import lapack
 
-from rfkernels._base.checks import FloatArray, check_real
-from rfkernels._base.samples import Samples
+from rfkernels._base.checks import FloatArray, check_real, numeric_array, real_array
+from rfkernels._base.precomputed import check_gram, is_precomputed
+from rfkernels._base.token_labels import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import cholesky, eigh
 from rfkernels._solvers.sizes import Sizes
 from rfkernels._targets.target import Target
-from rfkernels._theory.assumptions import check_target
 
 _LARGEST_MATRIX = 46_340  # Beyond this, the count of entries overflows LAPACK's 32-bit integers.
 
 
-def rkhs_norm_lower_bound(f: Target, kernel: Kernel, X: object) -> float:
+def rkhs_norm_lower_bound(
+    f: Callable[[Any], ArrayLike] | ArrayLike, kernel: Kernel | str, X: object
+) -> float:
     """Bound a target's RKHS norm from below, by the least norm that interpolates it on `X`.
 
     This is ``sqrt(y @ inv(K) @ y)`` for ``y = f(X)``. It rises to the norm as `X` fills the space,
@@ -27,9 +33,10 @@ def rkhs_norm_lower_bound(f: Target, kernel: Kernel, X: object) -> float:
 
     Parameters
     ----------
-    f : Target
-    kernel : any kernel
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    f : Target, any function of X, or its values, of shape (n,)
+    kernel : any kernel, or "precomputed"
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
+        With "precomputed", the Gram matrix, of shape (n, n).
         Use unit tokens to compare with `rkhs_norm`.
 
     Returns
@@ -45,17 +52,22 @@ def rkhs_norm_lower_bound(f: Target, kernel: Kernel, X: object) -> float:
     >>> round(rk.rkhs_norm_lower_bound(f, kernel, X), 2), round(rk.rkhs_norm(f, kernel), 2)
     (2.89, 2.89)
     """
-    sequences = _read(kernel, X)
-    y = check_target(f)(sequences)
+    data = read_data(kernel, X)
+    if callable(f) and is_precomputed(kernel):
+        raise ValueError("With a precomputed matrix, f must be the values on its samples.")
+    if callable(f):
+        y = read_values(f(data.samples if isinstance(f, Target) else X), X, len(data), "f(X)")
+    else:
+        y = read_values(f, X, len(data), "f")
     if not y.any():
         return 0.0
-    gram = kernel(sequences)
+    gram = data.gram()
     diagonal = gram.diagonal().copy()
     if not diagonal.any():
         return math.inf
     # A sample far larger than the others has rounding errors of its own, and keeps them to itself.
     sizes = Sizes.of(diagonal, np.ones(len(y)))
-    for share in (4e-15, 1e-12):  # Typical rounding, then the worst that the kernels allow.
+    for share in data.roundings:
         factor = gram.copy().T
         np.fill_diagonal(factor, diagonal + share * sizes.trace / sizes.relief)
         try:
@@ -63,16 +75,19 @@ def rkhs_norm_lower_bound(f: Target, kernel: Kernel, X: object) -> float:
         except linalg.LinAlgError:
             continue
         return float(linalg.norm(linalg.solve_triangular(factor, y, trans="T")))
-    raise ValueError(f"The Gram matrix of {kernel!r} is too inaccurate on X to give a bound.")
+    raise ValueError(
+        f"The Gram matrix of {kernel!r} on X gives no bound: it is too inaccurate, or no kernel's."
+    )
 
 
-def empirical_spectrum(kernel: Kernel, X: object) -> FloatArray:
+def empirical_spectrum(kernel: Kernel | str, X: object) -> FloatArray:
     """Compute the eigenvalues of ``kernel(X) / n``, which estimate the Mercer eigenvalues.
 
     Parameters
     ----------
-    kernel : any kernel
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    kernel : any kernel, or "precomputed"
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
+        With "precomputed", the Gram matrix, of shape (n, n).
 
     Returns
     -------
@@ -86,24 +101,26 @@ def empirical_spectrum(kernel: Kernel, X: object) -> FloatArray:
     >>> rk.empirical_spectrum(rk.AttentionKernel(), X)[:2].round(2).tolist()
     [0.23, 0.01]
     """
-    sequences = _read(kernel, X)
-    if not len(sequences):
+    data = read_data(kernel, X)
+    if not len(data):
         return np.empty(0)
-    gram = kernel(sequences)
+    gram = data.gram()
     if Sizes.of(gram.diagonal(), np.ones(len(gram))).heavy.any():
         return _graded_eigenvalues(gram) / len(gram)
     # The transpose is the same matrix in the order in which LAPACK can overwrite it.
     rising = linalg.eigvalsh(gram.T, overwrite_a=True, check_finite=False)
+    require_semidefinite(rising)
     return np.asarray(np.maximum(rising[::-1], 0) / len(gram))
 
 
-def effective_dimension(kernel: Kernel, X: object, *, alpha: float) -> float:
+def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> float:
     """Count the directions that ridge regression fits: the trace of ``K @ inv(K + alpha * I)``.
 
     Parameters
     ----------
-    kernel : any kernel
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+    kernel : any kernel, or "precomputed"
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
+        With "precomputed", the Gram matrix, of shape (n, n).
     alpha : float
         The ridge, as `KernelRidge` takes it. It must be positive.
 
@@ -137,15 +154,64 @@ def _graded_eigenvalues(gram: FloatArray) -> FloatArray:
     gram /= np.where(lengths > 0, lengths, 1.0)
     gram /= np.where(lengths > 0, lengths, 1.0).T
     values, vectors = eigh(gram.T)
+    require_semidefinite(values)
     factor = lengths * vectors * np.sqrt(values * (values > np.finfo(float).eps * values[-1]))
     singular, _, _, work, _, _ = lapack.dgejsv(factor, joba=2, jobu=3, jobv=3, jobr=0, jobp=1)
     return np.asarray(np.sort(singular * (work[0] / work[1]))[::-1] ** 2)
 
 
-def _read(kernel: Kernel, X: object) -> Samples:
-    sequences = read(check_kernel(kernel), X)
-    n, remedy = len(sequences), "Use a subsample of X."
+@dataclass(frozen=True)
+class GramSource:
+    """A kernel with its samples, or else a matrix."""
+
+    kernel: Kernel | None
+    samples: Any
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def gram(self) -> FloatArray:
+        """A matrix that may be overwritten."""
+        if self.kernel is None:
+            return np.array(self.samples, dtype=np.float64, order="C")
+        return self.kernel(self.samples)
+
+    @property
+    def roundings(self) -> tuple[float, float]:
+        """The typical relative error of an entry, and the worst that the kernels allow."""
+        is_single = self.kernel is None and self.samples.dtype == np.float32
+        return (1e-7, 1e-5) if is_single else (4e-15, 1e-12)
+
+
+def read_data(kernel: Kernel | str, X: object) -> GramSource:
+    if is_precomputed(kernel):
+        data = GramSource(None, numeric_array(X, "X"))
+        if data.samples.ndim != 2:
+            raise ValueError(f"A precomputed X must have shape (n, n), got {data.samples.shape}.")
+    else:
+        checked = check_kernel(kernel)
+        data = GramSource(checked, read(checked, X))
+    n, remedy = len(data), "Use a subsample of X."
     require_memory(2 * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
     if n > _LARGEST_MATRIX:
         raise ValueError(f"X has {n:,} sequences, but LAPACK takes {_LARGEST_MATRIX:,}. {remedy}")
-    return sequences
+    if data.kernel is None and n:
+        check_gram(real_array(data.samples, "X"))
+    return data
+
+
+def read_values(values: object, X: object, n: int, name: str, most_axes: int = 1) -> FloatArray:
+    array = real_array(by_rows(values, X, name), name)
+    if array.shape == (n, 1):
+        return array[:, 0]
+    if array.shape[:1] != (n,) or array.ndim > most_axes or 0 in array.shape[1:]:
+        raise ValueError(f"{name} must have a value for each of {n:,} samples, got {array.shape}.")
+    return array
+
+
+def require_semidefinite(rising: FloatArray) -> None:
+    if len(rising) and rising[0] < -1e-4 * rising[-1]:
+        raise ValueError(
+            f"The matrix is no kernel's: it has an eigenvalue of {rising[0]:.3g}, where the "
+            f"largest is {rising[-1]:.3g}. It may hold distances, and not inner products."
+        )

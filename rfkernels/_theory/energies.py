@@ -4,57 +4,65 @@ The energy e_ab is the mean square of the component of F(x_0, x_i) of harmonic d
 RKHS norms, the infimum of the complexity and the target's own mean square are sums of e_ab w_ab.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 from itertools import accumulate
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._targets import sums
-from rfkernels._targets.factors import Correlation, Degrees, Projection, degrees_of
-from rfkernels._targets.series import HORIZON
-from rfkernels._targets.terms import SeriesTerm
-from rfkernels._targets.wide import ZERO, from_log, total
+from rfkernels._targets.factors import Correlation, Factor, Projection, degrees_of
+from rfkernels._targets.series import HORIZON, Series
+from rfkernels._targets.terms import AnalyticTerm, SeriesTerm, leaves_of
+from rfkernels._targets.wide import INFINITY, total
+from rfkernels._theory import axial
+from rfkernels._theory.assumptions import USE_LOWER_BOUND
 from rfkernels._theory.polynomials import Polynomials
-from rfkernels._theory.sphere import low_pass
+from rfkernels._theory.quadrature import is_quadrature, is_rough, low_pass
+from rfkernels._theory.shells import ROUGH_DOUBT, SMOOTH_DOUBT, Shares, Weighting
 from rfkernels._theory.summands import checked_shares
 from rfkernels._theory.zonal import Separated, separate, zonal_energies
 
-Shares = dict[Degrees, Decimal]
-
-_DEGREES_TRIED = (128, 256, 512, 1024)
 _LAST_GENERAL_DEGREE = 120
+_AXIAL_DEGREES = (8, 16, 24, 36, 54, 80, 120)
 
 
-@dataclass(frozen=True)
-class EnergySum:
+class EnergySum(Weighting):
     """The sum of e_ab w_ab, for one choice of weights."""
 
-    name: str  # For errors.
-    d: int
-    log_weights: Callable[[IntArray, IntArray], FloatArray]  # Of the degrees a and b.
-    # A series that converges on the sphere has energies that fall geometrically, so only weights
-    # that grow as fast can make the sum diverge.
-    can_diverge: bool = False
-
-    def shares(self, terms: list[SeriesTerm]) -> Shares:
+    def shares(self, terms: list[AnalyticTerm]) -> Shares:
         """Each non-zero e_ab w_ab. Raises DivergenceError if their sum is infinite."""
         for term in terms:
-            _check_defined(term)
-        return checked_shares(self._shares, terms, self.name)
+            for leaf in leaves_of(term):
+                _check_defined(*leaf)
+        return checked_shares(self._shares, terms, self.name, can_hide=not self.is_bounded)
 
-    def _shares(self, terms: list[SeriesTerm]) -> Shares:
+    def _shares(self, terms: list[AnalyticTerm]) -> Shares:
+        if not all(map(separate, terms)) and (form := axial.axial_form(terms)) is not None:
+            return self._axial_shares(form)
+        series = [term for term in terms if isinstance(term, SeriesTerm)]
+        if len(series) < len(terms):
+            raise ValueError(
+                "An infinite series of <beta, x> may be multiplied only by functions of <x_0, x_i> "
+                f"and of the same beta, in a target with no other direction. {USE_LOWER_BOUND}"
+            )
+        return self._series_shares(series)
+
+    def _series_shares(self, terms: list[SeriesTerm]) -> Shares:
         closed = [(term, form) for term in terms if (form := separate(term)) is not None]
         general = [term for term in terms if separate(term) is None]
         forms = [form for _, form in closed]
-        energies, _ = zonal_energies(forms, self.d, len(self._shells(forms)) - 1)
+        if general and any(is_rough(term.series) for term in terms):
+            raise ValueError(
+                "A function with a kink or a jump cannot be combined with a matrix S, or with a "
+                f"tensor or product in several directions. {USE_LOWER_BOUND}"
+            )
+        energies, _ = zonal_energies(forms, self.d, len(self.shells(forms)) - 1)
         polynomials = Polynomials(self.d)
 
         def cut_at(degree: int) -> Shares:
             cut = [_cut(term, self.d, degree) for term in general]
-            return self._weigh(energies | _joint_energies(cut, closed, polynomials, self.d))
+            return self.weigh(energies | _joint_energies(cut, closed, polynomials, self.d))
 
         infinite = [term for term in general if term.series.infinite]
         if not infinite:
@@ -70,78 +78,70 @@ class EnergySum:
             before = now
         raise sums.undecided(self.name, _LAST_GENERAL_DEGREE)
 
-    def _weigh(self, energies: Shares) -> Shares:
-        pairs = [pair for pair, energy in energies.items() if energy]
-        logs = self.log_weights(*np.array(pairs).T) if pairs else np.empty(0)
-        return {pair: energies[pair] * from_log(log) for pair, log in zip(pairs, logs, strict=True)}
+    def _axial_shares(self, form: list[list[axial.Axial]]) -> Shares:
+        def cut_at(degree: int, doubt: int = 0) -> Shares:
+            top = degree + axial.polynomial_degree(form)
+            roots = np.hypot.reduce(axial.expand(form, self.d, top, doubt=doubt), axis=2)
+            return self.weigh({pair: Decimal(root) ** 2 for pair, root in np.ndenumerate(roots)})
 
-    def _shells(self, forms: list[Separated]) -> list[Decimal]:
-        """The sum for the infinite series among `forms`, by max(a, b), as far as it matters."""
-        infinite = [form for form in forms if form.g.infinite or form.h.infinite]
+        infinite = [factor for term in form for factor in term if factor.series.infinite]
         if not infinite:
-            return []
-        known = min(form.g.known or form.h.known or 0 for form in infinite)
-        # A divergent part can lie hidden under a larger one for many degrees, so look at them all.
-        deepest = _DEGREES_TRIED[-1]
-        if self.can_diverge and self._diverges(self._trusted_shells(infinite, min(deepest, known))):
-            raise sums.DivergenceError
-        for count in _DEGREES_TRIED:
-            shells = self._trusted_shells(infinite, min(count, known))
-            if self.can_diverge and self._diverges(shells):
-                raise sums.DivergenceError
-            last_try = len(shells) < count or count == _DEGREES_TRIED[-1]
-            allowed = sums.TOLERABLE if last_try else sums.NEGLIGIBLE
-            if sums.tail(shells) <= total(shells) * allowed:
-                return shells
-            if last_try:
+            return cut_at(0)
+        if self.can_diverge:
+            raise sums.UndecidedError(f"Cannot decide whether {self.name} of a product is finite.")
+        # Series may start late, or hide under others, so each alone must have come to its end.
+        needed = [self._first_degree(factor) for factor in infinite]
+        allowed = ROUGH_DOUBT if any(is_rough(x.series) for x in infinite) else SMOOTH_DOUBT
+        before = INFINITY
+        for degree in _AXIAL_DEGREES:
+            shares = cut_at(degree)
+            now = total(shares.values())
+            if (doubt := abs(now - before)) <= now * allowed and degree > max(needed):
+                if (doubt := abs(total(cut_at(degree, 1).values()) - now)) <= now * allowed:
+                    return shares
                 break
-        raise sums.undecided(self.name, len(shells))
+            before = now
+        raise self.undecided(now, doubt)
 
-    def _diverges(self, shells: list[Decimal]) -> bool:
-        return sums.diverges(shells, settled_from=2 * self.d)
-
-    def _trusted_shells(self, forms: list[Separated], count: int) -> list[Decimal]:
-        """The first `count` shells, or fewer if the errors of the coefficients take over."""
-        energies, errors = zonal_energies(forms, self.d, count - 1)
-        shells, doubts = [ZERO] * count, [ZERO] * count
-        for pair, doubt in self._weigh({p: e for p, e in errors.items() if max(p) < count}).items():
-            doubts[max(pair)] += doubt
-            shells[max(pair)] += doubt / errors[pair] * energies[pair]
-        # A shell must be good enough to show the law of the terms, and to be added to the rest.
-        nearby = [max(shells[max(k - 4, 0) : k + 5]) for k in range(count)]
-        count = next((k for k in range(count) if doubts[k] > nearby[k].scaleb(-4) > 0), count)
-        allowed = total(shells[:count]).scaleb(-8)
-        return shells[: next((k for k in range(count) if doubts[k] > allowed > 0), count)]
+    def _first_degree(self, factor: axial.Axial) -> int:
+        """The degree up to which a function has most of its mean square."""
+        plain = Weighting(self.name, self.d, lambda a, _: np.zeros(len(a)), is_bounded=True)
+        return _most(plain.shells([Separated(factor.series)]))
 
     def _first_cut(self, term: SeriesTerm) -> int:
         """Where to start cutting a series with no closed form, judged by the plain correlation."""
         try:
-            shells = self._shells([Separated(term.series.stretched(_reach(term)))])
+            return _most(self.shells([Separated(term.series.stretched(_reach(term.argument)))]))
         except sums.DivergenceError:
             raise sums.UndecidedError(
                 f"Cannot decide {self.name}: it diverges for this series in ‖S‖ <x_0, x_i>, but "
                 "has no closed form for this S or G. Pass a list of coefficients to cut the series."
             ) from None
-        most = total(shells) * Decimal("0.999")
-        return next(k for k, so_far in enumerate(accumulate(shells)) if so_far >= most)
 
 
-def _check_defined(term: SeriesTerm) -> None:
-    if (degree := max(term.series.degree, *degrees_of(term.cofactor))) > HORIZON:
+def _most(shells: list[Decimal]) -> int:
+    most = total(shells) * Decimal("0.999")
+    return next((k for k, so_far in enumerate(accumulate(shells)) if so_far >= most), 0)
+
+
+def _check_defined(series: Series, argument: Factor) -> None:
+    if is_quadrature(series):
+        return
+    if (degree := series.degree) > HORIZON:
         raise ValueError(
             f"Harmonics are computed up to degree {HORIZON:,}, but the target has degree "
             f"{degree:,}. The complexity as written, and rkhs_norm_lower_bound, have no such limit."
         )
-    if term.series.infinite and sums.diverges(term.series.stretched(_reach(term)).magnitudes()):
+    if series.infinite and sums.diverges(series.stretched(_reach(argument)).magnitudes()):
         raise ValueError(
             "The target's power series does not converge on all unit tokens, so it defines no "
             "function there. Scale beta or S down, or pass a list of coefficients to cut it."
         )
 
 
-def _reach(term: SeriesTerm) -> Decimal:
-    """The largest argument that a term's series meets on unit tokens."""
-    matrix = term.argument.matrix if isinstance(term.argument, Correlation) else None
+def _reach(argument: Factor) -> Decimal:
+    """Its largest value on unit tokens."""
+    matrix = argument.matrix if isinstance(argument, Correlation) else None
     return Decimal(1.0 if matrix is None else float(np.linalg.norm(matrix, 2)))
 
 
@@ -149,7 +149,7 @@ def _cut(term: SeriesTerm, d: int, degree: int) -> SeriesTerm:
     if not term.series.infinite:
         return term
     # Cutting harmonics instead of powers reaches the same accuracy at a far lower degree.
-    reach = _reach(term)
+    reach = _reach(term.argument)
     series = low_pass(term.series.stretched(reach), d, degree)
     return replace(term, series=series.stretched(1 / reach))
 

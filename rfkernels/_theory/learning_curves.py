@@ -11,9 +11,9 @@ from scipy.optimize import brentq
 from rfkernels._base.checks import FloatArray, check_integer, check_real, real_array
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.target import Target
-from rfkernels._targets.wide import ONE, ZERO, to_float, total, wide_arithmetic
+from rfkernels._targets.wide import ONE, ZERO, to_float, wide_arithmetic
 from rfkernels._theory import assumptions
-from rfkernels._theory.energies import EnergySum
+from rfkernels._theory.mean_square import MeanSquare
 from rfkernels._theory.spectra import spectrum_of
 
 _DEGREES_TRIED = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -52,9 +52,8 @@ def predict_test_error(
     Parameters
     ----------
     f : Target
-        A polynomial or a power series.
     kernel : AttentionKernel or ExpAttentionKernel
-        With its default parameters.
+        With the default offset and query; or its ``ntk()``, or a multiple of either.
     n : int, or array of them
         The number of training sequences.
     n_keys : int
@@ -167,8 +166,8 @@ class _Curve:
         caller: str,
     ) -> None:
         self._d = assumptions.dimension_of(f, minimum=2)
-        alternative = "Fit KernelRidge on datasets.sphere_sequences to measure the error instead."
-        self._family = assumptions.family_of(
+        alternative = "empirical_learning_curve predicts that of KernelRidge for any kernel."
+        self._model = assumptions.model_of(
             kernel, self._d, ("attention", "exp"), caller, alternative
         )
         self._n_keys = check_integer(n_keys, "n_keys", minimum=1)
@@ -176,17 +175,14 @@ class _Curve:
         self._noise = check_real(noise_variance, "noise_variance", minimum=0)
         self._modes = functools.cache(self._build_modes)
 
-        mean_square = EnergySum(
-            "the target's mean square", self._d, lambda a, b: np.where(b > 0, -math.log(n_keys), 0)
-        )
-        energies = mean_square.shares(assumptions.series_terms(f, caller))
+        whole = MeanSquare.of(assumptions.analytic_terms(f, caller), self._d, self._n_keys)
         scale = ONE
         if standardize:
-            constant = energies.pop((0, 0), ZERO)
-            scale = total(energies.values())
-            if scale <= constant.scaleb(-28):
+            constant = whole.energies.pop((0, 0), ZERO)
+            if (scale := whole.total) <= constant.scaleb(-28):
                 raise ValueError("The target is constant, so it cannot be standardized.")
-        self._energies = {pair: to_float(e / scale, "An energy") for pair, e in energies.items()}
+        self._energies = {p: to_float(e / scale, "An energy") for p, e in whole.energies.items()}
+        self._beyond = to_float(whole.beyond / scale, "An energy")
 
     def __call__(self, n: float) -> float:
         for max_degree in _DEGREES_TRIED:
@@ -194,7 +190,8 @@ class _Curve:
             ridge = self._alpha + modes.trace_left
             threshold = _threshold(modes, ridge, float(n))
             # Modes this far below the threshold are not learned, and act as a ridge.
-            if modes.edge <= 1e-6 * threshold and threshold > 0:
+            margin = 1e-2 if max_degree == _DEGREES_TRIED[-1] else 1e-6
+            if modes.edge <= margin * threshold and threshold > 0:
                 learned = modes.eigenvalues / (modes.eigenvalues + threshold)
                 missed = threshold / (modes.eigenvalues + threshold)
                 # n − Σ m L², written without the subtraction.
@@ -207,8 +204,8 @@ class _Curve:
         )
 
     def _build_modes(self, max_degree: int) -> _Modes:
-        spectrum = spectrum_of(self._family, self._d, self._n_keys, max_degree)
-        table, energy_left = np.zeros((max_degree + 1, max_degree + 1)), 0.0
+        spectrum = spectrum_of(self._model, self._d, self._n_keys, max_degree)
+        table, energy_left = np.zeros((max_degree + 1, max_degree + 1)), self._beyond
         for pair, energy in self._energies.items():
             if max(pair) <= max_degree:
                 table[pair] = energy

@@ -5,26 +5,30 @@ The kernel is κ(ρ) with ρ = (1 + Σ ⟨x_i, x_i'⟩) / (N + 2). Its power ser
     κ(ρ) = 1/2π + ρ/4 + ∫_0^∞ (cosh(zρ) − 1) K_0(z) / (πz)² dz,
 
 and exp(zρ) is a product over the tokens. So each eigenvalue is one integral of a positive function.
+For the tangent kernel κ + ρκ', integration by parts doubles ρ/4 and turns K_0 into 2 K_0 + z K_1.
 """
 
 import math
 
 import numpy as np
-from scipy.special import i0e, ive, k0e, logsumexp
+from scipy.special import i0e, ive, k0e, k1e, logsumexp
 
 from rfkernels._base.checks import FloatArray, IntArray
 
 _LARGEST_ARGUMENT = 1e9  # Of SciPy's Bessel functions.
 
 
-def log_mlp_eigenvalues(a: IntArray, b: IntArray, d: int, n_keys: int) -> FloatArray:
+def log_mlp_eigenvalues(
+    a: IntArray, b: IntArray, d: int, n_keys: int, tangent: bool = False
+) -> FloatArray:
     """The log of the eigenvalue of degree a in the query, b in one key and 0 in the others."""
     step = 0.5 / math.sqrt((a + b).max() + 16)
     z = np.exp(np.arange(-40, math.log(_LARGEST_ARGUMENT * (n_keys + 2)), step))
     w = z / (n_keys + 2)
     # Each of the N + 2 factors of exp(zρ) is scaled by exp(−w), and K_0 by exp(z) to match.
     harmonics = _log_scaled_harmonics(w, d, max(a.max(), b.max()))
-    log_measure = np.log(step * k0e(z) / (math.pi**2 * z))
+    log_measure = np.log(step * (k0e(z) + tangent * (k0e(z) + z * k1e(z))) / (math.pi**2 * z))
+    linear = (1 + tangent) / (4 * (n_keys + 2))
     others = (n_keys - 1) * harmonics[0] + log_measure
     by_parity = np.log1p(np.exp(-2 * w)) - math.log(2), np.log(-np.expm1(-2 * w) / 2)
 
@@ -37,9 +41,9 @@ def log_mlp_eigenvalues(a: IntArray, b: IntArray, d: int, n_keys: int) -> FloatA
             scaled = by_parity[0] + (n_keys + 1) * harmonics[0]
             log_mean = np.where(w < 1e-2, series, scaled + z)
             integral = np.sum(-np.expm1(-log_mean) * np.exp(scaled + log_measure))
-            return math.log(1 / (2 * math.pi) + 1 / (4 * (n_keys + 2)) + integral)
+            return math.log(1 / (2 * math.pi) + linear + integral)
         log_integral = logsumexp(harmonics[a] + harmonics[b] + by_parity[(a + b) % 2] + others)
-        log_linear = -math.log(4 * (n_keys + 2) * d) if a + b == 1 else -math.inf
+        log_linear = math.log(linear / d) if a + b == 1 else -math.inf
         return float(np.logaddexp(log_integral, log_linear))
 
     return np.array([log_eigenvalue(*pair) for pair in zip(a.tolist(), b.tolist(), strict=True)])

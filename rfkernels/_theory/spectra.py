@@ -7,7 +7,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, IntArray, check_integer
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import require_memory
-from rfkernels._theory.assumptions import Family, family_of
+from rfkernels._theory.assumptions import Model, model_of
 from rfkernels._theory.eigenvalues import Eigenvalues
 from rfkernels._theory.sphere import harmonic_count
 
@@ -40,7 +40,8 @@ def spectrum(kernel: Kernel, *, d: int, n_keys: int, max_degree: int) -> Spectru
     Parameters
     ----------
     kernel : AttentionKernel or ExpAttentionKernel
-        With its default parameters. For any other, see `empirical_spectrum`.
+        With the default offset and query; or its ``ntk()``, or a multiple of either. For any
+        other, see `empirical_spectrum`.
     d : int
         The dimension of the tokens, at least 2.
     n_keys : int
@@ -67,14 +68,14 @@ def spectrum(kernel: Kernel, *, d: int, n_keys: int, max_degree: int) -> Spectru
     d = check_integer(d, "d", minimum=2)
     alternative = "empirical_spectrum(kernel, X) works for any kernel."
     return spectrum_of(
-        family_of(kernel, d, ("attention", "exp"), "spectrum", alternative),
+        model_of(kernel, d, ("attention", "exp"), "spectrum", alternative),
         d,
         check_integer(n_keys, "n_keys", minimum=1),
         check_integer(max_degree, "max_degree", minimum=0),
     )
 
 
-def spectrum_of(family: Family, d: int, n_keys: int, max_degree: int) -> Spectrum:
+def spectrum_of(model: Model, d: int, n_keys: int, max_degree: int) -> Spectrum:
     size = max_degree + 1
     require_memory(80 * size**2, f"A spectrum up to degree {max_degree:,}", "Lower max_degree.")
     if harmonic_count(max_degree, d) > 1e154:
@@ -82,7 +83,7 @@ def spectrum_of(family: Family, d: int, n_keys: int, max_degree: int) -> Spectru
             f"At d={d}, the multiplicities of degree {max_degree} are too large for a float. "
             "Lower max_degree."
         )
-    one_key = Eigenvalues(family, d, max_degree)
+    one_key = Eigenvalues(model, d, max_degree)
     table = one_key.table()
     table[:, 1:] /= n_keys  # Averaging over the keys shrinks whatever varies with the key.
     counts = np.array([harmonic_count(a, d) for a in range(size)], dtype=np.float64)

@@ -6,9 +6,9 @@ The harmonic of degree a of a function g is E[g(t) P_a(t)].
 
 import math
 from decimal import Decimal
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,12 +47,12 @@ def log_rising(x: ArrayLike, n: ArrayLike) -> FloatArray:
     return np.asarray(np.where(x < 100, gammaln(x + n) - gammaln(x), stirling))
 
 
-def log_triple_product(a: int, b: int, c: int, d: int) -> float:
+def log_triple_product(a: Any, b: Any, c: Any, d: int) -> Any:
     """log E[P_a P_b P_c] by Dougall's formula, for the sides of a triangle with an even sum."""
     half = max(d / 2 - 1, 1e-30)  # At d = 2 the formula holds as a limit.
 
-    def rising(x: float, n: int) -> float:
-        return math.lgamma(x + n) - math.lgamma(x)
+    def rising(x: float, n: Any) -> Any:
+        return gammaln(x + n) - gammaln(x)
 
     s = (a + b + c) // 2
     sides = (
@@ -70,7 +70,7 @@ def gegenbauers(max_degree: int, t: Decimal, d: int) -> list[Decimal]:
     return values
 
 
-def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
+def power_harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
     """The non-zero harmonics of a power series, up to `max_degree`."""
     top = series.degree
     # The harmonic of degree a of t^(a + 2j) is (a + 2j)! / (evens[j] * steps[a + j]).
@@ -100,19 +100,3 @@ def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
 def _running_products(factors: range) -> tuple[list[Decimal], FloatArray]:
     """The products of the first 0, 1, 2... factors, and their logs."""
     return list(accumulate(factors, mul, initial=ONE)), np.log([1, *factors]).cumsum()
-
-
-def low_pass(series: Series, d: int, max_degree: int) -> Series:
-    """The polynomial that has the harmonics of `series` up to `max_degree`, and no others."""
-    if not series.infinite and series.degree <= max_degree:
-        return series
-    coefficients: dict[int, Decimal] = {}
-    for a, harmonic in harmonics(series, d, max_degree).items():
-        # The coefficients of P_a from the highest down, up to the factor that makes P_a(1) = 1.
-        shape = {a: ONE}
-        for r, lower in pairwise(range(a, -1, -2)):
-            shape[lower] = -shape[r] * r * (r - 1) / ((a - lower) * (a + lower + d - 2))
-        weight = harmonic.value * harmonic_count(a, d) / total(shape.values())
-        for r, coefficient in shape.items():
-            coefficients[r] = coefficients.get(r, ZERO) + weight * coefficient
-    return Series({r: c for r, c in sorted(coefficients.items()) if c})

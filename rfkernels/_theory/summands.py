@@ -6,19 +6,23 @@ from decimal import Decimal
 from typing import TypeVar
 
 from rfkernels._targets import sums
-from rfkernels._targets.terms import HermiteTerm, SeriesTerm
+from rfkernels._targets.terms import Term, leaves_of
 from rfkernels._targets.wide import total
 
-Term = TypeVar("Term", bound=SeriesTerm | HermiteTerm)
+Kind = TypeVar("Kind", bound=Term)
 Key = TypeVar("Key")
 
 
 def checked_shares(
-    shares_of: Callable[[list[Term]], dict[Key, Decimal]], terms: Sequence[Term], what: str
+    shares_of: Callable[[list[Kind]], dict[Key, Decimal]],
+    terms: Sequence[Kind],
+    what: str,
+    *,
+    can_hide: bool = True,
 ) -> dict[Key, Decimal]:
     """``shares_of(terms)``, for shares that add up to a squared norm."""
-    infinite = [term for term in terms if _is_series(term)]
-    if len(infinite) > 1:
+    infinite = [term for term in terms if any(series.infinite for series, _ in leaves_of(term))]
+    if len(infinite) > 1 and can_hide:
         # No term of finite norm can make up for the others, yet it can hide them for any length.
         doubtful = [term for term in infinite if not _has_finite_norm(shares_of, term)]
         if 0 < len(doubtful) < len(infinite):
@@ -32,11 +36,7 @@ def checked_shares(
     return shares
 
 
-def _is_series(term: object) -> bool:
-    return isinstance(term, SeriesTerm) and term.series.infinite
-
-
-def _has_finite_norm(shares_of: Callable[[list[Term]], object], term: Term) -> bool:
+def _has_finite_norm(shares_of: Callable[[list[Kind]], object], term: Kind) -> bool:
     with suppress(sums.DivergenceError, sums.UndecidedError):
         shares_of([term])
         return True

@@ -43,7 +43,7 @@ class TaylorComplexity:
         """The infimum is an RKHS norm, whose kernel is Σ ⟨x_0, x_0'⟩^r ⟨x_i, x_i'⟩^s / C_k."""
         norm = EnergySum("the complexity's infimum", self.d, self._log_weights, can_diverge=True)
         shares: dict[int, Decimal] = defaultdict(Decimal)
-        for pair, share in norm.shares(terms).items():
+        for pair, share in norm.shares([*terms]).items():
             shares[self._degree(pair)] += share
         return shares
 

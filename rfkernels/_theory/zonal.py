@@ -17,9 +17,9 @@ import numpy as np
 from rfkernels._base.checks import FloatArray
 from rfkernels._targets.factors import Correlation, Degrees, Factor, Projection, Tensor
 from rfkernels._targets.series import Series
-from rfkernels._targets.terms import SeriesTerm
+from rfkernels._targets.terms import AnalyticTerm, ProductTerm
 from rfkernels._targets.wide import ONE, ZERO, dot, expanded_square, from_log, total, unit_dot
-from rfkernels._theory import sphere
+from rfkernels._theory import quadrature, sphere
 from rfkernels._theory.polynomials import Polynomials
 from rfkernels._theory.sphere import Harmonic
 
@@ -39,8 +39,10 @@ class Separated(NamedTuple):
         return self.factor is not None and self.factor.degrees[0] > 0
 
 
-def separate(term: SeriesTerm) -> Separated | None:
+def separate(term: AnalyticTerm) -> Separated | None:
     """Put a term in the form that has closed-form energies, if it has that form."""
+    if isinstance(term, ProductTerm):
+        return None
     if isinstance(term.argument, Projection):
         return Separated(_ONE, term.series, term.argument)
     if isinstance(term.argument, Tensor):
@@ -50,8 +52,8 @@ def separate(term: SeriesTerm) -> Separated | None:
     if term.argument.matrix is not None:
         return None
     g = term.series
-    for factor, power in term.cofactor:
-        if min(factor.degrees) == 0:
+    for place, (factor, power) in enumerate(term.cofactor, start=1):
+        if min(factor.degrees) == 0 and place == len(term.cofactor):
             return Separated(g, Series({power: ONE}), factor)
         if not isinstance(factor, Correlation) or factor.matrix is not None:
             return None
@@ -93,7 +95,7 @@ def zonal_energies(
 
 
 def _harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
-    return sphere.harmonics(series, d, max_degree if series.infinite else series.degree)
+    return quadrature.harmonics(series, d, max_degree if series.infinite else series.degree)
 
 
 class _OneToken:

@@ -70,7 +70,7 @@ def test_lost_digits_are_an_error():
     [lambda a: key_series([1, 0], a), lambda a: targets.correlation_series(a, d=2)],
 )
 def test_a_function_is_not_its_coefficients(make, function):
-    with pytest.raises(ValueError, match="Taylor coefficients"):
+    with pytest.raises(ValueError, match="key_function"):
         make(function)
 
 

@@ -1,0 +1,160 @@
+"""A function of one number that the user gives as it is, and not as its coefficients."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from scipy import fft
+
+from rfkernels._base.checks import FloatArray, first_non_finite, numeric_array, spell
+from rfkernels._targets import sums
+from rfkernels._targets.cauchy import derive_series
+from rfkernels._targets.series import Series
+
+Elementwise = Callable[[Any], Any]
+
+_NODES = 2**20  # So many place a jump to six digits.
+_MOST_SMOOTH_DEGREES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Chebyshev:
+    """The coefficients of a function on [-1, 1]."""
+
+    coefficients: FloatArray
+    noise: float  # The error of each.
+    is_smooth: bool  # Whether they fall geometrically, into the rounding. They then end there.
+
+    @classmethod
+    def of(cls, values: FloatArray) -> Chebyshev:
+        coefficients = fft.dct(values / _NODES)
+        coefficients[0] /= 2
+        sizes = np.abs(coefficients)
+        rounding = sys.float_info.epsilon * float(np.abs(values).max())
+        noise = max(rounding, float(sizes[_NODES // 2 :].max()))
+        count = len(np.trim_zeros(sizes * (sizes > 4 * noise), "b"))
+        # A power law has done most of its falling by half way. Eight degrees show no law.
+        is_geometric = count <= 8 or sizes[count // 2 :].max() > noise * 10**4.5
+        is_smooth = count < _MOST_SMOOTH_DEGREES and noise < 1e3 * rounding and is_geometric
+        kept = np.append(coefficients[:count], np.zeros(8)) if is_smooth else coefficients[: 2**16]
+        return cls(kept.copy(), noise, bool(is_smooth))
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Series):
+    """g, with as much of its Taylor series as could be derived: maybe none, with `known` 0."""
+
+    g: Elementwise = field(kw_only=True)
+    name: str = field(kw_only=True)
+    converges: bool = field(kw_only=True)  # Whether the series is g on all of [-1, 1].
+
+    def __call__(self, z: FloatArray) -> FloatArray:
+        return _values(self.g, z, self.name)
+
+    def scaled(self, factor: Decimal) -> Series:
+        if not factor:
+            return Series({})
+        if factor == 1:
+            return self
+        name = f"{float(factor):.3g} {self.name}"
+        return self._times(super().scaled(factor), _Times(self.g, float(factor), 0), name)
+
+    def shifted(self, degree: int) -> Series:
+        name = f"z^{degree} {self.name}"
+        return self._times(super().shifted(degree), _Times(self.g, 1.0, degree), name)
+
+    @functools.cached_property
+    def chebyshev(self) -> Chebyshev:
+        return Chebyshev.of(self(_nodes()))
+
+    def chebyshev_of_square(self) -> Chebyshev:
+        return Chebyshev.of(self(_nodes()) ** 2)
+
+    def _times(self, series: Series, g: Elementwise, name: str) -> Function:
+        known = series.known if self.coefficients else self.known
+        parts = series.coefficients, known, self.rounding
+        return Function(*parts, g=g, name=name, converges=self.converges)
+
+
+@dataclass(frozen=True)
+class _Times:
+    """``factor * z**power * g(stretch * z)``. Unlike a closure, it can be pickled."""
+
+    g: Elementwise
+    factor: float
+    power: int
+    stretch: float = 1.0
+
+    def __call__(self, z: Any) -> Any:
+        return self.factor * z**self.power * np.asarray(self.g(self.stretch * z))
+
+
+def read_function(g: object, stretch: float = 1.0) -> Function:
+    """The function ``z -> g(stretch * z)``."""
+    if not callable(g):
+        raise ValueError(
+            f"g must be a function, got {g!r:.60}. Coefficients go to key_series, query_series "
+            "or correlation_series."
+        )
+    name = getattr(g, "__name__", "g").replace("<lambda>", "g")
+    probe = np.linspace(-1, 1, 2002)[1:-1]
+    function = _Times(_elementwise(g, stretch * probe), 1.0, 0, stretch)
+    name = f"{name}(z)" if stretch == 1 else f"{name}({stretch:.3g} z)"
+    values = _values(function, probe, name)
+
+    series, converges = derive_series(function), False
+    if series is not None:
+        powers = np.zeros(series.degree + 1)
+        powers[list(series.coefficients)] = list(series.coefficients.values())
+        with np.errstate(all="ignore"):
+            gap = np.abs(np.polynomial.polynomial.polyval(probe, powers) - values).max()
+        cancelled = 1e-14 * np.abs(powers).sum() * (not sums.diverges(series.magnitudes()))
+        converges = bool(gap <= 1e-11 * np.abs(values).max() + cancelled)
+    # One that diverges is worth keeping, since it makes the complexity infinite.
+    if series is None or not (converges or sums.diverges(series.magnitudes())):
+        series = Series({}, 0)
+    parts = series.coefficients, series.known, series.rounding
+    return Function(*parts, g=function, name=name, converges=converges)
+
+
+def _elementwise(g: Elementwise, probe: FloatArray) -> Elementwise:
+    """g, or a loop over it if it takes only single numbers."""
+    try:
+        with np.errstate(all="ignore"):
+            if np.shape(g(probe.copy())) == probe.shape:
+                return g
+    except (TypeError, ValueError):
+        pass
+    return _OneByOne(g)
+
+
+@dataclass(frozen=True)
+class _OneByOne:
+    g: Elementwise
+
+    def __call__(self, z: Any) -> Any:
+        return np.array([self.g(each) for each in z.tolist()])
+
+
+def _values(g: Elementwise, z: FloatArray, name: str) -> FloatArray:
+    try:
+        with np.errstate(all="ignore"):
+            values = numeric_array(g(z), name).astype(np.float64)
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise ValueError(
+            f"g must give one real number for each z, but failed for z from {z.min():.3g} to "
+            f"{z.max():.3g}: {error}"
+        ) from error
+    if (position := first_non_finite(values)) is not None:
+        raise ValueError(f"{name} is {spell(values[position])} at z = {z[position]:.6g}.")
+    return values
+
+
+def _nodes() -> FloatArray:
+    return np.sin(np.pi / _NODES * np.arange((_NODES - 1) / 2, -_NODES / 2, -1))

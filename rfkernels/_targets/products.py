@@ -1,0 +1,69 @@
+"""Multiply terms, keeping to the forms that have exact norms wherever that can be done."""
+
+from rfkernels._targets.factors import (
+    Correlation,
+    Factor,
+    Product,
+    Projection,
+    Tensor,
+    degrees_of,
+    dense,
+)
+from rfkernels._targets.series import Series
+from rfkernels._targets.terms import ProductTerm, SeriesTerm, Term
+
+
+def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
+    # A series of the correlation can take any polynomial as its cofactor.
+    host, guest = sorted((first, second), key=lambda term: (_is_polynomial(term), _rank(term)))
+    if not (isinstance(guest, SeriesTerm) and _is_polynomial(guest)):
+        return [ProductTerm(_factors(host) + _factors(guest))]
+    monomials = list(guest.monomials())
+    if not any(product for _, product in monomials):
+        return [host.scaled(a) for a, _ in monomials]
+    if isinstance(host, SeriesTerm) and isinstance(host.argument, Correlation):
+        hosts = [host]
+    elif isinstance(host, SeriesTerm) and _is_polynomial(host):
+        hosts = [SeriesTerm(Series({0: a}), Correlation(None), own) for a, own in host.monomials()]
+    else:
+        return [ProductTerm((*_factors(host), guest))]
+    return [
+        SeriesTerm(each.series.scaled(a), each.argument, _joined(each.cofactor + product, d or 1))
+        for each in hosts
+        for a, product in monomials
+    ]
+
+
+def _is_polynomial(term: Term) -> bool:
+    return isinstance(term, SeriesTerm) and not term.series.infinite
+
+
+def _rank(term: Term) -> int:
+    if not isinstance(term, SeriesTerm):
+        return 0
+    is_constant = not (term.series.degree or term.cofactor)
+    return 2 if is_constant else 0 if isinstance(term.argument, Correlation) else 1
+
+
+def _factors(term: Term) -> tuple[Term, ...]:
+    return term.factors if isinstance(term, ProductTerm) else (term,)
+
+
+def _joined(product: Product, d: int) -> Product:
+    """Put factors in the order that `Product` demands."""
+    correlations = tuple(item for item in product if isinstance(item[0], Correlation))
+    others = tuple(item for item in product if not isinstance(item[0], Correlation))
+    if len(others) > 1 and any(isinstance(factor, Tensor) for factor, _ in others):
+        degrees = degrees_of(others)
+        return (*correlations, (Tensor(dense(others, d).reshape((d,) * sum(degrees)), degrees), 1))
+    joined: list[tuple[Factor, int]] = []
+    for factor, power in sorted(others, key=lambda item: item[0].degrees[1]):
+        last = joined[-1][0] if joined else None
+        if (
+            isinstance(factor, Projection)
+            and isinstance(last, Projection)
+            and ((last.side, last.exact) == (factor.side, factor.exact))
+        ):
+            power += joined.pop()[1]
+        joined.append((factor, power))
+    return (*correlations, *joined)

@@ -1,0 +1,158 @@
+"""Harmonics of targets that single out one direction β.
+
+Such a target is a function of three unit vectors: the query, the key and β. It has one
+coefficient for each triple (a, b, j) of their degrees that are the sides of a triangle with an
+even sum, in an orthonormal basis. A function of one inner product has those in which the third
+degree is 0, and multiplying by an inner product moves the other two degrees by one each.
+"""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._runtime.memory import require_memory
+from rfkernels._targets.factors import Correlation, Projection
+from rfkernels._targets.series import Series
+from rfkernels._targets.terms import AnalyticTerm, leaves_of
+from rfkernels._targets.wide import ONE
+from rfkernels._theory import quadrature, sphere
+
+_QUERY, _KEY, _BETA = range(3)
+
+
+class Axial(NamedTuple):
+    """A function of the inner product of two of the vectors."""
+
+    absent: int  # The third one.
+    series: Series
+    sign: int = 1  # It is -1 for a function of -β.
+
+
+def axial_form(terms: Sequence[AnalyticTerm]) -> list[list[Axial]] | None:
+    """The factors of each term, or None if there is a second direction, a matrix or a tensor."""
+    beta, form = None, []
+    for term in terms:
+        factors = []
+        for series, argument in leaves_of(term):
+            is_constant = not (series.degree or series.infinite)
+            if is_constant or (isinstance(argument, Correlation) and argument.matrix is None):
+                factors.append(Axial(_BETA, series))
+                continue
+            if not isinstance(argument, Projection):
+                return None
+            beta = argument.direction if beta is None else beta
+            sign = 1 if argument.direction @ beta > 0 else -1
+            if np.linalg.norm(argument.direction - sign * beta) > 1e-14:
+                return None
+            factors.append(Axial(_KEY if argument.side == "query" else _QUERY, series, sign))
+        form.append(factors)
+    return form
+
+
+def expand(form: list[list[Axial]], d: int, top: int, *, doubt: int = 0) -> FloatArray:
+    """The coefficients at [a, b, j], up to the degree `top` or less if they end sooner.
+
+    With `doubt` 1, each factor's harmonics are moved by their errors.
+    """
+    terms = [_expand_term(factors, d, top, doubt) for factors in form]
+    coefficients = np.zeros(np.max([(1, 1, 1), *(term.shape for term in terms)], axis=0))
+    for term in terms:
+        coefficients[tuple(map(slice, term.shape))] += term
+    if not np.isfinite(coefficients).all():
+        raise OverflowError("The target's harmonics are too large for floats. Scale it down.")
+    return coefficients
+
+
+def polynomial_degree(form: list[list[Axial]]) -> int:
+    """A bound on each of a, b and j, if the infinite series were constants."""
+    degrees = (sum(x.series.degree * (not x.series.infinite) for x in term) for term in form)
+    return max(degrees, default=0)
+
+
+def is_triangle(a: IntArray, b: IntArray, j: IntArray | int) -> BoolArray:
+    return np.asarray((abs(a - b) <= j) & (j <= a + b) & ((a + b + j) % 2 == 0))
+
+
+def couplings(a: IntArray, b: IntArray, j: IntArray | int, d: int) -> tuple[FloatArray, FloatArray]:
+    """The product of the first two vectors takes (a, b, j) to (a + 1, b ± 1, j) with these weights.
+
+    Its matrix is symmetric, and has no other entries. They are 6j symbols of the rotation group.
+    """
+    h, s = max(d / 2 - 1, 1e-30), (a + b + j) // 2  # At d = 2 the formulas hold as limits.
+    inside = is_triangle(a, b, j)
+    shared = 4 * (a + h) * (a + 1 + h) * (b + h)
+    with np.errstate(all="ignore"):
+        up = (s + 2 * h) * (s + 1 + h) * (s - j + h) * (s - j + 1) / (shared * (b + 1 + h))
+        down = (s - a) * (s - a - 1 + h) * (s - b + 1) * (s - b + h) / (shared * (b - 1 + h))
+    return np.sqrt(np.where(inside, up, 0)), np.sqrt(np.where(inside & (s > a), down, 0))
+
+
+def _expand_term(factors: list[Axial], d: int, top: int, doubt: int) -> FloatArray:
+    lines = [(x.absent, _orthonormal(x, d, top, doubt)) for x in factors]
+    lines.sort(key=lambda line: -len(line[1]))
+    shape = [
+        min(sum(len(line) - 1 for absent, line in lines if absent != axis), top) + 1
+        for axis in range(3)
+    ]
+    require_memory(100 * math.prod(shape), "Expanding this product", "Lower its degrees.")
+    # The two longest factors of different inner products multiply in closed form.
+    first = lines.pop(0)
+    place = next((i for i, line in enumerate(lines) if line[0] != first[0]), None)
+    second = ((first[0] + 1) % 3, np.ones(1)) if place is None else lines.pop(place)
+    coefficients = _pair(first, second, shape, d)
+    for absent, line in lines:
+        turned = _multiply(np.moveaxis(coefficients, absent, 2), line, d)
+        coefficients = np.moveaxis(turned, 2, absent)
+    return coefficients
+
+
+def _orthonormal(factor: Axial, d: int, top: int, doubt: int) -> FloatArray:
+    found = quadrature.harmonics(factor.series, d, top)
+    line = np.zeros(max(found, default=0) + 1)
+    for k, (value, error) in found.items():
+        root = Decimal(sphere.harmonic_count(k, d)).sqrt()
+        line[k] = (value + doubt * error * ONE.copy_sign(value)) * root * factor.sign**k
+    return line
+
+
+def _pair(
+    first: tuple[int, FloatArray], second: tuple[int, FloatArray], shape: list[int], d: int
+) -> FloatArray:
+    """The two share one vector, and each passes its degree to its other one."""
+    shared = 3 - first[0] - second[0]
+    a, b, j = np.indices(shape, sparse=True)
+    degrees = np.array(np.nonzero(is_triangle(a, b, j)))
+    degrees = degrees[
+        :, (degrees[second[0]] < len(first[1])) & (degrees[first[0]] < len(second[1]))
+    ]
+    log_counts = np.array([math.log(sphere.harmonic_count(k, d)) for k in range(shape[shared])])
+    logs = (
+        sphere.log_triple_product(degrees[0], degrees[1], degrees[2], d)
+        + log_counts[degrees[shared]]
+    )
+    coefficients = np.zeros(shape)
+    amplitudes = first[1][degrees[second[0]]] * second[1][degrees[first[0]]]
+    coefficients[tuple(degrees)] = amplitudes * np.exp(logs / 2)
+    return coefficients
+
+
+def _multiply(coefficients: FloatArray, line: FloatArray, d: int) -> FloatArray:
+    """Times a function of the product of the first two vectors, by its polynomials' recurrence."""
+    a, b, j = np.ix_(*map(range, coefficients.shape))
+    up, down = couplings(a, b, j, d)
+    up, down = up[:-1, :-1], down[:-1, 1:]
+    steps = couplings(np.arange(len(line)), np.arange(len(line)), 0, d)[0]
+    before, now, result = np.zeros_like(coefficients), coefficients, line[0] * coefficients
+    for k in range(1, len(line)):
+        after = -steps[k - 2] * before
+        after[1:, 1:] += up * now[:-1, :-1]
+        after[:-1, :-1] += up * now[1:, 1:]
+        after[1:, :-1] += down * now[:-1, 1:]
+        after[:-1, 1:] += down * now[1:, :-1]
+        before, now = now, after / steps[k - 1]
+        result += line[k] * now
+    return np.asarray(result)

@@ -92,9 +92,9 @@ class Target:
     __radd__ = __add__
 
     def __sub__(self, other: Target | float) -> Target:
-        if not isinstance(other, Target | numbers.Real):
-            return NotImplemented
-        return self + (-other if isinstance(other, Target) else -float(other))
+        if isinstance(other, Target):
+            return self + -other
+        return self + -float(other) if isinstance(other, numbers.Real) else NotImplemented
 
     def __rsub__(self, other: float) -> Target:
         return -self + other if isinstance(other, numbers.Real) else NotImplemented

@@ -78,8 +78,9 @@ def the_cause(n, runs, max_degree, alpha=1e-6):
         real.append(squares.mean())
         in_gaps.append(squares[-N_TEST // 10 :].sum() / N_TEST)
     print(
-        f"\nAt d = 2, one key and n = {n}, trained over predicted is {np.mean(real) / predicted:.2f}"
-        f", and with Gaussian features {np.mean(gaussian) / predicted:.2f}. The tenth of the test "
+        f"\nAt d = 2, one key and n = {n}, trained over predicted is "
+        f"{np.mean(real) / predicted:.2f}, and with Gaussian features "
+        f"{np.mean(gaussian) / predicted:.2f}. The tenth of the test "
         f"points with the most posterior variance has {np.mean(in_gaps) / np.mean(real):.0%} of "
         "the error.\n"
     )

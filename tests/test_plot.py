@@ -129,3 +129,37 @@ def test_shares_are_bars_under_their_words():
         rk.plot.explanation([1.0], ["query", "key"])
     with pytest.raises(ValueError, match=r"\[:, target\]"):
         rk.plot.explanation(np.ones((3, 2)))
+
+
+def test_styles_are_passed_on():
+    X = rk.datasets.sphere_sequences(5, n_keys=2, d=3)
+    result = rk.convergence(rk.AttentionKernel(), X, [4, 8])
+    expected, _, measured = rk.plot.convergence(result, c="red", ls=":").lines
+    assert (expected.get_color(), measured.get_color()) == ("red", "red")
+    assert measured.get_linestyle() == ":"
+    assert rk.plot.spectrum([2, 1], lw=3, markevery=2).lines[0].get_linewidth() == 3
+    image = rk.plot.gram([[-1, 2]], cmap="gray", vmax=5).images[0]
+    assert (image.get_cmap().name, image.get_clim()) == ("gray", (-2, 5))
+    bar = rk.plot.explanation([1], color="red", width=0.5).patches[0]
+    assert (bar.get_facecolor(), bar.get_width()) == ((1, 0, 0, 1), 0.5)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda ax: rk.plot.learning_curves([100, 200, 400], [3, 2, 1], label="trained", ax=ax),
+        lambda ax: rk.plot.learning_curves([1000, 9000], [3, 1], ax=ax),
+        lambda ax: rk.plot.spectrum(1 / np.arange(1, 30), ax=ax),
+        lambda ax: rk.plot.explanation(np.sin(np.arange(60)), ["a rather long name"] * 60, ax=ax),
+        lambda ax: rk.plot.gram(np.eye(2000), ax=ax),
+    ],
+)
+def test_labels_stay_apart_in_a_narrow_panel(draw):
+    figure, ax = plt.subplots(figsize=(3.5, 2.8), layout="constrained")
+    draw(ax)
+    figure.canvas.draw()
+    low, high = sorted(ax.get_xlim())
+    labels = [each for each in ax.get_xticklabels(which="both") if each.get_text()]
+    boxes = [each.get_window_extent() for each in labels if low <= each.get_position()[0] <= high]
+    assert len(boxes) > 1
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)

@@ -1,5 +1,7 @@
 """Multiply terms, keeping to the forms that have exact norms wherever that can be done."""
 
+import itertools
+
 from rfkernels._targets.factors import (
     Correlation,
     Factor,
@@ -27,11 +29,11 @@ def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
         hosts = [SeriesTerm(Series({0: a}), Correlation(None), own) for a, own in host.monomials()]
     else:
         return [ProductTerm((*_factors(host), guest))]
-    return [
-        SeriesTerm(each.series.scaled(a), each.argument, _joined(each.cofactor + product, d or 1))
-        for each in hosts
-        for a, product in monomials
-    ]
+    terms: list[Term] = []
+    for each, (a, product) in itertools.product(hosts, monomials):
+        factors = each.cofactor + product if host is first else product + each.cofactor
+        terms.append(SeriesTerm(each.series.scaled(a), each.argument, _joined(factors, d or 1)))
+    return terms
 
 
 def _is_polynomial(term: Term) -> bool:

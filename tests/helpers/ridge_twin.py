@@ -2,6 +2,7 @@
 
 import numpy as np
 from probes import Spy
+from scipy import optimize
 
 import rfkernels as rk
 from rfkernels._base import parts
@@ -73,3 +74,13 @@ class CountingKernel(rk.AttentionKernel):
     def fresh(cls, **params):
         cls.shapes.clear()
         return cls(**params)
+
+
+def least_squared_norm(eigenvalues, energies, error):
+    """That of the ridge solution which leaves the share `error` of the energies."""
+
+    def excess(log_k):
+        return energies @ (1 + eigenvalues / np.exp(log_k)) ** -2 - error * energies.sum()
+
+    k = np.exp(optimize.brentq(excess, -60, 10))
+    return energies @ (eigenvalues / (eigenvalues + k) ** 2)

@@ -1,0 +1,104 @@
+"""Learning curves from a sample, and the other uses of one Gram matrix."""
+
+import numpy as np
+import pytest
+
+import rfkernels as rk
+from rfkernels import targets
+
+X = rk.datasets.sphere_sequences(600, n_keys=3, d=8)
+F = targets.key_power(np.eye(8)[0], 1) + targets.correlation_power(1)
+Y, KERNEL = F(X), rk.BiasedAttentionKernel(2)
+K = KERNEL(X[:50])
+
+
+def trained(K, y, n, alpha, runs=60):
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(runs):
+        train, test = np.split(rng.permutation(len(y)), [n])
+        coefficients = np.linalg.lstsq(K[np.ix_(train, train)] + alpha * np.eye(n), y[train], -1)[0]
+        errors.append(np.mean((K[np.ix_(test, train)] @ coefficients - y[test]) ** 2))
+    return np.mean(errors)
+
+
+@pytest.mark.parametrize("kernel", [KERNEL, rk.TransformerKernel(2)], ids=repr)
+@pytest.mark.parametrize("alpha", [0, 0.1])
+def test_curves_against_training_on_subsets(kernel, alpha):
+    y, gram, sizes = Y + 0.05 * np.random.default_rng(1).normal(size=600), kernel(X), [15, 60, 150]
+    expected = [trained(gram, y, n, alpha, runs=30) for n in sizes]
+    found = rk.empirical_learning_curve(kernel, X, y, sizes, alpha=alpha)
+    np.testing.assert_allclose(found, expected, rtol=0.1)
+
+
+def test_a_linear_kernel_learns_its_share_of_the_directions():
+    """From n of r isotropic features, interpolation misses 1 - n / r of the target."""
+    Z = np.linalg.qr(np.random.default_rng(0).normal(size=(400, 40)))[0] * 20
+    found = rk.empirical_learning_curve("precomputed", Z @ Z.T, Z[:, 0], [10, 30, 80], alpha=0)
+    np.testing.assert_allclose(found, [0.75 / 0.975, 0.25 / 0.925, 0], atol=1e-9)
+
+
+def test_shapes_and_several_targets():
+    def curve(y, sizes):
+        return rk.empirical_learning_curve("precomputed", K, y, sizes, alpha=0.1)
+
+    both = curve(np.column_stack([Y[:50], 3 * Y[:50]]), [[1, 49]])
+    np.testing.assert_allclose(both, [[5 * curve(Y[:50], n) for n in (1, 49)]])
+
+
+def test_tokens_may_be_labelled_by_sequence():
+    kernel, tokens, y = rk.AttentionKernel(query="all"), rk.PerToken(X[:9]), X[:9, :, 0]
+    expected = rk.empirical_learning_curve("precomputed", kernel(tokens), y.ravel(), [5], alpha=1)
+    assert rk.empirical_learning_curve(kernel, tokens, list(y), [5], alpha=1) == expected
+
+
+CALLS = {
+    "spectrum": rk.empirical_spectrum,
+    "dimension": lambda kernel, X: rk.effective_dimension(kernel, X, alpha=0.1),
+    "bound": lambda kernel, X: rk.rkhs_norm_lower_bound(Y[:50], kernel, X),
+    "curve": lambda kernel, X: rk.empirical_learning_curve(kernel, X, Y[:50], [9], alpha=0.1),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_precomputed_matrix_gives_the_same_and_is_left_alone(name):
+    matrix, expected = np.asfortranarray(K.copy()), CALLS[name](KERNEL, X[:50])
+    np.testing.assert_allclose(CALLS[name]("precomputed", matrix), expected, rtol=1e-12)
+    np.testing.assert_array_equal(matrix, K)
+    np.testing.assert_allclose(CALLS[name]("precomputed", K.astype("f4")), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("matrix", "message"),
+    [
+        (K[:, :9], "square"),
+        (np.triu(K), "symmetric"),
+        (K * np.nan, "NaN"),
+        (X[:50], r"shape \(n, n\)"),
+        (K.diagonal() + K.diagonal()[:, None] - 2 * K, "no kernel's"),
+    ],
+)
+def test_a_matrix_that_is_no_gram_matrix_is_refused(name, matrix, message):
+    with pytest.raises(ValueError, match=message):
+        CALLS[name]("precomputed", matrix)
+
+
+def test_the_bound_takes_any_function_or_its_values():
+    expected = np.sqrt(Y[:50] @ np.linalg.solve(K, Y[:50]))
+    for f in (F, lambda X: F(X[:, :, :]).tolist(), Y[:50], Y[:50, None]):
+        assert rk.rkhs_norm_lower_bound(f, KERNEL, X[:50]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rk.rkhs_norm_lower_bound(F, "precomputed", K), "must be the values"),
+        (lambda: rk.rkhs_norm_lower_bound(np.sum, KERNEL, X), r"f\(X\) must have a value for each"),
+        (lambda: rk.empirical_learning_curve(KERNEL, X, Y[:9], [5], alpha=1), "y must have"),
+        (lambda: rk.empirical_learning_curve(KERNEL, X, Y, [600], alpha=1), "from 1 to 599"),
+        (lambda: rk.empirical_learning_curve(KERNEL, X, Y, [5], alpha=-1), "alpha"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

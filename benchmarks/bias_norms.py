@@ -82,7 +82,7 @@ def main():
     against_dimension(axes[0, 0], [4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024][points])
     against_bias(axes[0, 1], biases)
     other_targets(axes[1, 0], biases)
-    against_error(axes[1, 1], [0.8, 0.5, 0.3, 0.2, 0.1, 0.05, 0.02, 0.01][points])
+    against_error(axes[1, 1], np.geomspace(0.9, 0.005, 24)[points])
     for ax in axes.flat:
         ax.grid(True, color="0.9")
     figure.savefig(arguments.output, dpi=110)

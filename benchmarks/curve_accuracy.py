@@ -92,7 +92,11 @@ def from_a_sample(m, sizes, runs, alpha=1e-3):
     images, digits = load_digits(return_X_y=True)
     rows = rk.preprocessing.UnitTokens().fit_transform(images.reshape(-1, 8, 8))
     print("| Kernel | Sphere | Digits |\n" + "| --- " * 3 + "|")
-    for kernel in (rk.BiasedAttentionKernel(4), rk.TransformerKernel(2)):
+    for kernel in (
+        rk.BiasedAttentionKernel(1),
+        rk.BiasedAttentionKernel(4),
+        rk.TransformerKernel(2),
+    ):
         X, y = sphere_sequences(m, 4, 8, seed=runs), np.where(digits % 2, 1.0, -1.0)
         K, on_sphere, on_digits = kernel(rows, progress=False), 0, 0
         for run in range(runs):
@@ -120,7 +124,7 @@ def main():
     else:
         from_the_spectrum([2, 3, 4, 6, 8, 16], [16, 64, 256], runs=100)
         the_cause(64, runs=100, max_degree=60)
-        from_a_sample(1800, [20, 45, 90, 180], runs=40)
+        from_a_sample(1800, [20, 45, 90, 180], runs=100)
 
 
 if __name__ == "__main__":

@@ -246,7 +246,7 @@ def explanation(
     if labels is not None:
         named, names = _with_room(ax, values), [str(each) for each in labels]
         shown = [names[i] if len(names[i]) <= 16 else f"{names[i][:15]}…" for i in named]
-        ax.set_xticks(named, shown, rotation=90, parse_math=False)
+        ax.set_xticks(named, shown, rotation=90, fontsize="small", parse_math=False)
     ax.set(xlabel="key", ylabel="share of the prediction")
     return ax
 

@@ -89,15 +89,16 @@ class Target:
             return NotImplemented
         return Target(shared_dimension(self, other, "add", "to"), self._terms + other._terms)
 
-    __radd__ = __add__
+    def __radd__(self, other: float) -> Target:
+        return self.__add__(other)
 
     def __sub__(self, other: Target | float) -> Target:
-        if isinstance(other, Target):
-            return self + -other
-        return self + -float(other) if isinstance(other, numbers.Real) else NotImplemented
+        if not isinstance(other, Target | numbers.Real):
+            return NotImplemented
+        return self.__add__(-other if isinstance(other, Target) else -float(other))
 
     def __rsub__(self, other: float) -> Target:
-        return -self + other if isinstance(other, numbers.Real) else NotImplemented
+        return (-self).__add__(other)
 
     def __neg__(self) -> Target:
         return self * -1

@@ -63,7 +63,7 @@ def rkhs_norm_lower_bound(
         return 0.0
     gram = data.gram()
     diagonal = gram.diagonal().copy()
-    if not diagonal.any():
+    if not gram.any():
         return math.inf
     # A sample far larger than the others has rounding errors of its own, and keeps them to itself.
     sizes = Sizes.of(diagonal, np.ones(len(y)))

@@ -47,7 +47,8 @@ def predict_test_error(
 
     The model is ``KernelRidge(kernel, alpha=alpha, fit_intercept=False)`` on independent uniform
     unit tokens. The formula is the deterministic equivalent, an approximation to the mean over
-    training sets that improves as n and d grow.
+    training sets. It is close from d = 6 on. Below that, with a small ridge, it can be up to ten
+    times too low, since the error then lies in the chance gaps between training points.
 
     Parameters
     ----------

@@ -114,7 +114,14 @@ def learning_curves(
     line = _curve(ax, n, means, label, style)
     if len(repeats) > 1:
         spread = repeats.std(axis=0, ddof=1) / np.sqrt(len(repeats))
-        ax.vlines(n, means - spread, means + spread, color=line.get_color(), linewidth=1)
+        ax.vlines(
+            n,
+            means - spread,
+            means + spread,
+            color=line.get_color(),
+            alpha=line.get_alpha(),
+            linewidth=1,
+        )
     return _finish(ax, "training samples n", "test error")
 
 
@@ -189,7 +196,8 @@ def gram(K: ArrayLike, *, ax: Axes | None = None, **style: Any) -> Axes:
     low, high = float(matrix.min()), float(matrix.max())
     defaults: dict[str, Any] = {"aspect": "auto", "cmap": "viridis"}
     if low < 0 < high and "norm" not in style:
-        defaults |= {"cmap": "RdBu_r", "vmin": min(low, -high), "vmax": max(-low, high)}
+        limit = abs(style.get("vmax") or style.get("vmin") or max(-low, high))
+        defaults |= {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
     image = ax.imshow(matrix, **defaults | style)
     ax.figure.colorbar(image, ax=ax, label="kernel value")
     ax.locator_params(integer=True, min_n_ticks=1)
@@ -267,7 +275,8 @@ def _curve(
     turn = sum(line.get_marker() != "None" for line in ax.lines) % len(_COLOURS)
     own: dict[str, Any] = {"color": _COLOURS[turn], "marker": _MARKERS[turn], "markersize": 4}
     (line,) = ax.plot(x, y, label=label, **own)
-    line.set(**style)  # This takes short names too, such as c and ls.
+    # This takes short names too, such as c and ls.
+    line.set(**{name: value for name, value in style.items() if value is not None})
     return line
 
 

@@ -137,9 +137,9 @@ def test_styles_are_passed_on():
     expected, _, measured = rk.plot.convergence(result, c="red", ls=":").lines
     assert (expected.get_color(), measured.get_color()) == ("red", "red")
     assert measured.get_linestyle() == ":"
-    assert rk.plot.spectrum([2, 1], lw=3, markevery=2).lines[0].get_linewidth() == 3
+    assert rk.plot.spectrum([2, 1], lw=3, marker=None, markevery=2).lines[0].get_linewidth() == 3
     image = rk.plot.gram([[-1, 2]], cmap="gray", vmax=5).images[0]
-    assert (image.get_cmap().name, image.get_clim()) == ("gray", (-2, 5))
+    assert (image.get_cmap().name, image.get_clim()) == ("gray", (-5, 5))
     bar = rk.plot.explanation([1], color="red", width=0.5).patches[0]
     assert (bar.get_facecolor(), bar.get_width()) == ((1, 0, 0, 1), 0.5)
 

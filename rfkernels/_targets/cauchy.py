@@ -92,7 +92,7 @@ def _on_circle(g: Callable[[Any], Any], radius: float) -> _Circle | None:
         return None
     if not (size := float(np.abs(values).max())) < 1e300:
         raise OverflowError
-    size = size or 1e-300
+    size = max(size, 1e-280)
     terms = fft.fft(values / size, norm="forward")
     noise = max(np.abs(terms[_POINTS // 2 :]).max(), np.abs(terms.imag).max())
     if noise > 1e-13:

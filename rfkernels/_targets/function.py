@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
@@ -21,6 +21,7 @@ Elementwise = Callable[[Any], Any]
 
 _NODES = 2**20  # So many place a jump to six digits.
 _MOST_SMOOTH_DEGREES = 1000
+_PROBE = np.linspace(-1, 1, 2002)[1:-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class Chebyshev:
         count = len(np.trim_zeros(sizes * (sizes > 4 * noise), "b"))
         # A power law has done most of its falling by half way. Eight degrees show no law.
         is_geometric = count <= 8 or sizes[count // 2 :].max() > noise * 10**4.5
-        is_smooth = count < _MOST_SMOOTH_DEGREES and noise < 1e3 * rounding and is_geometric
+        is_smooth = count < _MOST_SMOOTH_DEGREES and noise <= 1e3 * rounding and is_geometric
         kept = np.append(coefficients[:count], np.zeros(8)) if is_smooth else coefficients[: 2**16]
         return cls(kept.copy(), noise, bool(is_smooth))
 
@@ -53,6 +54,7 @@ class Function(Series):
     g: Elementwise = field(kw_only=True)
     name: str = field(kw_only=True)
     converges: bool = field(kw_only=True)  # Whether the series is g on all of [-1, 1].
+    snapshots: tuple[tuple[Elementwise, FloatArray], ...] = field(kw_only=True)  # Of the user's.
 
     def __call__(self, z: FloatArray) -> FloatArray:
         return _values(self.g, z, self.name)
@@ -73,13 +75,45 @@ class Function(Series):
     def chebyshev(self) -> Chebyshev:
         return Chebyshev.of(self(_nodes()))
 
-    def chebyshev_of_square(self) -> Chebyshev:
-        return Chebyshev.of(self(_nodes()) ** 2)
+    def chebyshev_of_square(self) -> tuple[Decimal, Chebyshev]:
+        """A scale, and the coefficients in units of it."""
+        values = self(_nodes())
+        size = float(np.abs(values).max()) or 1.0
+        return Decimal(size) ** 2, Chebyshev.of((values / size) ** 2)
+
+    def require_unchanged(self) -> None:
+        """What is derived from g is kept, and would be mixed with its new values."""
+        if not all(_agree(_values(g, _PROBE, self.name), then) for g, then in self.snapshots):
+            raise ValueError(
+                f"{self.name} has changed since the target was made. g must not be random, or use "
+                "a variable that changes: in a loop, write lambda z, a=a: ..."
+            )
 
     def _times(self, series: Series, g: Elementwise, name: str) -> Function:
         known = series.known if self.coefficients else self.known
-        parts = series.coefficients, known, self.rounding
-        return Function(*parts, g=g, name=name, converges=self.converges)
+        return replace(self, coefficients=series.coefficients, known=known, g=g, name=name)
+
+
+def combined(operation: np.ufunc, first: Series, second: Series) -> Function:
+    """The sum or the product of two functions of one argument, as one with no Taylor series."""
+    parts = [each for each in (first, second) if isinstance(each, Function)]
+    names = (f"[{getattr(each, 'name', 'a series')}]" for each in (first, second))
+    return Function(
+        {},
+        0,
+        g=functools.partial(_apply, operation, first, second),
+        name=(" + " if operation is np.add else " ").join(names),
+        converges=False,
+        snapshots=tuple(snapshot for each in parts for snapshot in each.snapshots),
+    )
+
+
+def lacks_series(series: Series) -> bool:
+    return isinstance(series, Function) and series.known == 0
+
+
+def _apply(operation: np.ufunc, first: Series, second: Series, z: FloatArray) -> Any:
+    return operation(first(z), second(z))
 
 
 @dataclass(frozen=True)
@@ -103,24 +137,39 @@ def read_function(g: object, stretch: float = 1.0) -> Function:
             "or correlation_series."
         )
     name = getattr(g, "__name__", "g").replace("<lambda>", "g")
-    probe = np.linspace(-1, 1, 2002)[1:-1]
-    function = _Times(_elementwise(g, stretch * probe), 1.0, 0, stretch)
+    elementwise = _elementwise(g, stretch * _PROBE)
+    function = _Times(elementwise, 1.0, 0, stretch)
     name = f"{name}(z)" if stretch == 1 else f"{name}({stretch:.3g} z)"
-    values = _values(function, probe, name)
+    values = _values(function, _PROBE, name)
+    if not _agree(_values(function, _PROBE[-300:], name), values[-300:]):
+        raise ValueError(
+            f"g must act on each number alone, and the same way each time, but {name} does not."
+        )
 
-    series, converges = derive_series(function), False
-    if series is not None:
-        powers = np.zeros(series.degree + 1)
-        powers[list(series.coefficients)] = list(series.coefficients.values())
-        with np.errstate(all="ignore"):
-            gap = np.abs(np.polynomial.polynomial.polyval(probe, powers) - values).max()
-        cancelled = 1e-14 * np.abs(powers).sum() * (not sums.diverges(series.magnitudes()))
-        converges = bool(gap <= 1e-11 * np.abs(values).max() + cancelled)
+    series = derive_series(function) if elementwise is g else None
+    converges = series is not None and _represents(series, function, name)
     # One that diverges is worth keeping, since it makes the complexity infinite.
     if series is None or not (converges or sums.diverges(series.magnitudes())):
         series = Series({}, 0)
-    parts = series.coefficients, series.known, series.rounding
-    return Function(*parts, g=function, name=name, converges=converges)
+    parts, snapshots = (series.coefficients, series.known, series.rounding), ((function, values),)
+    return Function(*parts, g=function, name=name, converges=converges, snapshots=snapshots)
+
+
+def _represents(series: Series, g: Elementwise, name: str) -> bool:
+    if sums.diverges(series.magnitudes()):
+        return False
+    # A polynomial never meets the quadrature, which would notice a narrow bump.
+    z = _PROBE if series.infinite else _nodes()
+    values, powers = _values(g, z, name), np.zeros(series.degree + 1)
+    powers[list(series.coefficients)] = list(series.coefficients.values())
+    with np.errstate(all="ignore"):
+        gap = np.abs(np.polyval(powers[::-1], z) - values).max()
+        return bool(gap < 1e-11 * np.abs(values).max() + 1e-14 * np.abs(powers).sum() + 1e-300)
+
+
+def _agree(now: FloatArray, then: FloatArray) -> bool:
+    """Vectorised code may round the end of an array otherwise, in float32 too."""
+    return bool(np.abs(now - then).max() <= 1e-6 * np.abs(then).max())
 
 
 def _elementwise(g: Elementwise, probe: FloatArray) -> Elementwise:
@@ -152,7 +201,7 @@ def _values(g: Elementwise, z: FloatArray, name: str) -> FloatArray:
             f"{z.max():.3g}: {error}"
         ) from error
     if (position := first_non_finite(values)) is not None:
-        raise ValueError(f"{name} is {spell(values[position])} at z = {z[position]:.6g}.")
+        raise ValueError(f"{name} is {spell(values[position])} at z = {float(z[position])!r}.")
     return values
 
 

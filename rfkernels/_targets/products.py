@@ -1,6 +1,9 @@
 """Multiply terms, keeping to the forms that have exact norms wherever that can be done."""
 
 import itertools
+from collections.abc import Sequence
+
+import numpy as np
 
 from rfkernels._targets.factors import (
     Correlation,
@@ -11,11 +14,14 @@ from rfkernels._targets.factors import (
     degrees_of,
     dense,
 )
+from rfkernels._targets.function import combined, lacks_series
 from rfkernels._targets.series import Series
-from rfkernels._targets.terms import ProductTerm, SeriesTerm, Term
+from rfkernels._targets.terms import AnalyticTerm, ProductTerm, SeriesTerm, Term, leaves_of
 
 
 def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
+    if (joint := _as_one_function(np.multiply, first, second)) is not None:
+        return [joint]
     # A series of the correlation can take any polynomial as its cofactor.
     host, guest = sorted((first, second), key=lambda term: (_is_polynomial(term), _rank(term)))
     if not (isinstance(guest, SeriesTerm) and _is_polynomial(guest)):
@@ -34,6 +40,35 @@ def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
         factors = each.cofactor + product if host is first else product + each.cofactor
         terms.append(SeriesTerm(each.series.scaled(a), each.argument, _joined(factors, d or 1)))
     return terms
+
+
+def gathered(terms: Sequence[AnalyticTerm]) -> list[AnalyticTerm]:
+    """Add up functions of one argument, whose high harmonics are otherwise not known to cancel."""
+    kept: list[AnalyticTerm] = []
+    for term in terms:
+        for place, other in enumerate(kept):
+            is_pair = all(lacks_series(leaves_of(each)[0][0]) for each in (term, other))
+            if is_pair and (joint := _as_one_function(np.add, other, term)) is not None:
+                kept[place] = joint
+                break
+        else:
+            kept.append(term)
+    return kept
+
+
+def _as_one_function(operation: np.ufunc, first: Term, second: Term) -> SeriesTerm | None:
+    if not (isinstance(first, SeriesTerm) and isinstance(second, SeriesTerm)):
+        return None
+    is_plain = _is_same(first.argument, second.argument) and not first.cofactor + second.cofactor
+    if is_plain and (lacks_series(first.series) or lacks_series(second.series)):
+        return SeriesTerm(combined(operation, first.series, second.series), first.argument)
+    return None
+
+
+def _is_same(first: Factor, second: Factor) -> bool:
+    if isinstance(first, Projection) and isinstance(second, Projection):
+        return first.side == second.side and np.array_equal(first.direction, second.direction)
+    return all(isinstance(each, Correlation) and each.matrix is None for each in (first, second))
 
 
 def _is_polynomial(term: Term) -> bool:
@@ -60,12 +95,7 @@ def _joined(product: Product, d: int) -> Product:
         return (*correlations, (Tensor(dense(others, d).reshape((d,) * sum(degrees)), degrees), 1))
     joined: list[tuple[Factor, int]] = []
     for factor, power in sorted(others, key=lambda item: item[0].degrees[1]):
-        last = joined[-1][0] if joined else None
-        if (
-            isinstance(factor, Projection)
-            and isinstance(last, Projection)
-            and ((last.side, last.exact) == (factor.side, factor.exact))
-        ):
+        if joined and _is_same(joined[-1][0], factor):
             power += joined.pop()[1]
         joined.append((factor, power))
     return (*correlations, *joined)

@@ -17,9 +17,10 @@ from rfkernels._kernels.combined import ScaledKernel
 from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._kernels.tangent import TangentKernel
 from rfkernels._targets.function import Function
+from rfkernels._targets.products import gathered
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
-from rfkernels._targets.terms import AnalyticTerm, HermiteTerm, ProductTerm, SeriesTerm
+from rfkernels._targets.terms import AnalyticTerm, HermiteTerm, ProductTerm, SeriesTerm, leaves_of
 
 Family = Literal["attention", "exp", "mlp", "biased"]
 
@@ -46,7 +47,10 @@ class Model(NamedTuple):
 
 def check_target(f: object) -> Target:
     if not isinstance(f, Target):
-        raise ValueError(f"f must be a target from rfkernels.targets, got {f!r}.")
+        raise ValueError(
+            f"f must be a target from rfkernels.targets, got {f!r:.60}. "
+            "key_function and its like make one of a function."
+        )
     return f
 
 
@@ -64,7 +68,10 @@ def analytic_terms(f: Target, caller: str) -> list[AnalyticTerm]:
             f"{caller} assumes a power series or a function, but f has Hermite terms. On their "
             f"own, those have a complexity under BiasedAttentionKernel(1.0). {USE_LOWER_BOUND}"
         )
-    return [term for term in f._terms if not isinstance(term, HermiteTerm)]
+    for series, _ in (leaf for term in f._terms for leaf in leaves_of(term)):
+        if isinstance(series, Function):
+            series.require_unchanged()
+    return gathered([term for term in f._terms if not isinstance(term, HermiteTerm)])
 
 
 def series_terms(f: Target, caller: str) -> list[SeriesTerm]:

@@ -11,7 +11,7 @@ from decimal import Decimal
 import numpy as np
 from scipy import linalg, special
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
 from rfkernels._targets.wide import ZERO, from_log
 from rfkernels._theory import axial
@@ -34,8 +34,10 @@ def biased_norm(
         energies = np.square(coefficients).sum(axis=(0, 1))
         # Leaving a block out counts its energy as error, which is harmless if that is small.
         least = 1e-8 * error or 1e-28
-        blocks = [j for j, energy in enumerate(energies[: top - 3]) if energy > least]
-        if _count_of_terms(model, d, top) * sum(((j + 1) * top) ** 3 for j in blocks) > _MOST_WORK:
+        highest = top // 2 + axial.polynomial_degree(form)
+        blocks = [j for j, energy in enumerate(energies[: highest + 1]) if energy > least]
+        work = _count_of_terms(model, d, top) * sum(len(_basis(j, d, top)[0]) ** 3 for j in blocks)
+        if work > _MOST_WORK:
             break
         modes = [_modes(coefficients[:, :, j], j, model, d, top) for j in blocks]
         amplitudes, roots = np.hstack([np.empty((2, 0)), *modes])
@@ -55,13 +57,19 @@ def biased_norm(
         f"{size * from_log(log):.6g} up to degree {top}" if log < math.inf else f"inf up to {top}"
         for top, log in logs.items()
     ]
-    known = f"the harmonics give {', '.join(found[-3:])}" if found else "it takes too much work"
-    raise unsettled(error, known)
+    known = f"the harmonics give {', '.join(found[-3:])}" if found else "no value"
+    raise unsettled(error, f"{known}, and higher degrees take too long")
 
 
 def _count_of_terms(model: Model, d: int, top: int) -> int:
     """μ_a(l) peaks near l = a² / d, and α_l(h) near h² / 4."""
     return round(2 * top + 4 * top**2 / (d - 1) + min(model.bias * model.bias, 1e18))
+
+
+def _basis(j: int, d: int, top: int) -> tuple[IntArray, ...]:
+    """The degrees a and b of one block. On a circle, frequencies only add or subtract."""
+    a, b = np.indices((top + 1, top + 1), sparse=True)
+    return np.nonzero(axial.is_triangle(a, b, j) if d > 2 else (a + b == j) | (abs(a - b) == j))
 
 
 def _modes(target: FloatArray, j: int, model: Model, d: int, top: int) -> FloatArray:
@@ -70,8 +78,7 @@ def _modes(target: FloatArray, j: int, model: Model, d: int, top: int) -> FloatA
     T is BᵀB, for a tall B. Its singular values keep the digits of eigenvalues far below the
     rounding of T, which are those that count in high dimension.
     """
-    rows, columns = np.indices((top + 1, top + 1), sparse=True)
-    a, b = np.nonzero(axial.is_triangle(rows, columns, j))
+    a, b = _basis(j, d, top)
     up, down = axial.couplings(a, b, j, d)
     rise, shift = np.subtract.outer(a, a), np.subtract.outer(b, b)
     correlations, basis = linalg.eigh((rise == 1) * ((shift == 1) * up + (shift == -1) * down))

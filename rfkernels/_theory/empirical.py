@@ -53,12 +53,7 @@ def rkhs_norm_lower_bound(
     (2.89, 2.89)
     """
     data = read_data(kernel, X)
-    if callable(f) and is_precomputed(kernel):
-        raise ValueError("With a precomputed matrix, f must be the values on its samples.")
-    if callable(f):
-        y = read_values(f(data.samples if isinstance(f, Target) else X), X, len(data), "f(X)")
-    else:
-        y = read_values(f, X, len(data), "f")
+    y = data.values(f, X, "f")
     if not y.any():
         return 0.0
     gram = data.gram()
@@ -76,7 +71,8 @@ def rkhs_norm_lower_bound(
             continue
         return float(linalg.norm(linalg.solve_triangular(factor, y, trans="T")))
     raise ValueError(
-        f"The Gram matrix of {kernel!r} on X gives no bound: it is too inaccurate, or no kernel's."
+        "The Gram matrix gives no bound: it is too inaccurate, or no kernel's. If it was computed "
+        "in float32, pass it in that type."
     )
 
 
@@ -176,6 +172,23 @@ class GramSource:
             return np.array(self.samples, dtype=np.float64, order="C")
         return self.kernel(self.samples)
 
+    def values(self, given: Any, X: object, name: str, most_axes: int = 1) -> FloatArray:
+        """Read a value for each sample, or call the function that gives them."""
+        if callable(given) and self.kernel is None:
+            raise ValueError(
+                f"With a precomputed matrix, {name} must be the values on its samples."
+            )
+        if callable(given):
+            given, name = given(self.samples if isinstance(given, Target) else X), f"{name}(X)"
+        array, n = real_array(by_rows(given, X, name), name), len(self)
+        if array.shape == (n, 1):
+            return array[:, 0]
+        if array.shape[:1] != (n,) or array.ndim > most_axes or 0 in array.shape[1:]:
+            raise ValueError(
+                f"{name} must have a value for each of {n} samples, got {array.shape}."
+            )
+        return array
+
     @property
     def roundings(self) -> tuple[float, float]:
         """The typical relative error of an entry, and the worst that the kernels allow."""
@@ -198,15 +211,6 @@ def read_data(kernel: Kernel | str, X: object) -> GramSource:
     if data.kernel is None and n:
         check_gram(real_array(data.samples, "X"))
     return data
-
-
-def read_values(values: object, X: object, n: int, name: str, most_axes: int = 1) -> FloatArray:
-    array = real_array(by_rows(values, X, name), name)
-    if array.shape == (n, 1):
-        return array[:, 0]
-    if array.shape[:1] != (n,) or array.ndim > most_axes or 0 in array.shape[1:]:
-        raise ValueError(f"{name} must have a value for each of {n:,} samples, got {array.shape}.")
-    return array
 
 
 def require_semidefinite(rising: FloatArray) -> None:

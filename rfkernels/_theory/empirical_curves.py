@@ -8,6 +8,10 @@ With A = (K + diag k)⁻¹, the error of a sample that is held out is then
 
 If all samples are alike and p is small, this is the formula of `predict_test_error`. But under a
 bias their sizes differ a hundredfold, and one ridge for all can be out by a factor of two.
+
+Identical samples are one point, of which a binomial number of copies is drawn. With D of them, the
+fit there moves from what the others predict by the gain g = D v / (D v + α) towards their mean
+label. In general k = v E[1 − g] / E[g], and the factor before the sum is Var[g] / E[g]².
 """
 
 import math
@@ -16,35 +20,38 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg
+from scipy import linalg, stats
 from scipy.optimize import brentq
 from scipy.sparse.linalg import LinearOperator, cg, gmres
 
-from rfkernels._base.checks import FloatArray, check_real, real_array
+from rfkernels._base.checks import FloatArray, IntArray, check_real, real_array
+from rfkernels._base.parts import offsets_of, owners_of, positions_of
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import LARGEST_EIGH, cholesky, eigh, inner_products
-from rfkernels._theory.empirical import read_data, read_values, require_semidefinite
+from rfkernels._targets.target import Target
+from rfkernels._theory.empirical import read_data, require_semidefinite
 
 _HARDLY_LEARNED = 0.05  # Modes this far below the ridges act only through their diagonal.
 _MOST_ROUNDS = 60
 
 
 def empirical_learning_curve(
-    kernel: Kernel | str, X: object, y: ArrayLike, sizes: ArrayLike, *, alpha: float
+    kernel: Kernel | str, X: object, y: ArrayLike | Target, sizes: ArrayLike, *, alpha: float
 ) -> FloatArray:
     """Predict the test error of ridge regression at each training size, without training.
 
     The model is ``KernelRidge(kernel, alpha=alpha, fit_intercept=False)``, trained on samples
     drawn at random from `X` and tested on the others. The result approximates the mean over
-    such draws. It can be too low if `alpha` is tiny and the data have few dimensions.
+    such draws. With a tiny `alpha` it is unreliable if the data have few dimensions, or many
+    samples that are nearly identical. Those that are exactly so are allowed for.
 
     Parameters
     ----------
     kernel : any kernel, or "precomputed"
     X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or a batch
         With "precomputed", the Gram matrix, of shape (m, m).
-    y : array of shape (m,) or (m, targets)
+    y : array of shape (m,) or (m, targets), or a function of X
         Centre it, to stand in for an intercept. Its noise counts as error.
     sizes : array of numbers from 1 to m - 1
     alpha : float
@@ -53,7 +60,8 @@ def empirical_learning_curve(
     Returns
     -------
     ndarray shaped like `sizes`
-        The mean squared error, averaged over the targets.
+        The mean squared error, averaged over the targets. It is ``inf`` at a peak too high to
+        estimate, as with no ridge and as many samples as the kernel has features.
 
     Examples
     --------
@@ -67,7 +75,7 @@ def empirical_learning_curve(
     """
     ridge, counts = check_real(alpha, "alpha", minimum=0), real_array(sizes, "sizes")
     data = read_data(kernel, X)
-    m, targets = len(data), read_values(y, X, len(data), "y", most_axes=2)
+    m, targets = len(data), data.values(y, X, "y", most_axes=2)
     if (wrong := (counts < 1) | (counts > m - 1)).any():
         raise ValueError(
             f"Each size must be from 1 to {m - 1:,}, to leave some of the {m:,} samples for "
@@ -76,48 +84,62 @@ def empirical_learning_curve(
     if m > LARGEST_EIGH:
         raise ValueError(f"X has {m:,} samples, but LAPACK takes {LARGEST_EIGH:,}. Use fewer.")
     require_memory(6 * 8 * m * m, f"Decomposing a {m:,} x {m:,} Gram matrix", "Use a subsample.")
-    subsets = _Subsets(data.gram(), targets.reshape(m, -1), ridge)
+    subsets = _Subsets(data.gram(), targets.reshape(m, -1), ridge, data.roundings[0])
     return np.reshape([subsets.error(n / m) for n in counts.flat], counts.shape)
 
 
 class _Subsets:
-    def __init__(self, gram: FloatArray, targets: FloatArray, ridge: float) -> None:
-        self._gram, self._targets = gram, targets
+    def __init__(self, gram: FloatArray, labels: FloatArray, ridge: float, rounding: float) -> None:
+        unit = float(np.abs(gram.diagonal()).max()) or 1.0
+        gram /= unit
+        sums = np.add.outer(gram.diagonal(), gram.diagonal())
+        firsts = (np.abs(sums - 2 * gram) <= 10 * rounding * np.abs(sums)).argmax(axis=1)
+        points, owners, self._counts = np.unique(firsts, return_inverse=True, return_counts=True)
+        self._gram = gram[np.ix_(points, points)]
+        self._targets = np.array([np.bincount(owners, y) / self._counts for y in labels.T])
+        scatter = np.mean((labels - self._targets.T[owners]) ** 2, axis=1)
+        self._scatter = np.bincount(owners, scatter) / self._counts  # Of a point's labels.
+
         # A smaller ridge is lost in the rounding.
-        self._ridge = max(ridge, 1e-13 * float(np.median(gram.diagonal())), 1e-150)
+        self._ridge = max(ridge / unit, 1e-13 * float(np.median(gram.diagonal())), 1e-100)
         # On one scale, small samples have their modes near the top too.
-        self._sizes = np.abs(gram.diagonal()) + self._ridge
+        self._sizes = np.abs(self._gram.diagonal()) + self._ridge
         roots = np.sqrt(self._sizes)[:, np.newaxis]
-        values, self._modes = eigh((gram / roots / roots.T).T)
+        values, self._modes = eigh((self._gram / roots / roots.T).T)
         require_semidefinite(values)
         self._values = np.maximum(values, 0)
         self._modes *= roots * np.sqrt(self._values)  # The Gram matrix is modes @ modes.T.
 
     def error(self, share: float) -> float:
-        level = self._common_level(share)
+        draws = _Draws(self._counts, share, self._ridge)
+        level = self._common_level(float(np.mean(1 - (1 - share) ** self._counts)))
         first = int(np.searchsorted(self._values, _HARDLY_LEARNED * level))
         modes, rest = self._modes[:, first:], self._modes[:, :first]
-        unlearned, ridges = np.einsum("ij,ij->i", rest, rest), level * self._sizes
+        unlearned, new = np.einsum("ij,ij->i", rest, rest), level * self._sizes
         for _ in range(_MOST_ROUNDS):
+            ridges = new
             inverse = _Inverse(modes, ridges + unlearned)
-            variances = np.maximum(1 / inverse.diagonal - ridges, 0)
-            new = (self._ridge + (1 - share) * variances) / share
+            variances = np.maximum(1 / inverse.diagonal - ridges, 1e-30 * self._sizes)
+            new = np.maximum(draws.ridges(variances), 1e-13 * self._sizes)
             if np.abs(np.log(new / ridges)).mean() < 1e-3:
                 break
-            ridges = np.maximum(new, 1e-13 * self._sizes)
 
-        residuals = [self._solve(ridges, inverse, y) / inverse.diagonal for y in self._targets.T]
-        biases = np.mean(np.square(residuals), axis=0)
-        if not (unit := biases.mean()):
-            return 0.0
-        spread = _operator(lambda E: E - (1 - share) / share * inverse.spread(E), len(biases))
-        errors, failed = gmres(spread, biases / unit, atol=0, maxiter=10)
-        # With as many samples as features and no ridge, the mean error is infinite.
-        return math.inf if failed or errors.mean() < 0 else float(unit * errors.mean())
+        residuals = [self._solve(ridges, inverse, y) / inverse.diagonal for y in self._targets]
+        wobble, label_noise = draws.fluctuations(variances)
+        errors = np.mean(np.square(residuals), axis=0)
+        errors += inverse.spread(label_noise * self._scatter)
+        if unit := np.abs(errors).mean():
+            spread = _operator(lambda E: E - inverse.spread(wobble * E), len(errors))
+            relative, failed = gmres(spread, errors / unit, atol=0, maxiter=10)
+            if failed or relative.mean() < 0:
+                return math.inf
+            errors = unit * relative
+        kept, label_noise = draws.held_out(variances)
+        return float(np.average(kept * errors + label_noise * self._scatter, weights=self._counts))
 
     def _common_level(self, share: float) -> float:
-        """The ridges if they were one multiple of the samples' sizes."""
-        own = np.mean(self._ridge / self._sizes)
+        """The ridges if they were one multiple of the points' sizes."""
+        own = np.mean(self._ridge / self._sizes / self._counts)
 
         def excess(log_k: float) -> float:
             k = math.exp(log_k)
@@ -131,6 +153,44 @@ class _Subsets:
         for _ in range(2):  # Each gains five digits.
             x += cg(system, y - system @ x, atol=0, maxiter=100, M=_operator(rough, len(y)))[0]
         return x
+
+
+class _Draws:
+    """Means over the number of copies of each point that are trained on."""
+
+    def __init__(self, counts: IntArray, share: float, ridge: float) -> None:
+        offsets = offsets_of(counts + 1)
+        self._owners = owners_of(offsets, np.arange(offsets[-1]))
+        self._drawn, counts = positions_of(offsets), counts[self._owners]
+        self._ridge, self._others = ridge, np.maximum(counts - 1, 1)
+        self._chances = stats.binom.pmf(self._drawn, counts, share)
+        self._chances_of_others = stats.binom.pmf(self._drawn, counts - 1, share)
+        # The variance of the mean of the labels drawn, over that of the labels.
+        self._noise = (counts - self._drawn) / (np.maximum(self._drawn, 1) * self._others)
+
+    def ridges(self, variances: FloatArray) -> FloatArray:
+        gains, misses = self._gains(variances)
+        return variances * self._mean(misses) / self._mean(gains)
+
+    def fluctuations(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """How much a point seems to vary to the others: by its error, and by its labels."""
+        gains, _ = self._gains(variances)
+        gains /= self._mean(gains)[self._owners]
+        return self._mean((gains - 1) ** 2), self._mean(gains**2 * self._noise)
+
+    def held_out(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
+        """A held-out copy's error: as a multiple of the point's, and of its labels' scatter."""
+        gains, misses = self._gains(variances)
+        parts = misses**2, 1 + 2 * gains / self._others + gains**2 * self._noise
+        kept, noise = (np.bincount(self._owners, self._chances_of_others * x) for x in parts)
+        return np.asarray(kept, dtype=float), np.asarray(noise, dtype=float)
+
+    def _gains(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
+        evidence = self._drawn * variances[self._owners]
+        return evidence / (evidence + self._ridge), self._ridge / (evidence + self._ridge)
+
+    def _mean(self, values: FloatArray) -> FloatArray:
+        return np.asarray(np.bincount(self._owners, self._chances * values), dtype=float)
 
 
 class _Inverse:

@@ -34,7 +34,7 @@ def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
     if not (isinstance(series, Function) and series.infinite):
         return sphere.power_harmonics(series, d, max_degree)
     found = dict(_from_chebyshev(series.chebyshev, d, max_degree))
-    if series.converges:  # Its Taylor series reaches far below the rounding of its values.
+    if series.converges and series.chebyshev.is_smooth:  # This reaches far below the rounding.
         derived = sphere.power_harmonics(series, d, max_degree)
         for a in range(min(series.degree, max_degree) + 1):
             own = derived.get(a, Harmonic(ZERO))
@@ -62,7 +62,8 @@ def low_pass(series: Series, d: int, max_degree: int) -> Series:
 def energy_beyond(function: Series, d: int, max_degree: int) -> Decimal:
     """The mean square of a function's harmonics above `max_degree`."""
     assert isinstance(function, Function)
-    whole = _from_chebyshev(function.chebyshev_of_square(), d, 0)[0].value
+    scale, square = function.chebyshev_of_square()
+    whole = scale * _from_chebyshev(square, d, 0)[0].value
     kept = harmonics(function, d, max_degree).items()
     return max(whole - total(x.value**2 * sphere.harmonic_count(a, d) for a, x in kept), ZERO)
 

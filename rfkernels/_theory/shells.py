@@ -56,7 +56,9 @@ class Weighting:
     def undecided(self, so_far: Decimal, doubt: Decimal) -> ValueError:
         return sums.UndecidedError(
             f"Cannot decide {self.name}: the harmonics that are known sum to {so_far:.6g}, which "
-            f"rounding and the higher ones may change by {doubt:.1g}."
+            f"rounding and the higher ones may change by {doubt:.1g}. Quadrature falls short where "
+            "g is unbounded, spans many orders of magnitude, or has a jump or a kink and is "
+            "multiplied by a function of another argument."
         )
 
     def _of_series(self, forms: list[Separated], known: int) -> list[Decimal]:

@@ -95,7 +95,7 @@ def test_sums_and_multiples_have_tangent_kernels(rng):
         (lambda: (A + B).set_params(k2="rbf")(np.ones((1, 2, 2))), "k2 must be a kernel"),
         (lambda: (B * B)(np.full((1, 2, 1), 5.3)), "overflows float64 on sequence 0"),
         (
-            lambda: rk.rkhs_norm(rk.targets.key_power([1, 0], 2), 2 * rk.AttentionKernel()),
+            lambda: rk.rkhs_norm(rk.targets.key_power([1, 0], 2), A + B),
             "assumes",
         ),
         (lambda: rk.SetKernel()(rk.PerToken(np.ones((1, 2, 2)))), "no output for each token"),

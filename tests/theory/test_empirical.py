@@ -44,6 +44,26 @@ def test_where_nothing_is_learned_the_error_is_the_mean_square(gram, alpha):
     np.testing.assert_allclose(found, np.mean(Y[:50] ** 2), rtol=1e-4)
 
 
+@pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.parametrize("gram", [KERNEL(X[:100]), np.eye(100)], ids=["attention", "one-hot"])
+def test_repeated_samples(gram, noise):
+    rng = np.random.default_rng(0)
+    rows = rng.integers(100, size=300)
+    gram, y = gram[np.ix_(rows, rows)], Y[rows] + noise * rng.normal(size=300)
+    found = rk.empirical_learning_curve("precomputed", gram, y, [30, 100, 200], alpha=1e-6)
+    np.testing.assert_allclose(
+        found, [trained(gram, y, n, 1e-6) for n in (30, 100, 200)], rtol=0.15
+    )
+
+
+def test_the_scale_of_the_kernel_does_not_matter():
+    curves = [
+        rk.empirical_learning_curve("precomputed", size * K, Y[:50], [9], alpha=size / 10)
+        for size in (1, 1e-160, 1e160)
+    ]
+    np.testing.assert_allclose(curves, [curves[0]] * 3, rtol=1e-6)
+
+
 def test_a_linear_kernel_learns_its_share_of_the_directions():
     """From n of r isotropic features, interpolation misses 1 - n / r of the target."""
     Z = np.linalg.qr(np.random.default_rng(0).normal(size=(400, 40)))[0] * 20

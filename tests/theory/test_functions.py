@@ -120,6 +120,37 @@ def test_an_error_below_what_a_jump_leaves_is_refused():
         rk.rkhs_norm(targets.key_function(A, np.sign), ATTENTION, error=1e-4)
 
 
+def test_rough_functions_of_one_argument_are_taken_as_one():
+    def norm(f):
+        return rk.rkhs_norm(f, ATTENTION, error=0.1)
+
+    sign, step = (targets.key_function(A, g) for g in (np.sign, lambda z: z > 0.3))
+    kink = norm(targets.key_function(A, abs))
+    assert norm(product(sign, targets.key_power(A, 1))) == pytest.approx(kink)
+    assert norm(1e200 * targets.key_function(A, abs)) == pytest.approx(1e200 * kink)
+    both = targets.key_function(A, lambda z: np.sign(z) - (z > 0.3))
+    assert (norm(sign - step), norm(sign - sign)) == (pytest.approx(norm(both)), 0)
+
+
+def test_a_narrow_bump_is_no_polynomial():
+    with pytest.raises(ValueError, match="Pass error > 0"):
+        rk.rkhs_norm(targets.key_function(A, lambda z: z + (abs(z - 0.3) < 1e-4)), ATTENTION)
+
+
+def test_a_function_that_has_changed_is_refused():
+    scale = [1]
+    f = 2 * targets.key_function(A, lambda z: np.sin(scale[0] * z))
+    scale[0] = 2
+    for measure in (rk.rkhs_norm, rk.complexity):
+        with pytest.raises(ValueError, match="has changed"):
+            measure(f, ATTENTION)
+
+
+def test_functions_that_overflow_off_the_sphere_give_no_warning():
+    assert rk.complexity(targets.key_function([10, 0], np.tanh), ATTENTION) == np.inf
+    assert targets.key_function(A, lambda z: z**600)([[A, A]]) == pytest.approx(1)
+
+
 FACTORS = {
     "key": targets.key_power(A, 2) + 1,
     "other key": targets.key_power(B, 1),
@@ -198,6 +229,8 @@ def test_a_target_shows_its_function_and_can_be_pickled():
         (lambda: FACTORS["key"] + np.nan, ValueError, "finite"),
         (lambda: targets.key_function(A, [1, 2]), ValueError, "key_series"),
         (lambda: targets.key_function(A, np.log), ValueError, r"log\(z\) is NaN at z = -0.99"),
+        (lambda: targets.key_function(A, special.softmax), ValueError, "each number alone"),
+        (lambda: rk.rkhs_norm(np.tanh, ATTENTION), ValueError, "key_function"),
         (lambda: targets.key_function(A, math.log), ValueError, "one real number"),
         (lambda: targets.key_function(A, targets.exp), ValueError, "one real number"),
         (lambda: targets.key_function(A, lambda z: 1j * z), ValueError, "one real number"),

@@ -111,6 +111,12 @@ def test_a_vanishing_bias_gives_the_plain_kernel(d):
     assert rk.rkhs_norm(f, Biased(1e-12), error=0.01) == pytest.approx(plain, rel=1e-5)
 
 
+def test_a_kink_under_a_bias():
+    f, X = targets.key_function([1, 0], lambda z: np.maximum(z, 0)), torus.grid(40)
+    expected = by_quadrature(f, Biased(1), X, np.ones(len(X)), error=0.1)
+    assert rk.rkhs_norm(f, Biased(1), error=0.1) ** 2 == pytest.approx(expected, rel=3e-3)
+
+
 def test_one_eigenfunction_is_simply_shrunk():
     f = targets.key_power([1, 0, 0], 1)
     norms = [rk.rkhs_norm(f, ATTENTION, error=error) for error in (0, 1e-20, 0.25, 1, 2)]

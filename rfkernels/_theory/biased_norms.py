@@ -45,7 +45,11 @@ def biased_norm(
         allowed = error - left_out * (left_out > 1e-13)
         with np.errstate(divide="ignore"):
             spectrum = 2 * np.log(np.abs(amplitudes)), 2 * np.log(np.maximum(roots, 1e-150))
-        logs[top] = trade_off(*spectrum, allowed).log_norm
+        log_norm = trade_off(*spectrum, allowed).log_norm
+        # Without a threshold, the amplitudes' rounding is divided by ever smaller eigenvalues.
+        if not error and len(logs) > 2 and math.log(1e-14) - spectrum[1].min() / 2 > log_norm:
+            break
+        logs[top] = log_norm
         if len(logs) > 2 and all(map(math.isfinite, last := [*logs.values()][-3:])):
             earlier, change = np.abs(np.diff(last))
             doubt = abs(trade_off(*spectrum, allowed - rest).log_norm - last[-1]) if rest else 0
@@ -58,7 +62,7 @@ def biased_norm(
         for top, log in logs.items()
     ]
     known = f"the harmonics give {', '.join(found[-3:])}" if found else "no value"
-    raise unsettled(error, f"{known}, and higher degrees take too long")
+    raise unsettled(error, f"{known}, and higher degrees are out of reach")
 
 
 def _count_of_terms(model: Model, d: int, top: int) -> int:

@@ -77,6 +77,7 @@ def slsqp_minimum(A, y, k1, k2, loss):
         (1e3, 1e6, [False, False]),
     ],
 )
+@pytest.mark.slow
 def test_matches_a_general_purpose_optimiser(data, loss, k1, k2, active):
     X, y = data
     model = make(k1=k1, k2=k2, loss=loss, tol=1e-9).fit(X, y)

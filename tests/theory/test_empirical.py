@@ -23,6 +23,7 @@ def trained(K, y, n, alpha, runs=60):
 
 @pytest.mark.parametrize("kernel", [KERNEL, rk.TransformerKernel(2)], ids=repr)
 @pytest.mark.parametrize("alpha", [0, 0.1])
+@pytest.mark.slow
 def test_curves_against_training_on_subsets(kernel, alpha):
     y, gram, sizes = Y + 0.05 * np.random.default_rng(1).normal(size=600), kernel(X), [15, 60, 150]
     expected = [trained(gram, y, n, alpha, runs=30) for n in sizes]
@@ -46,6 +47,7 @@ def test_where_nothing_is_learned_the_error_is_the_mean_square(gram, alpha):
 
 @pytest.mark.parametrize("noise", [0, 0.3])
 @pytest.mark.parametrize("gram", [KERNEL(X[:100]), np.eye(100)], ids=["attention", "one-hot"])
+@pytest.mark.slow
 def test_repeated_samples(gram, noise):
     rng = np.random.default_rng(0)
     rows = rng.integers(100, size=300)

@@ -38,6 +38,7 @@ def test_values_are_those_of_the_function(g):
 
 @pytest.mark.parametrize("d", [2, 3, 16])
 @pytest.mark.parametrize("g", [np.tanh, math.tanh], ids=["complex", "real only"])
+@pytest.mark.slow
 def test_a_function_and_its_series_have_one_norm(g, d):
     beta = 0.9 * np.eye(d)[0]
     function = 2 * targets.query_function(beta, g) - product(
@@ -101,6 +102,7 @@ def test_what_quadrature_cannot_tell_is_refused_naming_error(g, kernel, d):
 
 
 @pytest.mark.parametrize(("g", "d", "error"), [(np.sign, 3, 0.05), (np.abs, 8, 0.01)])
+@pytest.mark.slow
 def test_a_jump_or_a_kink_against_gauss_quadrature(g, d, error):
     nodes, weights = special.roots_legendre(300)
     angles = np.pi / 4 * np.append(nodes + 1, nodes + 3)  # Each side of the fault on its own.
@@ -115,11 +117,13 @@ def test_a_jump_or_a_kink_against_gauss_quadrature(g, d, error):
     assert found**2 == pytest.approx(least_squared_norm(eigenvalues, energies, error), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_error_below_what_a_jump_leaves_is_refused():
     with pytest.raises(ValueError, match=r"not settled.*leave an error of 0\.0004"):
         rk.rkhs_norm(targets.key_function(A, np.sign), ATTENTION, error=1e-4)
 
 
+@pytest.mark.slow
 def test_rough_functions_of_one_argument_are_taken_as_one():
     def norm(f):
         return rk.rkhs_norm(f, ATTENTION, error=0.1)

@@ -58,6 +58,7 @@ def test_reference_values(f, expected):
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_against_quadrature_on_two_circles(kernel):
     f, X = mixed(np.array([0.6, 0.8])), torus.grid(32)
     expected = by_quadrature(f, kernel, X, np.ones(len(X)), error=0.05)
@@ -94,6 +95,7 @@ def test_against_quadrature_on_two_spheres():
 
 
 @pytest.mark.parametrize("kernel", [ATTENTION, EXP, rk.MLPKernel().ntk()], ids=repr)
+@pytest.mark.slow
 def test_two_keys_against_a_fourier_transform(kernel):
     f = targets.correlation_power(2, beta=[1, 2], S=[[1, 0.5], [0, 1]]) + targets.key_power(
         [0, 1], 2
@@ -105,16 +107,20 @@ def test_two_keys_against_a_fourier_transform(kernel):
 
 
 @pytest.mark.parametrize("d", [3, 300])
+@pytest.mark.slow
 def test_a_vanishing_bias_gives_the_plain_kernel(d):
     f = mixed(np.eye(d)[0])
     plain = rk.rkhs_norm(f, ATTENTION, error=0.01)
     assert rk.rkhs_norm(f, Biased(1e-12), error=0.01) == pytest.approx(plain, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_kink_under_a_bias():
-    f, X = targets.key_function([1, 0], lambda z: np.maximum(z, 0)), torus.grid(40)
-    expected = by_quadrature(f, Biased(1), X, np.ones(len(X)), error=0.1)
-    assert rk.rkhs_norm(f, Biased(1), error=0.1) ** 2 == pytest.approx(expected, rel=3e-3)
+    """At a kink the grid's error falls as the square of its step, which two grids can remove."""
+    f, grids = targets.key_function([1, 0], lambda z: np.maximum(z, 0)), map(torus.grid, (24, 48))
+    coarse, fine = (by_quadrature(f, Biased(1), X, np.ones(len(X)), error=0.1) for X in grids)
+    found = rk.rkhs_norm(f, Biased(1), error=0.1) ** 2
+    assert found == pytest.approx((4 * fine - coarse) / 3, rel=1e-3)
 
 
 def test_one_eigenfunction_is_simply_shrunk():

@@ -13,12 +13,14 @@ KERNELS = [ATTENTION.ntk(), EXP.ntk(), rk.AttentionKernel(weight_variance=1), (0
 
 
 @pytest.mark.parametrize("kernel", [*KERNELS, MLP.ntk(), 3 * MLP], ids=repr)
+@pytest.mark.slow
 def test_norms_against_a_fourier_transform(kernel):
     expected = torus.squared_norm(F, torus.eigenvalues(kernel, 768), max_degree=4)
     assert rk.rkhs_norm(F, kernel, n_keys=1) ** 2 == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)
+@pytest.mark.slow
 def test_spectra_and_traces_against_a_fourier_transform(kernel):
     spectrum = rk.spectrum(kernel, d=2, n_keys=2, max_degree=2)
     expected = torus.eigenvalues(kernel, 80, 3)[(*spectrum.degrees.T, 0)]

@@ -75,6 +75,7 @@ def test_any_setting_converges(kind, bias, weight_variance, offset, query, lengt
 
 
 @every_kernel
+@pytest.mark.slow
 def test_errors_fall_as_expected_with_a_slope_of_minus_one_half(kernel, X):
     results = [rk.convergence(kernel, X, [8, 32, 128, 512], seed=seed) for seed in range(48)]
     slopes = np.array([result.slope for result in results])

@@ -13,6 +13,7 @@ from scipy import linalg, special
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
+from rfkernels._runtime.blas import single_threaded_blas
 from rfkernels._targets.wide import ZERO, from_log
 from rfkernels._theory import axial
 from rfkernels._theory.assumptions import Model
@@ -39,7 +40,8 @@ def biased_norm(
         work = _count_of_terms(model, d, top) * sum(len(_basis(j, d, top)[0]) ** 3 for j in blocks)
         if work > _MOST_WORK:
             break
-        modes = [_modes(coefficients[:, :, j], j, model, d, top) for j in blocks]
+        with single_threaded_blas():  # On matrices this narrow, threads mostly wait.
+            modes = [_modes(coefficients[:, :, j], j, model, d, top) for j in blocks]
         amplitudes, roots = np.hstack([np.empty((2, 0)), *modes])
         left_out = 1 - energies[blocks].sum()
         allowed = error - left_out * (left_out > 1e-13)
@@ -47,7 +49,7 @@ def biased_norm(
             spectrum = 2 * np.log(np.abs(amplitudes)), 2 * np.log(np.maximum(roots, 1e-150))
         log_norm = trade_off(*spectrum, allowed).log_norm
         # Without a threshold, the amplitudes' rounding is divided by ever smaller eigenvalues.
-        if not error and len(logs) > 2 and math.log(1e-14) - spectrum[1].min() / 2 > log_norm:
+        if not error and len(logs) > 2 and math.log(1e-12) - spectrum[1].min() / 2 > log_norm:
             break
         logs[top] = log_norm
         if len(logs) > 2 and all(map(math.isfinite, last := [*logs.values()][-3:])):

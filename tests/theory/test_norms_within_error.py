@@ -1,5 +1,7 @@
 """The least norm within an error, against published values and quadrature of the kernels."""
 
+import re
+
 import numpy as np
 import pytest
 import torus
@@ -152,6 +154,14 @@ def test_what_has_not_settled_is_an_error_with_the_last_values(bias, error, monk
     monkeypatch.setattr(biased_norms, "_MOST_WORK", 3e8)
     with pytest.raises(ValueError, match=r"not settled.*\d up to degree.*larger error"):
         rk.rkhs_norm(cubic(8), Biased(bias), error=error)
+
+
+def test_the_last_values_are_above_the_rounding():
+    with pytest.raises(ValueError, match="not settled") as refusal:
+        rk.rkhs_norm(cubic(16), Biased(1))
+    values = [float(each) for each in re.findall(r"(\S+) up to degree", str(refusal.value))]
+    assert len(values) == 3
+    assert max(values) < 1.02 * min(values)
 
 
 @pytest.mark.parametrize(

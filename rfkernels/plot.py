@@ -282,7 +282,7 @@ def _curve(
 
 def _with_room(ax: Axes, values: FloatArray) -> list[int]:
     """The places of the largest values that are a line of text apart."""
-    font = ax.xaxis.get_ticklabels()[0].get_fontsize()
+    font = ax.xaxis.get_major_ticks(1)[0].label1.get_fontsize()
     points = ax.get_window_extent().width * 72 / ax.figure.dpi
     gap, places = 1.25 * float(font) * len(values) / points, list[int]()
     for place in np.argsort(-np.abs(values), kind="stable").tolist():

@@ -163,3 +163,8 @@ def test_labels_stay_apart_in_a_narrow_panel(draw):
     boxes = [each.get_window_extent() for each in labels if low <= each.get_position()[0] <= high]
     assert len(boxes) > 1
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+def test_shares_go_on_axes_whose_labels_are_hidden():
+    upper, _ = plt.subplots(2, 1, sharex=True)[1]
+    assert rk.plot.explanation([1, 2], ["a", "b"], ax=upper).get_xticks().tolist() == [0, 1]

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         check_output(arguments.output, arguments.model, arguments.data)
         check_format(arguments.output)
     steps = _steps(load(arguments.model))
-    model = steps[-1]
+    model = steps[-1] if steps else None
     _check_model(model, arguments)
     kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
     if kernels == ["precomputed"]:
@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _steps(estimator: Any) -> list[Any]:
     if not hasattr(estimator, "steps"):
         return [] if estimator in (None, "passthrough") else [estimator]
-    return [step for _, part in estimator.steps for step in _steps(part)] or [None]
+    return [step for _, part in estimator.steps for step in _steps(part)]
 
 
 def _dimension(first_step: Any, default: int) -> int:

@@ -167,6 +167,14 @@ def test_other_models_from_python(run, steps):
     np.testing.assert_array_equal(parsed(result.out).prediction, model.predict(X))
 
 
+def test_a_nested_pipeline_may_do_nothing(run):
+    model = make_pipeline(make_pipeline("passthrough"), rk.KernelRidge()).fit(X, VALUES)
+    rk.save(model, "model.npz")
+    np.savez("data.npz", *X)
+    found = parsed(run("predict model.npz data.npz").out)
+    np.testing.assert_array_equal(found.prediction, model[-1].predict(X))
+
+
 def test_true_labels_may_be_spelt_otherwise(fit, run):
     fit(VALUES > 0.8)
     expected = run("predict model.npz train.csv --by molecule --label label").err

@@ -28,18 +28,21 @@ def pose_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
     if y.dtype.kind not in "biuf":
         return "classification", y
     numbers = real_array(y, "labels")
-    is_whole = bool(((numbers == np.round(numbers)) & (np.abs(numbers) < 2**63)).all())
     are_few = len(np.unique(y)) <= min(_MOST_NUMBERED_CLASSES, max(len(y) // 2, 2))
-    if task == "regression" or (task is None and not (is_whole and are_few)):
+    if task == "regression" or (task is None and not (_are_whole(numbers) and are_few)):
         return "regression", numbers
     return "classification", _as_classes(y)
+
+
+def _are_whole(y: NDArray[Any]) -> bool:
+    return bool(((y == np.round(y)) & (np.abs(y) < 2**63)).all())
 
 
 def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
     """scikit-learn takes no fractions for classes, and 1.0 is the class 1."""
     if y.dtype.kind != "f":
         return y
-    if ((y == np.round(y)) & (np.abs(y) < 2**63)).all():
+    if _are_whole(y):
         return y.astype(np.int64)
     return np.array([str(label).removesuffix(".0") for label in y])
 

@@ -1,8 +1,9 @@
 """Decide which columns of a table are the ids, the labels and the features."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rfkernels._base.columns import loosely
@@ -33,6 +34,7 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     if by is not None and by == label:
         raise ValueError(f"`by` and `label` are both {table.column(by)}")
 
+    content_at = functools.cache(lambda position: content_of(first.columns[position]))
     known, names = request.known_columns or (), None
     by_position = not table.has_header or any(map(_NUMBERED.fullmatch, known))
     if request.columns is not None:
@@ -40,7 +42,7 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     elif known and (not by_position or set(known) <= set(table.names)):
         chosen, names = [finder.one(name, "the features must include") for name in known], known
     else:
-        chosen = _numeric_columns(table, first, taken=(by, label))
+        chosen = _numeric_columns(table, content_at, taken=(by, label))
     if not chosen:
         raise ValueError(
             "there is no column of numbers to serve as a feature, with one number in each cell. "
@@ -55,10 +57,10 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
 
     features: dict[int, Content] = {}
     for position in chosen:
-        if position in (by, label, *features):
+        if position in (by, label) or position in features:
             again = "`by`" if position == by else "`label`" if position == label else "a feature"
             raise ValueError(f"{table.column(position)} is a feature, and {again} too")
-        features[position] = content_of(first.columns[position])
+        features[position] = content_at(position)
     names = names or tuple(table.names[position] for position in chosen)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
@@ -66,12 +68,14 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     return Roles(by, label, features, names)
 
 
-def _numeric_columns(table: Table, first: Rows, taken: tuple[int | None, ...]) -> list[int]:
+def _numeric_columns(
+    table: Table, content_at: Callable[[int], Content], taken: tuple[int | None, ...]
+) -> list[int]:
     chosen, left_out = [], defaultdict(list)
     for position, name in enumerate(table.names):
         if position in taken:
             continue
-        content = content_of(first.columns[position])
+        content = content_at(position)
         shown = name if table.has_header and name else position
         if content == "nothing":
             if name and (table.has_header or position < len(table.names) - 1):

@@ -16,7 +16,14 @@ from rfkernels._targets.factors import (
 )
 from rfkernels._targets.function import combined, lacks_series
 from rfkernels._targets.series import Series
-from rfkernels._targets.terms import AnalyticTerm, ProductTerm, SeriesTerm, Term, leaves_of
+from rfkernels._targets.terms import (
+    AnalyticTerm,
+    ProductTerm,
+    SeriesTerm,
+    Term,
+    factors_of,
+    leaves_of,
+)
 
 
 def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
@@ -25,7 +32,7 @@ def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
     # A series of the correlation can take any polynomial as its cofactor.
     host, guest = sorted((first, second), key=lambda term: (_is_polynomial(term), _rank(term)))
     if not (isinstance(guest, SeriesTerm) and _is_polynomial(guest)):
-        return [ProductTerm(_factors(host) + _factors(guest))]
+        return [ProductTerm(factors_of(host) + factors_of(guest))]
     monomials = list(guest.monomials())
     if not any(product for _, product in monomials):
         return [host.scaled(a) for a, _ in monomials]
@@ -34,7 +41,7 @@ def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
     elif isinstance(host, SeriesTerm) and _is_polynomial(host):
         hosts = [SeriesTerm(Series({0: a}), Correlation(None), own) for a, own in host.monomials()]
     else:
-        return [ProductTerm((*_factors(host), guest))]
+        return [ProductTerm((*factors_of(host), guest))]
     terms: list[Term] = []
     for each, (a, product) in itertools.product(hosts, monomials):
         factors = each.cofactor + product if host is first else product + each.cofactor
@@ -80,10 +87,6 @@ def _rank(term: Term) -> int:
         return 0
     is_constant = not (term.series.degree or term.cofactor)
     return 2 if is_constant else 0 if isinstance(term.argument, Correlation) else 1
-
-
-def _factors(term: Term) -> tuple[Term, ...]:
-    return term.factors if isinstance(term, ProductTerm) else (term,)
 
 
 def _joined(product: Product, d: int) -> Product:

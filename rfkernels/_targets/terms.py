@@ -131,3 +131,11 @@ def leaves_of(term: Term) -> list[tuple[Series, Factor]]:
         return []
     powers = [(Series({power: ONE}), factor) for factor, power in term.cofactor]
     return [(term.series, term.argument), *powers]
+
+
+def factors_of(term: Term) -> tuple[Term, ...]:
+    return term.factors if isinstance(term, ProductTerm) else (term,)
+
+
+def has_infinite_series(*terms: Term) -> bool:
+    return any(series.infinite for term in terms for series, _ in leaves_of(term))

@@ -16,11 +16,18 @@ from rfkernels._kernels.base import Kernel, check_kernel
 from rfkernels._kernels.combined import ScaledKernel
 from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._kernels.tangent import TangentKernel
-from rfkernels._targets.function import Function
+from rfkernels._targets.function import Function, lacks_series
 from rfkernels._targets.products import gathered
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
-from rfkernels._targets.terms import AnalyticTerm, HermiteTerm, ProductTerm, SeriesTerm, leaves_of
+from rfkernels._targets.terms import (
+    AnalyticTerm,
+    HermiteTerm,
+    ProductTerm,
+    SeriesTerm,
+    factors_of,
+    leaves_of,
+)
 
 Family = Literal["attention", "exp", "mlp", "biased"]
 
@@ -62,8 +69,7 @@ def dimension_of(f: object, *, minimum: int) -> int:
 
 
 def analytic_terms(f: Target, caller: str) -> list[AnalyticTerm]:
-    factors = [x for term in f._terms for x in getattr(term, "factors", [term])]
-    if any(isinstance(factor, HermiteTerm) for factor in factors):
+    if any(isinstance(factor, HermiteTerm) for term in f._terms for factor in factors_of(term)):
         raise ValueError(
             f"{caller} assumes a power series or a function, but f has Hermite terms. On their "
             f"own, those have a complexity under BiasedAttentionKernel(1.0). {USE_LOWER_BOUND}"
@@ -84,7 +90,7 @@ def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
                 "series to lists of coefficients, or use rkhs_norm."
             )
         if isinstance(g := term.series, Function):
-            if g.known == 0:
+            if lacks_series(g):
                 raise ValueError(
                     f"{caller} needs Taylor coefficients, and those of {g.name} cannot be derived "
                     "reliably: g must be analytic, and take complex arrays, as np.tanh does. Pass "

@@ -106,7 +106,10 @@ def _modes(target: FloatArray, j: int, model: Model, d: int, top: int) -> FloatA
 
 
 def _shifted_relu_coefficients(h: FloatArray, count: int) -> FloatArray:
-    """α_l(h) = E[(h + Z)₊ He_l(Z)] / √l!, with l down."""
+    """α_l(h) = E[(h + Z)₊ He_l(Z)] / √l!, with l down.
+
+    The kernel's `hermite.tabulate` has the same values, but the calculator runs without the JIT.
+    """
     density, alphas = np.exp(-h * h / 2) / math.sqrt(2 * math.pi), np.empty((count, len(h)))
     alphas[0], alphas[1] = h * special.ndtr(h) + density, special.ndtr(h)
     before, now = np.zeros_like(h), density  # φ(h) He_k(−h) / √k!

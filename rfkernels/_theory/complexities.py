@@ -7,7 +7,7 @@ from rfkernels._base.checks import check_integer
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import DivergenceError
 from rfkernels._targets.target import Target
-from rfkernels._targets.terms import HermiteTerm, leaves_of
+from rfkernels._targets.terms import HermiteTerm, has_infinite_series
 from rfkernels._targets.wide import to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions
 from rfkernels._theory.biased_complexity import CorrelationForm, hermite_shares
@@ -113,7 +113,7 @@ def complexity_by_degree(
             "The complexity is infinite, so it has no shares. To see how they grow, cut the series "
             "by passing a list of coefficients."
         ) from None
-    polynomial = not any(series.infinite for term in f._terms for series, _ in leaves_of(term))
+    polynomial = not has_infinite_series(*f._terms)
     floor = 0 if polynomial else total(shares.values()).scaleb(-18)
     return {k: to_float(shares[k], "The complexity") for k in sorted(shares) if shares[k] > floor}
 

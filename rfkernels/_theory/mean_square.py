@@ -8,7 +8,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._targets.series import Series
-from rfkernels._targets.terms import AnalyticTerm, leaves_of
+from rfkernels._targets.terms import AnalyticTerm
 from rfkernels._targets.wide import ONE, ZERO, total
 from rfkernels._theory import quadrature
 from rfkernels._theory.energies import EnergySum
@@ -25,17 +25,21 @@ class MeanSquare(NamedTuple):
     energies: Shares
     beyond: Decimal  # In degrees too high to list, where a function has a kink or a jump.
     doubt: Decimal  # Of that, since it is known only for each term on its own.
-    is_complete: bool  # Whether no energy, however small, is left out.
 
     @classmethod
     def of(cls, terms: list[AnalyticTerm], d: int, n_keys: int) -> Self:
         name = "the target's mean square"
         weighted = EnergySum(name, d, lambda _, b: log_averaging(b, n_keys), is_bounded=True)
-        energies, forms = weighted.shares(terms), list(map(separate, terms))
-        roots = [_beyond(form, d, n_keys).sqrt() for form in forms if form and all(forms)]
+        energies, forms = (
+            weighted.shares(terms),
+            [form for term in terms if (form := separate(term))],
+        )
+        # With any other term, the energies are cut lower, and settle on their own.
+        roots = (
+            [_beyond(form, d, n_keys).sqrt() for form in forms] if len(forms) == len(terms) else []
+        )
         beyond = total(root * root for root in roots)
-        is_complete = not any(series.infinite for term in terms for series, _ in leaves_of(term))
-        return cls(energies, beyond, max(total(roots) ** 2 - beyond, ZERO), is_complete)
+        return cls(energies, beyond, max(total(roots) ** 2 - beyond, ZERO))
 
     @property
     def total(self) -> Decimal:

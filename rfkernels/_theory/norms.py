@@ -10,7 +10,7 @@ from rfkernels._base.checks import FloatArray, IntArray, check_real
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import DivergenceError, UndecidedError
 from rfkernels._targets.target import Target
-from rfkernels._targets.terms import AnalyticTerm, leaves_of
+from rfkernels._targets.terms import AnalyticTerm, has_infinite_series, leaves_of
 from rfkernels._targets.wide import ZERO, from_log, log_abs, to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions, quadrature
 from rfkernels._theory.assumptions import USE_LOWER_BOUND, Model
@@ -131,7 +131,7 @@ def _within(error: float, terms: list[AnalyticTerm], logs: _Logs, d: int, keys: 
     answer = trade_off(*spectrum, error - rest)
 
     # Energies that are negligible beside the mean square need not be so beside the error.
-    for _ in range(0 if whole.beyond or whole.is_complete else 8):
+    for _ in range(0 if whole.beyond or not has_infinite_series(*terms) else 8):
         previous = answer
 
         def log_weights(a: IntArray, b: IntArray, k: float = answer.log_threshold) -> FloatArray:
@@ -171,7 +171,7 @@ def _biased(terms: list[AnalyticTerm], model: Model, d: int, keys: int, error: f
         raise refusal(f"one key, but got n_keys={keys}")
     if axial_form(terms) is None:
         raise refusal("a target of <x_0, x_i> and one direction beta, with no matrix or tensor")
-    if not error and any(series.infinite for term in terms for series, _ in leaves_of(term)):
+    if not error and has_infinite_series(*terms):
         raise UndecidedError(f"With a bias, only polynomials have an exact norm. {_ASK_FOR_ERROR}")
     whole = MeanSquare.of(terms, d, 1)
     if not (size := whole.total.sqrt()):

@@ -8,6 +8,7 @@ import functools
 import math
 from decimal import Decimal
 from itertools import pairwise
+from typing import TypeGuard
 
 import numpy as np
 
@@ -19,19 +20,19 @@ from rfkernels._theory import sphere
 from rfkernels._theory.sphere import Harmonic
 
 
-def is_quadrature(series: Series) -> bool:
+def is_quadrature(series: Series) -> TypeGuard[Function]:
     """Whether it is a function, and no polynomial."""
     return isinstance(series, Function) and series.infinite
 
 
 def is_rough(series: Series) -> bool:
     """Whether it has a kink or a jump, or for another reason harmonics that fall slowly."""
-    return isinstance(series, Function) and series.infinite and not series.chebyshev.is_smooth
+    return is_quadrature(series) and not series.chebyshev.is_smooth
 
 
 def harmonics(series: Series, d: int, max_degree: int) -> dict[int, Harmonic]:
     """Those of any series or function, up to `max_degree`."""
-    if not (isinstance(series, Function) and series.infinite):
+    if not is_quadrature(series):
         return sphere.power_harmonics(series, d, max_degree)
     found = dict(_from_chebyshev(series.chebyshev, d, max_degree))
     if series.converges and series.chebyshev.is_smooth:  # This reaches far below the rounding.

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import TypeVar
 
 from rfkernels._targets import sums
-from rfkernels._targets.terms import Term, leaves_of
+from rfkernels._targets.terms import Term, has_infinite_series
 from rfkernels._targets.wide import total
 
 Kind = TypeVar("Kind", bound=Term)
@@ -21,7 +21,7 @@ def checked_shares(
     can_hide: bool = True,
 ) -> dict[Key, Decimal]:
     """``shares_of(terms)``, for shares that add up to a squared norm."""
-    infinite = [term for term in terms if any(series.infinite for series, _ in leaves_of(term))]
+    infinite = [term for term in terms if has_infinite_series(term)]
     if len(infinite) > 1 and can_hide:
         # No term of finite norm can make up for the others, yet it can hide them for any length.
         doubtful = [term for term in infinite if not _has_finite_norm(shares_of, term)]

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ridge_twin as twin
+from model_archive import contents, write
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.exceptions import NotFittedError
 
@@ -42,16 +43,6 @@ def saved(path):
     model = rk.KernelRidgeClassifier(kernel, alphas=[0.1, 1]).fit(X, np.arange(len(y)) % 3)
     model.save(path)
     return model, X
-
-
-def contents(path):
-    with np.load(path, allow_pickle=False) as file:
-        arrays = dict(file)
-    return json.loads(arrays.pop("header").item()), arrays
-
-
-def write(path, header, arrays):
-    np.savez(path, header=json.dumps(header).encode(), **arrays)
 
 
 def refusal(path, message=None):

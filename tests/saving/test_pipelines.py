@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from model_archive import contents, write
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -67,16 +68,6 @@ def learned(estimator):
         for name, value in found.items()
         if name.endswith("_")
     }
-
-
-def contents(path):
-    with np.load(path, allow_pickle=False) as file:
-        arrays = dict(file)
-    return json.loads(arrays.pop("header").item()), arrays
-
-
-def write(path, header, arrays):
-    np.savez(path, header=json.dumps(header).encode(), **arrays)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,7 +8,7 @@
 
 from lazy_loader import attach_stub as _attach_stub
 
-from rfkernels._runtime import environment as _environment  # noqa: F401
+from rfkernels._runtime import limits as _limits  # noqa: F401
 
 __version__ = "0.2.0"
 

@@ -1,11 +1,12 @@
 from . import bounds as bounds
 from . import datasets as datasets
 from . import distributed as distributed
+from . import exceptions as exceptions
 from . import plot as plot
 from . import preprocessing as preprocessing
 from . import targets as targets
-from ._base.cross import CrossSequences as CrossSequences
-from ._base.per_token import PerToken as PerToken
+from ._base.samples import CrossSequences as CrossSequences
+from ._base.samples import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences
 from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor

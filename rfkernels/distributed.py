@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import check_integer
-from rfkernels._base.extras import require
-from rfkernels._base.per_token import warn_if_scattered
-from rfkernels._base.samples import Samples
+from rfkernels._base.checks import check_integer, require
+from rfkernels._base.samples import Samples, warn_if_scattered
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, real_array
-from rfkernels._base.extras import require
+from rfkernels._base.checks import FloatArray, real_array, require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

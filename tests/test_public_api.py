@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rfkernels as rk
-from rfkernels._base.extras import require
+from rfkernels._base.checks import require
 
 PINNED = Path(__file__).with_name("public_api.txt")
 

@@ -1,15 +1,273 @@
 """What the kinds of batch have in common: packed sequences, and the part that each token plays."""
 
-from typing import NamedTuple, TypeAlias
+from __future__ import annotations
+
+import warnings
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rfkernels._base.checks import IntArray
-from rfkernels._base.columns import Columns
-from rfkernels._base.cross import CrossSequences, crossed
-from rfkernels._base.parts import owners_of, positions_of, select_contexts
-from rfkernels._base.per_token import PerToken, tokens_at
-from rfkernels._base.sequences import Sequences, as_sequences, with_columns
+from rfkernels._base.checks import BoolArray, IntArray, holds_objects, numeric_array, opened
+from rfkernels._base.parts import (
+    Selection,
+    along_samples,
+    offsets_of,
+    owners_of,
+    positions_of,
+    select_contexts,
+)
+from rfkernels._base.sequences import (
+    Columns,
+    Sequences,
+    as_sequences,
+    column_names,
+    columns_of,
+    from_packed,
+    with_columns,
+)
+
+
+class CrossSequences:
+    """Samples in which some queries attend to a separate set of keys. It goes wherever X does.
+
+    A sample is the mean over its queries; `PerToken` makes each query a sample of its own. It needs
+    a one-layer attention kernel with the default `query`, or a `SetKernel`, which sees only keys.
+
+    Parameters
+    ----------
+    queries : array of shape (n, d) or (n, m, d), list of (d,) or (m_i, d) arrays, or Sequences
+        One query for each sample, or several. They are copied.
+    keys : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
+        What each sample's queries attend to. They are copied. If both are data frames, their
+        columns are matched by name.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
+    >>> cross = rk.CrossSequences(X[:, 0], X[:, 1:])
+    >>> np.allclose(rk.AttentionKernel()(cross), rk.AttentionKernel()(X))
+    True
+    """
+
+    _sequences: Sequences  # Each sample's queries, and then its keys.
+    _n_queries: IntArray
+
+    def __init__(self, queries: object, keys: object) -> None:
+        queries, keys = _read_queries(queries), as_sequences(keys, "keys")
+        if len(queries) != len(keys):
+            shared = (
+                " For many queries on one set of keys, write CrossSequences([queries], [keys])."
+            )
+            raise ValueError(
+                f"queries has {len(queries)} samples, but keys has {len(keys)}."
+                + shared * (len(keys) == 1)
+            )
+        if len(keys) and queries.shape[2] != keys.shape[2]:
+            raise ValueError(
+                f"The queries have dimension d={queries.shape[2]}, but the keys d={keys.shape[2]}. "
+                "Pad the narrower ones with zeros, or project both to one dimension."
+            )
+        queries = with_columns(queries, column_names(keys), "queries", "keys")
+        lengths = queries.lengths + keys.lengths
+        tokens = np.empty((lengths.sum(), keys.shape[2]))
+        is_query = _leading(lengths, queries.lengths)
+        if len(keys):
+            tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
+        columns = column_names(keys) or column_names(queries)
+        self._sequences = from_packed(tokens, lengths, columns=columns)
+        self._n_queries = queries.lengths
+
+    @property
+    def queries(self) -> Sequences:
+        """A copy of each sample's queries, as n `Sequences`."""
+        return self._part(are_queries(self._sequences, self._n_queries), self._n_queries)
+
+    @property
+    def keys(self) -> Sequences:
+        """A copy of each sample's keys, as n `Sequences`."""
+        return self._part(~are_queries(self._sequences, self._n_queries), self._n_keys)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape that the keys would have if padded: (n, most keys, d)."""
+        return len(self), int(self._n_keys.max(initial=0)), self._sequences.tokens.shape[1]
+
+    def __len__(self) -> int:
+        return len(self._n_queries)
+
+    def __getitem__(self, key: int | Selection | tuple[Any, ...]) -> CrossSequences:
+        refusal = "CrossSequences are indexed by sample only; see .queries and .keys."
+        key = along_samples(key, refusal)
+        rows = [key] if isinstance(key, int) else key
+        return crossed(self._sequences[rows], self._n_queries[rows])
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise ValueError(
+            "CrossSequences are no array, and only kernels, their models and the transformers of "
+            "tokens take them. Pass their .queries or .keys."
+        )
+
+    def __repr__(self) -> str:
+        counts = f"{self._n_queries.sum()} queries and {self._n_keys.sum()} keys in all"
+        return f"<CrossSequences: n={len(self)}, d={self.shape[2]}, {counts}>"
+
+    @property
+    def _n_keys(self) -> IntArray:
+        return self._sequences.lengths - self._n_queries
+
+    def _part(self, rows: BoolArray, lengths: IntArray) -> Sequences:
+        sequences = self._sequences
+        return from_packed(sequences.tokens[rows], lengths, columns=column_names(sequences))
+
+
+def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
+    """The batch whose queries are the first tokens of `sequences`."""
+    cross = object.__new__(CrossSequences)
+    cross._sequences, cross._n_queries = sequences, n_queries
+    return cross
+
+
+def are_queries(sequences: Sequences, n_queries: IntArray) -> BoolArray:
+    """Which of the packed tokens are queries."""
+    return _leading(sequences.lengths, n_queries)
+
+
+def _leading(lengths: IntArray, counts: IntArray) -> BoolArray:
+    return positions_of(offsets_of(lengths)) < np.repeat(counts, lengths)
+
+
+def _as_row(item: Any, values: NDArray[Any]) -> object:
+    """A row of a pandas frame keeps the names of its columns."""
+    return item.to_frame().T if hasattr(item, "iloc") else values[np.newaxis]
+
+
+def _read_queries(queries: object) -> Sequences:
+    items = opened(queries)
+    if holds_objects(items):
+        arrays = [numeric_array(item, f"Sample {i} of queries") for i, item in enumerate(items)]
+        items = [_as_row(b, a) if a.ndim == 1 else b for a, b in zip(arrays, items, strict=True)]
+    elif not isinstance(items, Sequences) and (array := numeric_array(items, "queries")).ndim < 3:
+        if array.ndim != 2:
+            raise ValueError(
+                f"queries must have shape (n, d) or (n, m, d), got {array.shape}. For one sample, "
+                "write CrossSequences([query], [keys]); for one query in all, repeat it n times."
+            )
+        rows = np.array(array, dtype=np.float64, order="C")
+        return from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
+    return as_sequences(items, "queries")
+
+
+_BEARABLE_PIECES = 3  # Of an average sequence. The work grows with their square.
+
+
+class PerToken:
+    """One sample for each token, for tagging and next-token tasks. It goes wherever X does.
+
+    The rows run through the tokens in order. Indexing takes some rows, which keep their whole
+    sequences as context. The kernel must have ``query="all"``, or be a `TransformerKernel`.
+    Of `CrossSequences`, each query is a sample, and no keys are copied.
+
+    Parameters
+    ----------
+    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, Sequences or CrossSequences
+        The sequences. Arrays are copied.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import rfkernels as rk
+    >>> tokens = rk.PerToken([np.eye(3), np.ones((2, 3))])
+    >>> len(tokens), tokens.groups.tolist()
+    (5, [0, 0, 0, 1, 1])
+    >>> rk.AttentionKernel(query="all", causal=True)(tokens, tokens[3:]).shape
+    (5, 2)
+    """
+
+    _sequences: Sequences
+    _places: IntArray  # Each sample's row of the packed tokens.
+    _n_queries: IntArray | None = None  # As in `CrossSequences`.
+
+    def __init__(self, X: object) -> None:
+        if isinstance(X, PerToken):
+            self._sequences, self._places = X._sequences, X._places
+            self._n_queries = X._n_queries
+        elif isinstance(X, CrossSequences):
+            self._sequences, self._n_queries = X._sequences, X._n_queries
+            self._places = np.flatnonzero(are_queries(X._sequences, X._n_queries))
+        else:
+            self._sequences = as_sequences(X)
+            self._places = np.arange(len(self._sequences.tokens))
+
+    @property
+    def groups(self) -> IntArray:
+        """The number in X of each row's sequence, of shape (rows,), as `GroupKFold` takes it."""
+        return owners_of(self._sequences.offsets, self._places)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and the dimension d of the tokens."""
+        return len(self), self._sequences.tokens.shape[1]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, key: int | Selection | tuple[Any, ...]) -> PerToken:
+        key = along_samples(key, "PerToken is indexed by rows only, as in tokens[mask.ravel()].")
+        if isinstance(key, list | np.ndarray) and len(key) and np.ndim(key[0]):
+            raise IndexError(
+                "PerToken is indexed by a flat list or mask of rows. For one mask a sequence, "
+                "write tokens[np.concatenate(masks)]."
+            )
+        return tokens_at(self._sequences, np.array(self._places[key], ndmin=1), self._n_queries)
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise ValueError(
+            "a PerToken is no array, and only kernels, their models and the transformers of "
+            "tokens take one. Pass the sequences themselves."
+        )
+
+    def __repr__(self) -> str:
+        n_sequences = len(np.unique(self.groups))
+        rows = "tokens" if self._n_queries is None else "queries"
+        return f"<PerToken: {len(self)} {rows} of {n_sequences} sequences, d={self.shape[1]}>"
+
+
+def tokens_at(sequences: Sequences, places: IntArray, n_queries: IntArray | None) -> PerToken:
+    """The samples at these rows of the packed tokens."""
+    tokens = object.__new__(PerToken)
+    tokens._sequences, tokens._places, tokens._n_queries = sequences, places, n_queries
+    return tokens
+
+
+def gathering_order(samples: object) -> IntArray | None:
+    """An order that brings each sequence's rows together, or None if they are so already."""
+    if not isinstance(samples, PerToken) or _pieces(samples) <= 1:
+        return None
+    return np.argsort(samples._places, kind="stable")
+
+
+def warn_if_scattered(samples: object, name: str) -> None:
+    """For matrices that are computed in the order of their rows."""
+    if isinstance(samples, PerToken) and _pieces(samples) > _BEARABLE_PIECES:
+        warnings.warn(
+            f"The rows of each sequence lie apart in {name}, so on disk or in Dask they cannot "
+            f"share their work. Pass {name}[np.argsort({name}.groups)] to save time.",
+            stacklevel=3,
+        )
+
+
+def _pieces(tokens: PerToken) -> float:
+    groups = tokens.groups
+    return np.count_nonzero(np.diff(groups, prepend=-1)) / max(len(np.unique(groups)), 1)
+
+
+def places_of(tokens: PerToken) -> IntArray:
+    """Each sample's row among the tokens of `sequences_of`."""
+    return tokens._places
+
 
 Samples: TypeAlias = Sequences | CrossSequences | PerToken
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import unicodedata
+import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, overload
@@ -9,11 +11,49 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rfkernels._base.checks import FloatArray, IntArray, first_non_finite, numeric_array, spell
-from rfkernels._base.columns import Columns, column_order, columns_of
-from rfkernels._base.containers import holds_objects, is_table, opened
-from rfkernels._base.padding import warn_if_padded
+from rfkernels._base.checks import (
+    FloatArray,
+    IntArray,
+    first_non_finite,
+    holds_objects,
+    is_table,
+    numeric_array,
+    opened,
+    spell,
+)
 from rfkernels._base.parts import Selection, along_samples, offsets_of, select_rows
+
+Columns = tuple[str, ...] | None
+
+
+def columns_of(frame: object) -> Columns:
+    names = getattr(frame, "column_names", None) or getattr(frame, "columns", None)
+    return None if names is None else tuple(map(str, names))
+
+
+def loosely(name: str) -> str:
+    """A name without what people do not see as part of it."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().lstrip("#").split())
+
+
+def column_order(found: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:
+    """The positions in `found` of the `wanted` columns, or None to take them as they are."""
+    if found is None or wanted is None or found == wanted or len(found) != len(wanted):
+        return None
+    for spelling in (str, loosely):
+        places = {spelling(column): place for place, column in enumerate(found)}
+        if sorted(places) == sorted(map(spelling, wanted)):
+            return [places[spelling(column)] for column in wanted]
+    difference = f"{name} has the columns {_few(found)}, but {other} has {_few(wanted)}"
+    if any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True)):
+        raise ValueError(f"{difference}. Give them the same names, or pass plain arrays.")
+    if tuple(map(str, range(len(found)))) not in (found, wanted):  # Those are no names.
+        warnings.warn(f"{difference}, so they are matched by position.", stacklevel=2)
+    return None
+
+
+def _few(names: tuple[str, ...]) -> str:
+    return f"[{', '.join(map(repr, names[:8]))}{', ...' * (len(names) > 8)}]"
 
 
 class Sequences:
@@ -249,3 +289,27 @@ def remember_columns(estimator: object, sequences: Sequences) -> None:
     vars(estimator).pop("feature_names_in_", None)
     if sequences._columns is not None:
         vars(estimator)["feature_names_in_"] = np.array(sequences._columns, dtype=object)
+
+
+_LEAST_ODDS = 1000  # Against as many zero tokens lying all at one end by chance.
+_MOST = 0.9  # The other zero tokens may be unknown words.
+
+
+def warn_if_padded(tokens: FloatArray, name: str) -> None:
+    """Judge an array of shape (n, tokens, d). Scattered blank tokens are data."""
+    if tokens.size == 0 or (tokens[:, 0].any(axis=1) & tokens[:, -1].any(axis=1)).all():
+        return
+    real = np.asarray(tokens.any(axis=2))
+    real = real[real.any(axis=1)]
+    # A blank query throughout, first or last, is a design.
+    real = real[:, 0 if real[:, 0].any() else 1 : None if real[:, -1].any() else -1]
+    at_ends = [np.sum(~np.logical_or.accumulate(each, axis=1)) for each in (real, real[:, ::-1])]
+    at_one_end = max(at_ends) > _MOST * np.count_nonzero(~real)
+    if at_one_end and max(at_ends) * np.log(real.shape[1]) > np.log(_LEAST_ODDS):
+        warnings.warn(
+            f"{np.count_nonzero(~real.all(axis=1)):,} of the sequences of {name} look padded with "
+            "zeros, which count as tokens. To leave them out, pass "
+            f"Sequences.from_padded({name}, {name}.any(axis=2)). If they are data, a mask that is "
+            "true everywhere says so.",
+            stacklevel=2,
+        )

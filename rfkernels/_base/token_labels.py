@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._base.containers import is_missing, opened
-from rfkernels._base.per_token import PerToken, places_of
+from rfkernels._base.checks import is_missing, opened
+from rfkernels._base.samples import PerToken, places_of
 from rfkernels._base.sequences import Sequences
 
 

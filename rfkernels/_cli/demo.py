@@ -10,8 +10,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import train_test_split
 
 import rfkernels as rk
-from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.extras import require
+from rfkernels._base.checks import FloatArray, IntArray, require
 from rfkernels._io.files import atomic_write
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.sampling.convergence import Convergence

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Check what is cheap to check, then read the input and write the matrix."""
     # These load NumPy, which --help does not need.
-    from rfkernels._base.per_token import PerToken
+    from rfkernels._base.samples import PerToken
     from rfkernels._base.sequences import column_names
     from rfkernels._kernels.base import takes_tables, takes_tokens
 

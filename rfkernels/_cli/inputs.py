@@ -15,7 +15,7 @@ from rfkernels._io.files import output_path
 
 if TYPE_CHECKING:
     from rfkernels._base.checks import FloatArray
-    from rfkernels._base.columns import Columns
+    from rfkernels._base.sequences import Columns
     from rfkernels._io.arrays import Headers
     from rfkernels._reading.request import LabelledSequences
 

@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
+from rfkernels import _kernels as catalogue
 from rfkernels._cli.inputs import read_matrix
-from rfkernels._kernels import catalogue
 
 if TYPE_CHECKING:
     from rfkernels._kernels.base import Kernel

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from rfkernels._base.extras import require
+from rfkernels._base.checks import require
 from rfkernels._io.files import atomic_write
 
 _OTHER_FORMATS = (

@@ -17,7 +17,7 @@ from rfkernels._estimators.inputs import read_samples, read_targets, require_y
 from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review
 from rfkernels._estimators.scores import r_squared
-from rfkernels._gram.features import times
+from rfkernels._gram.batch import times
 from rfkernels._kernels.base import Kernel, bind, takes_tables
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count

@@ -6,8 +6,7 @@ import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.parts import owners_of
-from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import unpacked
+from rfkernels._base.samples import PerToken, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.groups import merge
 from rfkernels._solvers.operator import Entries

@@ -7,12 +7,11 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.per_token import gathering_order
-from rfkernels._base.samples import Samples
+from rfkernels._base.samples import Samples, gathering_order
 from rfkernels._estimators.fitting import design_of
 from rfkernels._estimators.options import require_direct
 from rfkernels._estimators.reference import Reference
-from rfkernels._gram.features import times
+from rfkernels._gram.batch import times
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count

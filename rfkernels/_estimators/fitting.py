@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
-from rfkernels._base.per_token import gathering_order
+from rfkernels._base.samples import gathering_order
 from rfkernels._estimators.options import Options, blas_threads
 from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review
+from rfkernels._gram.batch import transposed_times
 from rfkernels._gram.cluster import ClusterOperator
-from rfkernels._gram.features import transposed_times
 from rfkernels._gram.local import LocalOperator
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count

@@ -15,14 +15,16 @@ from rfkernels._base.checks import (
     FloatArray,
     IntArray,
     first_non_finite,
+    holds_objects,
+    is_missing,
+    is_table,
     numeric_array,
+    opened,
     real_array,
     spell,
 )
-from rfkernels._base.containers import holds_objects, is_missing, is_table, opened
 from rfkernels._base.parts import row_parts
-from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import Samples, sequences_of
+from rfkernels._base.samples import PerToken, Samples, sequences_of
 from rfkernels._base.sequences import remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, check_integer, real_array
-from rfkernels._base.columns import Columns
+from rfkernels._base.sequences import Columns
 from rfkernels._io.arrays import Arrays, read_arrays, write_arrays
 from rfkernels._io.files import PathLike
 from rfkernels._runtime.memory import require_memory

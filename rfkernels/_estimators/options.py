@@ -12,8 +12,7 @@ from rfkernels._base.precomputed import is_precomputed
 from rfkernels._estimators.inputs import read_random_state
 from rfkernels._io.files import PathLike
 from rfkernels._runtime import memory
-from rfkernels._runtime.blas import single_threaded_blas
-from rfkernels._runtime.threads import thread_count
+from rfkernels._runtime.threads import single_threaded_blas, thread_count
 from rfkernels._solvers.arrays import LARGEST_EIGH
 
 _LARGEST_AUTO_DIRECT = 20_000

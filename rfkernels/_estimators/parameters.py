@@ -8,8 +8,8 @@ import numpy as np
 
 from rfkernels._base.checks import real_array
 from rfkernels._io.arrays import Arrays
+from rfkernels._kernels import class_named
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.catalogue import class_named
 
 
 def encode(value: object, name: str, arrays: Arrays) -> object:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from rfkernels._base.checks import check_choice, check_integer
-from rfkernels._base.cross import are_queries
 from rfkernels._base.precomputed import is_precomputed
-from rfkernels._base.samples import Contexts, unpacked
+from rfkernels._base.samples import Contexts, are_queries, unpacked
 from rfkernels._base.sequences import from_packed
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.model_file import Record, plain, present

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import is_cross, sequences_of, unpacked
+from rfkernels._base.samples import PerToken, is_cross, sequences_of, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._base.token_labels import are_by_token
 from rfkernels._estimators.copies import (

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import Samples, is_cross, sequences_of, unpacked
+from rfkernels._base.samples import PerToken, Samples, is_cross, sequences_of, unpacked
 from rfkernels._estimators.fitting import Task, solve
 from rfkernels._estimators.options import Options
 from rfkernels._estimators.recipes import Kitchen, Recipe, rounded
@@ -19,7 +18,7 @@ from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review, ignore
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.combined import leaves_of
-from rfkernels._runtime.warning_filters import filtering
+from rfkernels._runtime.threads import filtering
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 1500, 200
 _MULTIPLY_ADDS = 1e11  # For a matrix, between those limits.

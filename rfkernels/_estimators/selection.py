@@ -10,8 +10,7 @@ from sklearn.base import clone, is_classifier
 
 from rfkernels._base.checks import FloatArray, check_choice
 from rfkernels._base.parts import row_parts
-from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import as_samples, is_cross
+from rfkernels._base.samples import PerToken, as_samples, is_cross
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.inputs import own_kernel

@@ -1,5 +1,6 @@
 """All that the rest of the library knows of a kernel: a batch of samples that is bound to it."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, Self
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
 from rfkernels._base.parts import Selection, cut
-from rfkernels._runtime.progress import Progress
+from rfkernels._runtime.progress import Progress, progress_bar
+from rfkernels._runtime.threads import single_threaded_blas, thread_count
 
 _TILE_SIDE = 512  # From this many samples on a side, a matrix product runs at full speed.
 RESCALE = "centre and scale the tokens with rk.preprocessing.UnitTokens"
@@ -108,3 +110,27 @@ def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:
 def work_of(x: Batch, y: Batch | None = None) -> float:
     """The cost of every entry between x and y, in the units of all progress bars."""
     return float(x.loads.sum() * (x if y is None else y).loads.sum())
+
+
+def times(features: Features, coef: FloatArray, n_jobs: int | None) -> FloatArray:
+    """``F @ coef``."""
+    product = np.zeros((features.shape[0], coef.shape[1]))
+    for rows, columns, values in _pieces(features, n_jobs):
+        product[rows] += values @ coef[columns]
+    return product
+
+
+def transposed_times(features: Features, coef: FloatArray, n_jobs: int | None) -> FloatArray:
+    """``F.T @ coef``."""
+    product = np.zeros((features.shape[1], coef.shape[1]))
+    for rows, columns, values in _pieces(features, n_jobs):
+        product[columns] += values.T @ coef[rows]
+    return product
+
+
+def _pieces(features: Features, n_jobs: int | None) -> Iterator[tuple[slice, slice, FloatArray]]:
+    # BLAS's threads spin after each product, and would take the cores from the next piece.
+    with single_threaded_blas(), progress_bar(math.prod(features.shape), "auto") as advance:
+        for piece in features.pieces(thread_count(n_jobs)):
+            yield piece
+            advance(piece[2].size)

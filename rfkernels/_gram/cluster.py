@@ -19,11 +19,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.extras import require
+from rfkernels._base.checks import FloatArray, IntArray, require
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._runtime.blas import blas_seat, single_threaded_blas
+from rfkernels._runtime.threads import blas_seat, single_threaded_blas
 from rfkernels._solvers.operator import Summary
 
 Future = Any

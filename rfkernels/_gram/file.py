@@ -11,26 +11,30 @@ on the way.
 """
 
 import errno
+import hashlib
 import io
 import math
+import numbers
 import os
 import shutil
 import warnings
 import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from rfkernels import __version__
-from rfkernels._base.checks import FloatType, RealArray
+from rfkernels._base.checks import FloatType, RealArray, numeric_array
+from rfkernels._base.samples import CrossSequences, PerToken, unpacked
+from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Batch, gram_shape
-from rfkernels._gram.fingerprint import fingerprint_of, still_agrees
-from rfkernels._gram.tiles import Tile, fill_tiles, plan_tiles
+from rfkernels._gram.matrix import Tile, fill_tiles, plan_tiles
+from rfkernels._io.arrays import map_array
 from rfkernels._io.files import PathLike, blamed_on, locked, output_path, publish
-from rfkernels._io.npy import map_array
 from rfkernels._runtime.memory import format_bytes, format_shape
 from rfkernels._runtime.progress import Progress, check_progress
 from rfkernels._runtime.threads import thread_count
@@ -187,3 +191,42 @@ def _npy_header(shape: tuple[int, ...], dtype: FloatType) -> bytes:
     fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(header, fields)
     return header.getvalue()
+
+
+def fingerprint_of(*values: object) -> bytes:
+    """Hash kernels, sequences, arrays and plain values, the same way in every process."""
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Sequences):
+            content = fingerprint_of(value.tokens, value.offsets)
+        elif isinstance(value, PerToken | CrossSequences):
+            content = fingerprint_of(*unpacked(value))
+        elif hasattr(value, "get_params"):
+            parameters = sorted(value.get_params(deep=False).items())
+            content = fingerprint_of(type(value).__name__, *chain.from_iterable(parameters))
+        elif callable(value):
+            content = b"".join(_trace(value))
+        elif value is None or isinstance(value, str):
+            content = repr(value).encode()
+        elif isinstance(value, numbers.Real):  # 4 is 4.0, but a large seed keeps every digit
+            number = int(value) if isinstance(value, numbers.Integral) else float(value)
+            content = repr(number.as_integer_ratio()).encode()
+        else:  # never by repr, which rounds and abridges arrays
+            array = np.ascontiguousarray(numeric_array(value, "A parameter"))
+            content = f"{array.dtype}{array.shape}".encode() + hashlib.sha256(array.data).digest()
+        digest.update(hashlib.sha256(content).digest())
+    return digest.digest()
+
+
+def _trace(function: Callable[..., object]) -> Iterator[bytes]:
+    """A function is known by its values, since its name and its code say too little."""
+    for reach in np.geomspace(1e-3, 1e4, 8):
+        # It need only work on the scores that it meets.
+        with suppress(Exception), np.errstate(all="ignore"):
+            yield numeric_array(function(np.linspace(-reach, reach, 1000)), "A value").tobytes()
+
+
+def still_agrees(stored: RealArray, fresh: RealArray) -> bool:
+    """Whether a file's entries are those that the kernel gives now, each row in its own scale."""
+    tolerance = 1e-9 if fresh.dtype == np.float64 else 1e-4
+    return bool(np.all(np.abs(stored - fresh) <= tolerance * np.abs(fresh).max(-1, keepdims=True)))

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._base.checks import FloatArray, FloatType, check_dtype, numeric_array
-from rfkernels._base.per_token import PerToken, warn_if_scattered
 from rfkernels._base.samples import (
+    PerToken,
     Samples,
     as_samples,
     in_column_order,
     is_cross,
     kind_of,
     sequences_of,
+    warn_if_scattered,
 )
 from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch, Several

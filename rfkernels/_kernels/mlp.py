@@ -11,8 +11,7 @@ from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Advice, Batch
 from rfkernels._kernels.sampling import layer
-from rfkernels._kernels.sampling.factored import Factored
-from rfkernels._kernels.sampling.layer import Draw, HeadSizes, Layer
+from rfkernels._kernels.sampling.layer import Draw, Factored, HeadSizes, Layer
 from rfkernels._kernels.sampling.seeds import standard_normals
 from rfkernels._kernels.scales import require_in_range
 from rfkernels._kernels.tangent import Trainable
@@ -20,8 +19,7 @@ from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.coefficients import KAPPA_32, OUTER_KAPPA, OUTER_TANGENT
 from rfkernels._simd.functions import four_kappa, four_tangent
 from rfkernels._simd.jit import jit
-from rfkernels._simd.norms import normalise
-from rfkernels._simd.products import dot_products
+from rfkernels._simd.products import dot_products, normalise
 from rfkernels._simd.vectors import VECTOR_BYTES, by_precision, lanes, load, store
 
 _KAPPA_64, _TANGENT_64 = OUTER_KAPPA[-1][1], OUTER_TANGENT[-1][1]

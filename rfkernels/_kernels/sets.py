@@ -10,10 +10,9 @@ from rfkernels._base.checks import FloatArray, FloatType, IntArray, check_real
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._base.samples import Samples, unpacked
 from rfkernels._gram.batch import RESCALE, Advice, Batch
-from rfkernels._kernels.attention.geometry import Pairs, clip_bounds
+from rfkernels._kernels.attention.geometry import Pairs, clip_bounds, count_repeats
 from rfkernels._kernels.attention.pair_batches import PANEL_NUMBERS, PANEL_PAIRS
 from rfkernels._kernels.attention.pair_loop import Factors, Strip, pair_loop
-from rfkernels._kernels.attention.repeats import count_repeats
 from rfkernels._kernels.combined import Headless
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.functions import exp2

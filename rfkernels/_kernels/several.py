@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from rfkernels._base.checks import FloatType, RealArray, check_dtype
 from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._gram.batch import Several
-from rfkernels._gram.tiles import fill_tiles, plan_tiles
+from rfkernels._gram.matrix import fill_tiles, plan_tiles
 from rfkernels._kernels.base import Kernel, Term, check_kernel, read_both
 from rfkernels._runtime.memory import allocate
 from rfkernels._runtime.progress import check_progress

@@ -10,11 +10,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.cross import CrossSequences, crossed
 from rfkernels._base.parts import cut, offsets_of, positions_of, row_parts
-from rfkernels._base.samples import Samples, is_cross
+from rfkernels._base.samples import CrossSequences, Samples, crossed, is_cross
 from rfkernels._base.sequences import from_packed
-from rfkernels._gram.features import times
+from rfkernels._gram.batch import times
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.attention.tokens import split_tokens
 from rfkernels._kernels.base import Kernel, averages_keys, bind

@@ -6,8 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from rfkernels._base.checks import FloatArray, check_count, check_integer, real_array
-from rfkernels._base.containers import holds_objects, opened
+from rfkernels._base.checks import (
+    FloatArray,
+    check_count,
+    check_integer,
+    holds_objects,
+    opened,
+    real_array,
+)
 from rfkernels._base.sequences import Sequences, from_packed
 from rfkernels._preprocessing.base import StatelessTransformer
 from rfkernels._runtime.memory import require_memory

@@ -14,7 +14,6 @@ from rfkernels._base.checks import (
     check_real,
     first_non_finite,
 )
-from rfkernels._base.columns import Columns
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import (
     Contexts,
@@ -26,13 +25,14 @@ from rfkernels._base.samples import (
     with_sequences,
 )
 from rfkernels._base.sequences import (
+    Columns,
     column_names,
     from_packed,
     remember_columns,
     with_columns,
 )
 from rfkernels._preprocessing.base import SequenceTransformer, StatelessTransformer
-from rfkernels._simd.norms import normalise
+from rfkernels._simd.products import normalise
 
 # One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
 _SHORTEST_WAVELENGTH = 4.0

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from rfkernels._base.checks import real_array
 from rfkernels._base.sequences import Sequences, as_sequences, from_packed
-from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays
-from rfkernels._io.tensors import read_safetensors
+from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays, read_safetensors
 from rfkernels._reading.request import LabelledSequences, Request, listing, quote, warn
 from rfkernels._runtime.memory import require_memory
 

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from rfkernels._base.columns import loosely
+from rfkernels._base.sequences import loosely
 from rfkernels._reading.cells import looks_like_number, looks_like_value, looks_missing
 from rfkernels._reading.request import quote, warn
 

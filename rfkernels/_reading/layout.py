@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rfkernels._base.columns import loosely
+from rfkernels._base.sequences import loosely
 from rfkernels._reading.cells import looks_like_number
 from rfkernels._reading.header import Line, Sample, names_in
 from rfkernels._reading.request import Request, warn

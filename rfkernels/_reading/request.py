@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from rfkernels._base.columns import Columns
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.sequences import Columns, Sequences
 
 Key = str | int  # A column's name, or its number.
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rfkernels._base.columns import loosely
+from rfkernels._base.sequences import loosely
 from rfkernels._reading.cells import Content, content_of
 from rfkernels._reading.request import Key, Request, listing, quote, warn
 from rfkernels._reading.table import Rows, Table

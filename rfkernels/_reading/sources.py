@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._base.checks import check_choice, check_flag
-from rfkernels._base.extras import require
+from rfkernels._base.checks import check_choice, check_flag, require
 from rfkernels._io.files import regular_size
 from rfkernels._reading.archives import read_numpy, read_tensors
 from rfkernels._reading.request import Key, LabelledSequences, Request

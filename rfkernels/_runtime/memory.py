@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rfkernels._base.checks import RealArray
-from rfkernels._runtime.cgroups import memory_left
+from rfkernels._runtime.limits import memory_left
 
 # Asking the system costs more than a small allocation does.
 _ALWAYS_FITS = 2**16

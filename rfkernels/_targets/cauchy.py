@@ -16,7 +16,7 @@ import numpy as np
 from scipy import fft, ndimage
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._runtime.warning_filters import filtering
+from rfkernels._runtime.threads import filtering
 from rfkernels._targets.series import Series
 
 _POINTS = 8192

@@ -11,7 +11,7 @@ from rfkernels._base.checks import check_integer, check_real
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._kernels.attention.weights import checked_bias
+from rfkernels._kernels.attention.terms import checked_bias
 from rfkernels._kernels.base import Kernel, check_kernel
 from rfkernels._kernels.combined import ScaledKernel
 from rfkernels._kernels.mlp import MLPKernel

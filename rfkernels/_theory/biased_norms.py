@@ -13,7 +13,7 @@ from scipy import linalg, special
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
-from rfkernels._runtime.blas import single_threaded_blas
+from rfkernels._runtime.threads import single_threaded_blas
 from rfkernels._targets.wide import ZERO, from_log
 from rfkernels._theory import axial
 from rfkernels._theory.assumptions import Model

@@ -10,9 +10,9 @@ from probes import watched
 from sklearn.exceptions import NotFittedError
 
 import rfkernels as rk
-from rfkernels._io import npy
+from rfkernels._io import arrays as npy
 from rfkernels._kernels.sampling.layer import Layer
-from rfkernels._runtime import blas
+from rfkernels._runtime import threads as blas
 
 X = rk.datasets.sphere_sequences(20, n_keys=2, d=3)
 Y = X[:, 1, 0]

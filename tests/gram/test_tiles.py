@@ -10,7 +10,7 @@ from kernel_cases import every_kernel, random_sequences
 from probes import watched
 
 import rfkernels as rk
-from rfkernels._gram import tiles as tiling
+from rfkernels._gram import matrix as tiling
 from rfkernels._kernels.base import bind
 from rfkernels._runtime import memory
 from rfkernels._runtime import progress as progress_module

@@ -11,8 +11,9 @@ import pytest
 from child_process import python, reported
 from threadpoolctl import threadpool_limits
 
-from rfkernels._runtime import blas as guard
-from rfkernels._runtime import cgroups, memory, threads
+from rfkernels._runtime import limits as cgroups
+from rfkernels._runtime import memory, threads
+from rfkernels._runtime import threads as guard
 
 
 @pytest.fixture

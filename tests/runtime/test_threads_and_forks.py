@@ -7,7 +7,7 @@ import sys
 import pytest
 from child_process import python, reported
 
-from rfkernels._runtime.cgroups import cpu_quotas
+from rfkernels._runtime.limits import cpu_quotas
 
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 UNLIMITED = {"OMP_NUM_THREADS": None, "OPENBLAS_NUM_THREADS": None, "MKL_NUM_THREADS": None}

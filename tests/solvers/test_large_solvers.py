@@ -13,7 +13,7 @@ from sklearn.linear_model import Ridge
 
 import rfkernels as rk
 from rfkernels._base import parts
-from rfkernels._gram import cache
+from rfkernels._gram import local as cache
 from rfkernels._io.files import locked
 from rfkernels._runtime import memory
 from rfkernels._solvers import cg, problem

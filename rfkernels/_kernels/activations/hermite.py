@@ -6,8 +6,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Summand, Weighing
-from rfkernels._kernels.attention.weights import Scores
+from rfkernels._kernels.attention.terms import Scores, Summand, Weighing
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.vectors import Vector, absolute, by_precision, filled, fma, load
 

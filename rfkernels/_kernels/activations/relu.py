@@ -5,15 +5,17 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.activations.relu_by_token import ReLUByToken
-from rfkernels._kernels.activations.relu_powers import KAPPA_POWERS, TANGENT_POWERS
-from rfkernels._kernels.activations.relu_self_attention import SelfAttention
+from rfkernels._kernels.activations.relu_self_attention import (
+    KAPPA_POWERS,
+    TANGENT_POWERS,
+    SelfAttention,
+)
 from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Summand, Weighing
+from rfkernels._kernels.attention.terms import Scores, Summand, Weighing, WeightLaw
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
-from rfkernels._kernels.attention.weights import Scores, WeightLaw
 from rfkernels._simd.coefficients import (
     CENTRAL_KAPPA,
     CENTRAL_TANGENT,

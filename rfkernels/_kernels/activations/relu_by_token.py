@@ -13,12 +13,11 @@ from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.scales import require_in_range
 from rfkernels._kernels.tokenwise import sums
 from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
-from rfkernels._kernels.tokenwise.cosines import gap_for, write_cosines
-from rfkernels._kernels.tokenwise.series import RELU, PowerSum
-from rfkernels._kernels.tokenwise.stacks import Stack, token_matrices
+from rfkernels._kernels.tokenwise.stacks import Stack, gap_for, token_matrices, write_cosines
+from rfkernels._kernels.tokenwise.sums import RELU, PowerSum
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
-from rfkernels._simd.norms import normalise
+from rfkernels._simd.products import normalise
 from rfkernels._simd.vectors import LANES, load, store
 
 _ENTRIES_HELD = 2**21  # Beyond this, the matrix of two sequences goes by a few rows at a time.

@@ -11,8 +11,7 @@ import scipy  # Its special functions load on first use.
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, check_real, first_non_finite, numeric_array, spell
-from rfkernels._kernels.activations.quadrature import Resolution
-from rfkernels._kernels.activations.smooth_series import LOOSEST_TOL, SmoothSeries
+from rfkernels._kernels.activations.smooth_series import LOOSEST_TOL, Resolution, SmoothSeries
 from rfkernels._kernels.attention.activation import Activation, Elementwise
 from rfkernels._kernels.attention.kernel import AttentionBase
 

@@ -9,9 +9,8 @@ from rfkernels._base.checks import FloatArray, FloatType
 from rfkernels._gram.batch import RESCALE, Advice, Batch
 from rfkernels._kernels.attention.binding import bind_pairs
 from rfkernels._kernels.attention.head_loop import HeadLoop
-from rfkernels._kernels.attention.terms import Output, Summand
+from rfkernels._kernels.attention.terms import Output, Summand, WeightLaw
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
-from rfkernels._kernels.attention.weights import WeightLaw
 
 Elementwise = Callable[[FloatArray], FloatArray]
 

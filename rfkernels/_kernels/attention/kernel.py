@@ -6,17 +6,17 @@ from rfkernels._base.checks import FloatType, check_choice, check_flag, check_re
 from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.attention.activation import Activation, HeadRule
-from rfkernels._kernels.attention.array_heads import (
+from rfkernels._kernels.attention.heads import (
     ArrayHeads,
+    CompiledHeads,
     FixedHead,
     OneQueryTangentHeads,
+    SampledHeads,
     TangentHeads,
 )
-from rfkernels._kernels.attention.heads import CompiledHeads, SampledHeads
 from rfkernels._kernels.attention.offsets import NARROWEST_SHARED, PairTerm
-from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.attention.terms import Output, WeightLaw, checked_bias
 from rfkernels._kernels.attention.tokens import QUERY_MODES, QueriesAndKeys, split_tokens
-from rfkernels._kernels.attention.weights import WeightLaw, checked_bias
 from rfkernels._kernels.sampling.finite import FiniteKernel
 from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError
 from rfkernels._kernels.tangent import Trainable

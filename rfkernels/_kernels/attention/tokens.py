@@ -5,9 +5,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.cross import are_queries
 from rfkernels._base.parts import Selection, offsets_of, owners_of, select_contexts, select_rows
-from rfkernels._base.samples import Samples, unpacked
+from rfkernels._base.samples import Samples, are_queries, unpacked
 
 QUERY_MODES = ("first", "last", "mean", "all")
 

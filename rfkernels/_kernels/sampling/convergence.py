@@ -11,13 +11,12 @@ from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
 from rfkernels._base.samples import as_samples
-from rfkernels._gram.tiles import plan_tiles, write_mirrored
+from rfkernels._gram.matrix import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._kernels.sampling.finite import FiniteKernel, SampledWhole, is_samplable
 from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError, by_heads
-from rfkernels._kernels.sampling.sampled import SampledKernel, sampled_layer
+from rfkernels._kernels.sampling.sampled import SampledKernel, sampled_layer, squared_gram_norms
 from rfkernels._kernels.sampling.seeds import check_seed
-from rfkernels._kernels.sampling.spread import squared_gram_norms
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
 

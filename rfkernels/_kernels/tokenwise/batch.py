@@ -10,7 +10,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
 from rfkernels._base.parts import Selection, cut, owners_of, positions_of, select_contexts
 from rfkernels._gram.batch import Advice, Batch
-from rfkernels._gram.tiles import fill_in_order
+from rfkernels._gram.matrix import fill_in_order
 from rfkernels._kernels.tokenwise.stacks import Stack, stacks_of
 from rfkernels._runtime.progress import Progress
 from rfkernels._simd.jit import jit

@@ -11,7 +11,10 @@ import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.parts import offsets_of
-from rfkernels._simd.vectors import LANES, VECTOR_BYTES
+from rfkernels._simd.functions import PARALLEL_GAP
+from rfkernels._simd.jit import inlined, jit
+from rfkernels._simd.products import dot_products
+from rfkernels._simd.vectors import LANES, VECTOR_BYTES, Vector, load, store, where
 
 _LONGEST_STACKED = 96  # Two such sequences' matrix, 16 times over, still fits in cache.
 _COST_OF_SPLITTING = 3  # Of a vector of a short sequence's pieces, against one of a full stack.
@@ -73,3 +76,28 @@ def token_matrices(count: int, n_rows: int, stack: Stack) -> FloatArray:
     flat = np.empty(size + LANES)
     skip = -flat.__array_interface__["data"][0] % VECTOR_BYTES // flat.itemsize
     return flat[skip : skip + size].reshape(count, n_rows, -1)
+
+
+# Without a slope's singularity only rounding is removed, which depth would otherwise magnify.
+_ROUNDING_GAP = 1e-14
+
+
+def gap_for(tangent: bool) -> float:
+    """How near a cosine must be to +-1 to count as that."""
+    return PARALLEL_GAP if tangent else _ROUNDING_GAP
+
+
+def write_cosines(rows: FloatArray, laid: FloatArray, gap: float, out: FloatArray) -> None:
+    """Fill the token matrix of some unit tokens against those `laid` in a stack."""
+    _snap_all(dot_products(rows, laid, out).reshape(-1), gap)
+
+
+@inlined
+def snapped(cosines: Vector, gap: float) -> Vector:
+    return where(cosines > 1 - gap, 1.0, where(cosines < gap - 1, -1.0, cosines))
+
+
+@jit
+def _snap_all(cosines: FloatArray, gap: float) -> None:
+    for at in range(0, len(cosines), LANES):
+        store(cosines, at, snapped(load(cosines, at), gap))

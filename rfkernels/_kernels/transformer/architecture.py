@@ -13,8 +13,7 @@ from rfkernels._base.checks import (
     check_real,
 )
 from rfkernels._base.parts import owners_of
-from rfkernels._base.per_token import PerToken
-from rfkernels._base.samples import Samples, sequences_of, unpacked
+from rfkernels._base.samples import PerToken, Samples, sequences_of, unpacked
 from rfkernels._gram.batch import RESCALE, Advice
 from rfkernels._kernels.attention.tokens import with_offset
 

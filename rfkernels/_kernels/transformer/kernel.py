@@ -13,8 +13,8 @@ from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling.finite import SampledWhole
 from rfkernels._kernels.sampling.seeds import check_seed
 from rfkernels._kernels.transformer.architecture import Architecture
-from rfkernels._kernels.transformer.exact import TransformerBatch
 from rfkernels._kernels.transformer.network import Blueprint, network_for
+from rfkernels._kernels.transformer.recursion import TransformerBatch
 from rfkernels._kernels.transformer.sampled import bind_network, require_squarable
 from rfkernels._runtime.threads import thread_count
 

@@ -12,7 +12,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
 from rfkernels._base.parts import Selection, owners_of, row_parts, select_contexts, select_rows
 from rfkernels._gram.batch import Advice, Batch, Features
-from rfkernels._gram.tiles import fill_tiles, plan_tiles
+from rfkernels._gram.matrix import fill_tiles, plan_tiles
 from rfkernels._kernels.scales import overflow
 from rfkernels._kernels.transformer.architecture import ADVICE, NetworkInput
 from rfkernels._kernels.transformer.network import Network, Tape

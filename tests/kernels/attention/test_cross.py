@@ -132,7 +132,7 @@ def test_kinds_of_batch_never_meet(rng):
 
 
 def test_a_file_is_not_resumed_for_another_split_of_the_same_tokens(rng):
-    from rfkernels._gram.fingerprint import fingerprint_of
+    from rfkernels._gram.file import fingerprint_of
 
     tokens = rng.normal(size=(2, 4, 3))
     splits = [rk.CrossSequences(tokens[:, :m], tokens[:, m:]) for m in (1, 2)]

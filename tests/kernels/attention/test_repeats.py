@@ -6,7 +6,7 @@ import pytest
 from kernel_cases import ATTENTION_KERNELS
 
 import rfkernels as rk
-from rfkernels._kernels.attention.repeats import count_repeats
+from rfkernels._kernels.attention.geometry import count_repeats
 from rfkernels._kernels.base import bind
 
 

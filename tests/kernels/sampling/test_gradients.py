@@ -9,8 +9,8 @@ from kernel_cases import random_sequences
 from naive import assert_close
 
 import rfkernels as rk
-from rfkernels._gram import tiles
-from rfkernels._kernels.attention import array_heads
+from rfkernels._gram import matrix as tiles
+from rfkernels._kernels.attention import heads as array_heads
 from rfkernels._kernels.sampling import layer
 
 MATRIX = np.random.default_rng(1).standard_normal((4, 4)) / 3

@@ -12,7 +12,7 @@ from naive import assert_close
 
 import rfkernels as rk
 from rfkernels._kernels.tokenwise import stacks
-from rfkernels._kernels.transformer import exact
+from rfkernels._kernels.transformer import recursion as exact
 
 REFERENCE = Path(__file__).parents[2] / "reference"
 SUMMED, PEER = (

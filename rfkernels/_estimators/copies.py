@@ -8,8 +8,8 @@ from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import PerToken, unpacked
 from rfkernels._base.sequences import Sequences
-from rfkernels._solvers.groups import merge
 from rfkernels._solvers.operator import Entries
+from rfkernels._solvers.problem import merge_groups
 
 _PROBES = 8
 _ROUNDING = 2e-6  # Of a copy that went through float32, or through six decimals.
@@ -120,4 +120,4 @@ def _neighbours(points: FloatArray, usual: float) -> IntArray:
         order = np.argsort(key)
         steps = np.abs(np.diff(points[order], axis=0)).max(axis=1)
         labels[order[1:]] = np.cumsum(steps > limits[order[1:]])
-    return merge(*labellings)
+    return merge_groups(*labellings)

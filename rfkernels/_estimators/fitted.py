@@ -15,11 +15,10 @@ from rfkernels._gram.batch import times
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
-from rfkernels._solvers.arrays import inner_products
+from rfkernels._solvers.arrays import Scaling, inner_products
 from rfkernels._solvers.decomposition import Inverse, Inverses
-from rfkernels._solvers.normal import NormalEquations
+from rfkernels._solvers.primal import NormalEquations
 from rfkernels._solvers.problem import Solution, by_ridge
-from rfkernels._solvers.sizes import Sizes
 
 
 @dataclass(eq=False)
@@ -121,7 +120,7 @@ class Fitted:
             require_direct(self.solver, len(reference.samples))
             matrix = gram_matrix(reference.batch, n_jobs=n_jobs, progress="auto")
             weights, alpha = self.weights[self.solution.support], self.solution.alpha
-            sizes = Sizes.of(matrix.diagonal(), weights, alpha.min())
+            sizes = Scaling.of(matrix.diagonal(), weights, alpha.min())
             inverses = Inverses(matrix, weights, sizes, self.fit_intercept, alpha)
             self._dual = [(inverses.at(ridge), columns) for ridge, columns in by_ridge(alpha)]
         return self._dual
@@ -131,7 +130,7 @@ class Fitted:
             design, weights = design_of(reference, n_jobs), self.weights[self.solution.support]
             require_direct(self.solver, design.p)
             diagonal = gram_diagonal(reference.batch, n_jobs)
-            heavy = Sizes.of(diagonal, weights, self.solution.alpha.min()).heavy
+            heavy = Scaling.of(diagonal, weights, self.solution.alpha.min()).heavy
             sums = design.sums(weights, np.empty((len(weights), 0)), heavy)
             self._primal = NormalEquations(sums, self.fit_intercept)
         return self._primal

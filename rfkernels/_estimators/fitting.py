@@ -20,9 +20,8 @@ from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
-from rfkernels._solvers.matrix import MatrixOperator
 from rfkernels._solvers.nystrom import solve_nystrom
-from rfkernels._solvers.operator import Entries, Operator
+from rfkernels._solvers.operator import Entries, MatrixOperator, Operator
 from rfkernels._solvers.primal import Design, solve_primal
 from rfkernels._solvers.problem import Problem, Solution
 

@@ -22,11 +22,9 @@ from rfkernels._estimators.reference import Reference
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.local import LocalOperator
 from rfkernels._kernels.base import takes_tokens
-from rfkernels._solvers.groups import equal_rows, merge
-from rfkernels._solvers.matrix import MatrixOperator
-from rfkernels._solvers.operator import Entries
-from rfkernels._solvers.problem import Problem, Solution
-from rfkernels._solvers.sizes import outlying
+from rfkernels._solvers.arrays import outlying
+from rfkernels._solvers.operator import Entries, MatrixOperator
+from rfkernels._solvers.problem import Problem, Solution, equal_rows, merge_groups
 
 _SAMPLE_SIZE = 256
 _FEWEST_SAMPLES = 5
@@ -126,7 +124,7 @@ class Review:
         own = (rows if given is None else given[rows])[weighted]
         independent = given is not None and np.bincount(own).max() == 1
         copies = [] if independent else self._copies(rows, weighted, entries)
-        labels, merged = np.zeros(len(rows), dtype=np.int64), merge(own, *copies)
+        labels, merged = np.zeros(len(rows), dtype=np.int64), merge_groups(own, *copies)
         swallowed = given is not None and _largest_share(merged) > 0.5 >= _largest_share(own)
         labels[weighted] = own if swallowed or not merged.any() else merged
         if given is not None and np.ptp(own) > 0 and (swallowed or not merged.any()):

@@ -17,10 +17,9 @@ from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import allocate
-from rfkernels._solvers.matrix import MatrixOperator
-from rfkernels._solvers.nystrom import DEFAULT_RANK, choose_landmarks
-from rfkernels._solvers.pivoted import LowRank, whiten
-from rfkernels._solvers.sizes import Sizes, outlying
+from rfkernels._solvers.arrays import Scaling, outlying
+from rfkernels._solvers.nystrom import DEFAULT_RANK, LowRank, choose_landmarks, whiten
+from rfkernels._solvers.operator import MatrixOperator
 
 
 class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
@@ -195,7 +194,7 @@ class NystromFeatures(_ReferenceTransformer):
         rng = read_random_state(self.random_state)
         diagonal, n = Review(data).batch(self.n_jobs), len(data.samples)
         operator = LocalOperator(data.batch, self.n_jobs)
-        weights = Sizes.of(diagonal, np.ones(n)).relief
+        weights = Scaling.of(diagonal, np.ones(n)).factors
         low_rank = choose_landmarks(operator, diagonal, weights, rank, rng)
         self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
         self._reference = data.subset(self.landmarks_)

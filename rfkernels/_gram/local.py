@@ -18,8 +18,7 @@ from rfkernels._io.arrays import map_array
 from rfkernels._io.files import PathLike, blamed_on, locked
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.progress import progress_bar
-from rfkernels._solvers.matrix import MatrixOperator
-from rfkernels._solvers.operator import Summary
+from rfkernels._solvers.operator import MatrixOperator, Summary
 
 _BLOCK_ENTRIES = 2**24
 

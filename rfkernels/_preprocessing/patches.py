@@ -15,7 +15,7 @@ from rfkernels._base.checks import (
     real_array,
 )
 from rfkernels._base.sequences import Sequences, from_packed
-from rfkernels._preprocessing.base import StatelessTransformer
+from rfkernels._preprocessing.tokens import StatelessTransformer
 from rfkernels._runtime.memory import require_memory
 
 

@@ -9,9 +9,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 from rfkernels._base.checks import BoolArray, FloatArray
 from rfkernels._solvers.arrays import column_dots
-from rfkernels._solvers.normal import NormalEquations, Sums, cross_products
+from rfkernels._solvers.nystrom import LowRank, pivoted_cholesky
 from rfkernels._solvers.operator import StoredOperator
-from rfkernels._solvers.pivoted import LowRank, pivoted_cholesky
+from rfkernels._solvers.primal import NormalEquations, Sums, cross_products
 from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
 
 _DEFAULT_MAX_ITER = 1000
@@ -53,8 +53,8 @@ class _System:
     def __init__(
         self, matrix: StoredOperator, low_rank: LowRank, problem: Problem, kept: BoolArray | bool
     ) -> None:
-        self.matrix, self.factor, self.sizes = matrix, low_rank.factor, problem.sizes
-        self.weights = weights = problem.weights * problem.sizes.relief * kept
+        self.matrix, self.factor, self.scaling = matrix, low_rank.factor, problem.scaling
+        self.weights = weights = problem.weights * problem.scaling.factors * kept
         self.fit_intercept = problem.fit_intercept
         self.scale = np.sqrt(weights)[:, np.newaxis]
         self.unit = self.scale / np.sqrt(weights.sum()) * self.fit_intercept
@@ -66,7 +66,7 @@ class _System:
 
     def intercept(self, residuals: FloatArray, coef: FloatArray, alpha: FloatArray) -> FloatArray:
         """From y − Ka. Only the ridges of heavy samples keep Σ w (y − Ka − b) from being zero."""
-        excess = column_dots(self.sizes.ridges(alpha) - alpha, coef)
+        excess = column_dots(self.scaling.ridges(alpha) - alpha, coef)
         mean: FloatArray = (self.weights @ residuals - excess) / self.weights.sum()
         return mean * self.fit_intercept
 
@@ -77,19 +77,19 @@ class _System:
         # Projecting a constant target would leave rounding noise, which no iteration can fit.
         targets = targets - self.fit_intercept * targets[self.weights.argmax()]
         wanted = self._project(self.scale * targets)
-        sizes = np.linalg.norm(wanted, axis=0)
-        sizes[sizes == 0] = 1
+        norms = np.linalg.norm(wanted, axis=0)
+        norms[norms == 0] = 1
         solution = np.divide(start, self.scale, out=np.zeros_like(start), where=self.scale > 0)
         previous, n_iter = np.full(len(alpha), np.inf), 0
         while True:
             solution = self._project(solution)  # The residual is blind to any drift along √w.
             residual = wanted - self._apply(solution, alpha) if solution.any() else wanted
-            relative = np.linalg.norm(residual, axis=0) / sizes
+            relative = np.linalg.norm(residual, axis=0) / norms
             unsolved = (relative > tol) & (relative < previous / 2)
             if n_iter == max_iter or not unsolved.any():
                 return _Result(self.scale * solution, relative, n_iter)
             step, used = self._descend(
-                residual[:, unsolved], alpha[unsolved], tol * sizes[unsolved], max_iter - n_iter
+                residual[:, unsolved], alpha[unsolved], tol * norms[unsolved], max_iter - n_iter
             )
             solution[:, unsolved] += step
             previous, n_iter = relative, n_iter + used
@@ -125,7 +125,7 @@ class _System:
 
     def _apply(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
         image = self.scale * self.matrix.product(self.scale * vectors)
-        return self._project(image + self.sizes.ridges(alpha) * vectors)
+        return self._project(image + self.scaling.ridges(alpha) * vectors)
 
     def _precondition(self, vectors: FloatArray, alpha: FloatArray) -> FloatArray:
         shift, basis = alpha + self.shift, self.equations.vectors
@@ -143,8 +143,8 @@ def solve_cg(
     rng: RandomState,
 ) -> Solution:
     n, max_iter = len(matrix), max_iter or _DEFAULT_MAX_ITER
-    targets, sizes = problem.targets, problem.sizes
-    weights = problem.weights * sizes.relief
+    targets, scaling = problem.targets, problem.scaling
+    weights = problem.weights * scaling.factors
     low_rank = pivoted_cholesky(matrix, np.arange(n), problem.diagonal, weights, rank, rng)
 
     choice, start = Choice(problem.candidates()[0], None), np.zeros_like(targets)
@@ -156,8 +156,8 @@ def solve_cg(
 
     system, alpha = _System(matrix, low_rank, problem, True), choice.alpha
     result = system.solve(targets, alpha, start, tol, max_iter)
-    if (singular := (result.residuals > tol) & (alpha <= sizes.cutoff)).any():
-        vanishing = _VANISHING_RIDGE * sizes.level
+    if (singular := (result.residuals > tol) & (alpha <= scaling.cutoff)).any():
+        vanishing = _VANISHING_RIDGE * scaling.level
         warn_singular(f"the least-squares solution as approached by alpha={vanishing:.3g}")
         alpha, tol = np.where(singular, vanishing, alpha), max(tol, _VANISHING_TOL)
         result = system.solve(targets, alpha, np.zeros_like(targets), tol, max_iter)

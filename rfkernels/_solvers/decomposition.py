@@ -7,8 +7,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, blas, lapack
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._solvers.arrays import cholesky, eigh, pseudo_inverse
-from rfkernels._solvers.sizes import Sizes, rounding_level
+from rfkernels._solvers.arrays import Scaling, cholesky, eigh, pseudo_inverse, rounding_level
 
 # A sample lies partly in the null space if its squared component there is more than rounding.
 _NULL_SHARE = 1e-12
@@ -162,14 +161,14 @@ class Inverses:
         self,
         matrix: FloatArray,
         weights: FloatArray,
-        sizes: Sizes,
+        scaling: Scaling,
         fit_intercept: bool,
         alphas: FloatArray,
     ) -> None:
-        self._settings, self._sizes = (weights * sizes.relief, fit_intercept), sizes
+        self._settings, self._scaling = (weights * scaling.factors, fit_intercept), scaling
         self.matrix: FloatArray | None = matrix
         self._shared = None
-        if not sizes.heavy.any() and (np.ptp(alphas) > 0 or alphas.max() <= sizes.cutoff):
+        if not scaling.heavy.any() and (np.ptp(alphas) > 0 or alphas.max() <= scaling.cutoff):
             self.matrix, self._shared = None, Decomposition(matrix, *self._settings)
         self._last: dict[float, Decomposition] = {}
         self._kept: dict[float, Decomposition] = {}
@@ -190,8 +189,8 @@ class Inverses:
 
     def _build_in(self, alpha: float) -> Decomposition:
         assert self.matrix is not None
-        settings = *self._settings, self._sizes.ridges(np.array([alpha]))[:, 0]
-        if alpha > self._sizes.cutoff:
+        settings = *self._settings, self._scaling.ridges(np.array([alpha]))[:, 0]
+        if alpha > self._scaling.cutoff:
             with suppress(LinAlgError):  # The matrix is indefinite.
                 return Decomposition(self.matrix.copy("K"), *settings, factor=True)
         return Decomposition(self.matrix.copy("K"), *settings)

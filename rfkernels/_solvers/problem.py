@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
-from scipy import linalg
+from scipy import linalg, sparse
+from scipy.sparse.csgraph import connected_components
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._solvers import groups
-from rfkernels._solvers.sizes import Sizes
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.parts import row_parts
+from rfkernels._solvers.arrays import Scaling
 
 _GRID = np.logspace(-9, 3, 25)
 # A ridge beyond the user's own is worth a word if it takes this share off the error. Below them it
@@ -44,10 +45,10 @@ class Problem:
     keeps_left_out: bool = False  # Whether a direct solver is to give `Solution.left_out`.
 
     @cached_property
-    def sizes(self) -> Sizes:
+    def scaling(self) -> Scaling:
         given = self.alphas if self.alpha is None else self.alpha
         ridge = self._scored_level if given is None else max(given.min(), given.max() / _GRID[-1])
-        return Sizes.of(self.diagonal, self.weights, ridge)
+        return Scaling.of(self.diagonal, self.weights, ridge)
 
     def candidates(self) -> FloatArray:
         """The ridges to try, one row each and largest first."""
@@ -75,7 +76,7 @@ class Problem:
         return Choice(alpha, error)
 
     def hold_out(self, rng: RandomState) -> BoolArray:
-        return groups.hold_out(self.groups, self.weights, self.scored, rng)
+        return hold_out(self.groups, self.weights, self.scored, rng)
 
     def mean_error(self, residuals: FloatArray, among: BoolArray | bool = True) -> float:
         """The weighted mean square of the scored rows of `residuals`, averaged over targets."""
@@ -89,8 +90,8 @@ class Problem:
         return float(np.mean((self.weights * np.abs(self.diagonal))[self.scored]))
 
     def _grid(self) -> FloatArray:
-        grid = _GRID * max(self._scored_level, self.sizes.level)
-        return grid[grid > 2 * self.sizes.cutoff]
+        grid = _GRID * max(self._scored_level, self.scaling.level)
+        return grid[grid > 2 * self.scaling.cutoff]
 
     def _for_each_target(self, grid: FloatArray) -> FloatArray:
         return np.outer(np.unique(grid)[::-1], np.ones(self.targets.shape[1]))
@@ -141,3 +142,82 @@ def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) 
         return None
     with np.errstate(divide="ignore"):  # A constant target has amplitude 0 and density inf.
         return float(-0.5 * np.sum(n * (1 + np.log(2 * np.pi * amplitude)) + log_det))
+
+
+# Samples that must be left out together, because one gives the others away.
+#
+# Groups are given as labels: one integer for each sample.
+
+_MOST_HELD_OUT = 10_000
+_SCANNED_ENTRIES = 2**18  # Stays in cache.
+# Two samples are one to the kernel if their squared distance is below the accuracy of its entries,
+# and also far below their usual distance from others.
+_ACCURACY = {8: 1e-12, 4: 1e-6, 2: 1e-3}  # By the size of an entry.
+_SHARE_OF_USUAL = 1e-4
+
+
+def merge_groups(*labellings: IntArray) -> IntArray:
+    """The finest groups that split no group of any of `labellings`."""
+    n = len(labellings[0])
+    firsts = [np.unique(each, return_index=True, return_inverse=True)[1:] for each in labellings]
+    links = np.concatenate([first[inverse] for first, inverse in firsts])
+    samples = np.tile(np.arange(n), len(labellings))
+    graph = sparse.csr_matrix((np.ones(len(links)), (samples, links)), shape=(n, n))
+    return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)
+
+
+def equal_rows(matrix: RealArray) -> IntArray:
+    """Group the samples that a Gram matrix cannot tell apart."""
+    halves = matrix.diagonal().astype(np.float64) / 2
+    labels, accuracy = np.arange(len(matrix)), _ACCURACY[min(matrix.itemsize, 8)]
+    for part in row_parts(len(matrix), len(matrix), _SCANNED_ENTRIES):
+        distances = np.abs(halves[part, np.newaxis] + halves - matrix[part])
+        usual = np.median(distances[:, :: len(matrix) // 32 + 1], axis=1)
+        limits = np.minimum(2 * accuracy * np.abs(halves[part]), _SHARE_OF_USUAL * usual)
+        labels[part] = np.argmax(distances <= limits[:, np.newaxis], axis=1)
+    return labels
+
+
+def groups_by_size(labels: IntArray, rows: IntArray, width: int) -> Iterator[IntArray]:
+    """Yield the groups among `rows`, as arrays of shape (groups, size).
+
+    Each array is small enough to take `width` numbers for each of its samples.
+    """
+    _, inverse, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
+    in_order = np.argsort(inverse, kind="stable")
+    for size in np.unique(counts):
+        members = rows[in_order[counts[inverse[in_order]] == size]].reshape(-1, size)
+        yield from (members[part] for part in row_parts(len(members), size * width))
+
+
+def hold_out(
+    labels: IntArray, weights: FloatArray, scored: BoolArray, rng: RandomState
+) -> BoolArray:
+    """Pick whole groups with about a fifth of the weighted samples, some of which are `scored`."""
+    rows = np.flatnonzero(weights)
+    _, inverse, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
+    if len(counts) < 2:
+        raise ValueError("A hold-out cannot choose alpha from 1 sample. Pass a number.")
+    order = rng.permutation(len(counts))
+    order = order[np.bincount(inverse, scored[rows])[order] > 0]
+    room = max(min(len(rows) // 5, _MOST_HELD_OUT), counts[order].min())
+    order = order[counts[order] <= 2 * room]
+    order = order[_interleaved((np.bincount(inverse, weights[rows]) / counts)[order])]
+    # The group that crosses the line is held too, unless it is the last.
+    count = min(int(counts[order].cumsum().searchsorted(room)) + 1, len(counts) - 1)
+    held = np.zeros(len(labels), dtype=bool)
+    held[rows] = np.isin(inverse, order[:count])
+    return held
+
+
+def _interleaved(weights: FloatArray) -> IntArray:
+    """An order whose every beginning has its share of each decade of `weights`.
+
+    Otherwise a hold-out could miss the few samples that carry nearly all the weight.
+    """
+    decades = np.floor(np.log10(weights.max()) - np.log10(weights))
+    places = np.empty(len(weights))
+    for decade in np.unique(decades):
+        count = np.count_nonzero(decades == decade)
+        places[decades == decade] = (np.arange(count) + 0.5) / count
+    return np.argsort(places, kind="stable")

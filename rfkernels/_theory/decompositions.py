@@ -7,8 +7,7 @@ from scipy.linalg import lapack
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._runtime.memory import require_memory
-from rfkernels._solvers.arrays import LARGEST_EIGH, eigh
-from rfkernels._solvers.sizes import rounding_level
+from rfkernels._solvers.arrays import LARGEST_EIGH, eigh, rounding_level
 
 
 class Modes(NamedTuple):

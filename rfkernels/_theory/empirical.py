@@ -14,8 +14,7 @@ from rfkernels._base.checks import FloatArray, check_real, numeric_array, real_a
 from rfkernels._base.precomputed import check_gram, is_precomputed
 from rfkernels._base.token_labels import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
-from rfkernels._solvers.arrays import cholesky
-from rfkernels._solvers.sizes import Sizes
+from rfkernels._solvers.arrays import Scaling, cholesky
 from rfkernels._targets.target import Target
 from rfkernels._theory.decompositions import graded_eigenvalues, require_room, require_semidefinite
 
@@ -61,10 +60,10 @@ def rkhs_norm_lower_bound(
     if not gram.any():
         return math.inf
     # A sample far larger than the others has rounding errors of its own, and keeps them to itself.
-    sizes = Sizes.of(diagonal, np.ones(len(y)))
+    sizes = Scaling.of(diagonal, np.ones(len(y)))
     for share in data.roundings:
         factor = gram.copy().T
-        np.fill_diagonal(factor, diagonal + share * sizes.trace / sizes.relief)
+        np.fill_diagonal(factor, diagonal + share * sizes.trace / sizes.factors)
         try:
             cholesky(factor)
         except linalg.LinAlgError:
@@ -202,7 +201,7 @@ def _eigenvalues(data: GramSource) -> tuple[FloatArray, float]:
     if not (n := len(data)):
         return np.empty(0), 0.0
     gram = data.gram()
-    sizes = Sizes.of(gram.diagonal(), np.ones(n))
+    sizes = Scaling.of(gram.diagonal(), np.ones(n))
     # The entries' errors add up as a random matrix's do, and the solver has its own.
     noise = sizes.trace * (2 * data.roundings[0] / math.sqrt(n) + 1e-15)
     if sizes.heavy.any():

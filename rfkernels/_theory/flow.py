@@ -13,8 +13,7 @@ from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 from rfkernels._runtime.memory import allocate
-from rfkernels._solvers.arrays import eigh
-from rfkernels._solvers.sizes import Sizes, rounding_level
+from rfkernels._solvers.arrays import Scaling, eigh, rounding_level
 from rfkernels._theory.decompositions import Modes, graded_modes, require_room
 
 _NEGLIGIBLE = 1e-6  # As a share of y.
@@ -104,7 +103,7 @@ def _decompose(x: Batch, latest: float) -> tuple[Modes, float]:
     """The Gram matrix's modes, and the size below which rounding hides an eigenvalue."""
     gram = gram_matrix(x, progress="auto")
     diagonal = gram.diagonal().copy()
-    sizes, cutoff = Sizes.of(diagonal, np.ones(len(x))), rounding_level(float(diagonal.sum()))
+    sizes, cutoff = Scaling.of(diagonal, np.ones(len(x))), rounding_level(float(diagonal.sum()))
     # The graded routine is far slower, so it waits for a time at which the usual one would fail.
     if latest <= _EARLY / cutoff or not sizes.heavy.any():
         values, vectors = eigh(gram.T)

@@ -8,7 +8,7 @@ import sklearn
 from sklearn.model_selection import GroupKFold, cross_validate
 
 import rfkernels as rk
-from rfkernels._solvers.groups import hold_out
+from rfkernels._solvers.problem import hold_out
 
 KERNEL = rk.AttentionKernel()
 GROUPINGS = {

@@ -9,7 +9,7 @@ from rfkernels._base import parts
 from rfkernels._estimators import reference
 from rfkernels._gram import local
 from rfkernels._kernels.sampling import layer
-from rfkernels._solvers import normal, nystrom, primal
+from rfkernels._solvers import nystrom, primal
 
 
 def sample(n, n_targets=None, *, seed=0, noise=0.1):
@@ -29,8 +29,7 @@ def uneven_weights(n):
 def use_small_blocks(monkeypatch):
     """Make small problems stream as large ones do."""
     monkeypatch.setattr(nystrom, "_FACTOR_ENTRIES", 2000)
-    monkeypatch.setattr(normal, "_ENTRIES", 500)
-    monkeypatch.setattr(primal, "_ENTRIES", 700)
+    monkeypatch.setattr(primal, "_ENTRIES", 500)
     monkeypatch.setattr(layer, "_FEATURES_HELD", 2000)
     monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
     for module in (parts, local, reference):

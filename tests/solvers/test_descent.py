@@ -5,7 +5,7 @@ import pytest
 
 import rfkernels as rk
 from rfkernels._solvers import decomposition, direct
-from rfkernels._solvers.descent import Guide, descend
+from rfkernels._solvers.direct import Guide, descend
 
 X = rk.datasets.sphere_sequences(300, n_keys=3, d=4)
 SIGNAL, NOISE = 6 * (X[:, 1:, 0] ** 2).mean(axis=1), np.random.default_rng(0).normal(size=(6, 300))

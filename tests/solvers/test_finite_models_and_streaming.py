@@ -8,7 +8,7 @@ import rfkernels as rk
 from rfkernels._estimators import fitting
 from rfkernels._runtime import memory
 from rfkernels._solvers import problem
-from rfkernels._solvers.sizes import rounding_level
+from rfkernels._solvers.arrays import rounding_level
 
 KERNEL = rk.AttentionKernel()
 either_intercept = pytest.mark.parametrize("fit_intercept", [True, False])

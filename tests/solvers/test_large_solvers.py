@@ -17,8 +17,8 @@ from rfkernels._gram import local as cache
 from rfkernels._io.files import locked
 from rfkernels._runtime import memory
 from rfkernels._solvers import cg, problem
-from rfkernels._solvers.matrix import MatrixOperator
-from rfkernels._solvers.pivoted import pivoted_cholesky
+from rfkernels._solvers.nystrom import pivoted_cholesky
+from rfkernels._solvers.operator import MatrixOperator
 from rfkernels.preprocessing import NystromFeatures
 
 KERNEL = rk.AttentionKernel()

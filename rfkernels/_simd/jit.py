@@ -1,95 +1,147 @@
-"""The one place that sets Numba's options."""
+"""Numba's options, and a disk cache of compiled code that is keyed by all that the code uses."""
 
 import hashlib
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import cpu
-from numba.extending import register_jitable
+import numpy as np
+from numba.core import caching, cpu, serialize
+from numba.extending import is_jitted, register_jitable
+
+from rfkernels._simd.vectors import DEFINITIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba's cache watches only the file of the function it holds, not the files of its callees.
-# Naming each entry after all the sources that hold loops keeps stale machine code out.
-_PACKAGE = Path(__file__).parents[1]
-_SOURCES = sorted([*_PACKAGE.glob("_simd/*.py"), *_PACKAGE.glob("_kernels/**/*.py")])
-_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # A private option, without which the loops are only slower.
 _UNCOUNTED = {"_nrt": False} if hasattr(getattr(cpu, "CPUTargetOptions", None), "_nrt") else {}
+_LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
 
 
 def jit(function: Function, *, named_after: Callable[..., object] | None = None) -> Function:
     """Compile an entry point on first use: without the GIL, and cached where a folder allows.
 
-    The cache tells the closures of one function apart only by what they are `named_after`.
+    Each closure of one function needs a function to be `named_after`, or they evict each other.
     """
-    function.__qualname__ = f"{(named_after or function).__qualname__}_{_DIGEST}"
-    compiled = numba.njit(function, nogil=True, error_model="numpy")
-    enable_checked_cache(compiled)
+    compiled: Any = numba.njit(function, nogil=True, **_OPTIONS)
+    if is_jitted(compiled):  # Not so under NUMBA_DISABLE_JIT.
+        compiled._cache = _Cache(function, named_after or function)
     return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:
     """Mark a piece of a loop. It may not allocate, so its arrays need no reference counts."""
-    register_jitable(forceinline=True, error_model="numpy", **_UNCOUNTED)(function)
+    register_jitable(forceinline=True, **_OPTIONS, **_UNCOUNTED)(function)
     return function
 
 
-# Numba's cache on disk, made safe: whatever is wrong with it costs a compilation, and no more.
-#
-# Numba writes an index and then the code, and trusts both. A failed or racing write can so leave an
-# index that points at other code. Here the code carries its own key and a checksum.
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    """One checksummed file for each signature. Any failure costs a compilation, and no more.
 
+    Numba's own cache misses changes to callees and constants in other files, and trusts its files.
+    """
 
-def enable_checked_cache(dispatcher: Any) -> None:
-    """Give `dispatcher` a cache, if a folder allows and Numba's internals are as expected."""
-    with suppress(Exception):
-        from numba.core.caching import FunctionCache
+    def __init__(self, function: Any, namesake: Any) -> None:
+        self._function = function
+        self._name = f"{namesake.__module__.rpartition('.')[2]}.{namesake.__name__}"
 
-        cache = FunctionCache(dispatcher.py_func)
-        cache._cache_file = _CheckedFile(cache._cache_file)
-        dispatcher._cache = _Forgiving(cache)
+    @cached_property
+    def _numba(self) -> Any:
+        """Numba's choice of a writable folder, and its conversion of machine code."""
+        return caching.FunctionCache(self._function)._impl
 
+    @cached_property
+    def _version(self) -> str:
+        tools = numba.__version__, np.__version__, _OPTIONS, _UNCOUNTED
+        return _digest(self._function, DEFINITIONS[None], tools)
 
-class _CheckedFile:
-    def __init__(self, file: Any) -> None:
-        self._file, self.flush = file, file.flush
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        machine = _digest(sys.implementation.cache_tag, codegen.magic_tuple())
+        name = f"{self._name}-{machine}-{self._version}-{_digest(signature)}.nbc"
+        return Path(self._numba.locator.get_cache_path(), name)
 
-    def load(self, key: object) -> object:
-        checksum, content = self._file.load(key)
-        if hashlib.sha256(content).digest() != checksum:
-            return None
-        saved_key, code = pickle.loads(content)
-        return code if saved_key == key else None
-
-    def save(self, key: object, code: object) -> None:
-        from numba.core.serialize import dumps
-
-        content = dumps((key, code))
-        entry = hashlib.sha256(content).digest(), content
-        try:
-            self._file.save(key, entry)
-        except Exception:  # The index may be damaged. An empty one is whole.
-            self.flush()
-            self._file.save(key, entry)
-
-
-class _Forgiving:
-    def __init__(self, cache: Any) -> None:
-        self._cache = cache
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
-
-    def load_overload(self, *arguments: object) -> object:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
         with suppress(Exception):
-            return self._cache.load_overload(*arguments)
+            # Closures compiled by different processes must not share a symbol.
+            self._function.__qualname__ = f"{self._name}_{self._version}"
+            path = self._path(signature, context.codegen())
+            checksum, _, content = path.read_bytes().partition(b"\n")
+            if checksum == _checksum(path, content):
+                return self._numba.rebuild(context, pickle.loads(content))
         return None
 
-    def save_overload(self, *arguments: object) -> None:
+    def save_overload(self, signature: Any, result: Any) -> None:
         with suppress(Exception):
-            self._cache.save_overload(*arguments)
+            if not self._numba.check_cachable(result):
+                return
+            self._numba.locator.ensure_cache_path()
+            path = self._path(signature, result.codegen)
+            content = serialize.dumps(self._numba.reduce(result))
+            path.write_bytes(_checksum(path, content) + b"\n" + content)
+            for other in path.parent.glob(path.name.partition(self._version)[0] + "*"):
+                if self._version not in other.name:
+                    other.unlink()
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).hexdigest().encode()
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(list(_describe(values, {}))).encode()).hexdigest()[:16]
+
+
+def _describe(value: Any, seen: dict[object, int]) -> Iterator[object]:
+    """Yield all in `value` that can affect machine code: no docstring, line number or address."""
+    parts: Any = ()
+    if is_jitted(value):
+        parts = [value.py_func]
+    elif isinstance(value, FunctionType | type):
+        if value in seen:
+            yield seen[value]
+            return
+        seen[value] = len(seen)
+        if value.__module__.partition(".")[0] in _LIBRARIES:
+            yield value.__module__, value.__qualname__
+        elif isinstance(value, FunctionType):
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            parts = [cells, value.__defaults__, DEFINITIONS.get(value)]
+            parts += _code_parts(value.__code__, value)
+        elif issubclass(value, tuple):
+            parts = [value.__name__, vars(value).get("_fields"), vars(value).get("_field_defaults")]
+        else:
+            parts = [method for method in vars(value).values() if isinstance(method, FunctionType)]
+    elif isinstance(value, numba.types.BaseTuple):
+        parts = [getattr(value, "instance_class", None), *value]
+    elif isinstance(value, tuple | list):
+        parts = [type(value), *value]
+    elif isinstance(value, np.ndarray):
+        yield value.dtype, value.shape, value.strides, hashlib.sha256(value.tobytes()).digest()
+    else:
+        yield value.__name__ if isinstance(value, ModuleType) else (type(value), value)
+    yield len(parts)
+    for part in parts:
+        yield from _describe(part, seen)
+
+
+def _code_parts(code: CodeType, function: FunctionType) -> list[object]:
+    """The instructions of `code`, which lies in `function`, with their constants and globals."""
+    parts: list[object] = [code.co_code, code.co_names, code.co_varnames[: code.co_argcount]]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            parts += _code_parts(constant, function)
+        else:
+            parts.append(None if constant is function.__doc__ else constant)
+    for value in map(function.__globals__.get, code.co_names):
+        parts.append(value)
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES:
+            parts += map(vars(value).get, code.co_names)
+    return parts

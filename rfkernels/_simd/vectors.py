@@ -42,6 +42,11 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, ir.VectorType(lane, vector.count))
 
 
+# What the cache must watch: the definition of each function here. Under None stands all that
+# compiled code uses without naming it, such as operators.
+DEFINITIONS: dict[object, list[object]] = {None: [_VectorModel]}
+
+
 def _vector_of(argument: Any) -> _VectorType:
     return _VectorType(argument.dtype, VECTOR_BYTES * 8 // argument.dtype.bitwidth)
 
@@ -57,6 +62,7 @@ def _define(
             "Unset NUMBA_DISABLE_JIT."
         )
 
+    DEFINITIONS.setdefault(None if key else in_python, []).append((key, result, emit))
     key = key or in_python
 
     class Template(AbstractTemplate):  # type: ignore[misc]

@@ -33,6 +33,8 @@ html_math_renderer = "mathml"
 html_show_search_summary = False  # Excerpts cannot be fetched from files opened without a server.
 html_copy_source = html_show_copyright = False
 
+KERNEL_PROTOCOL = {"parameters", "traits", "prepare", "shared_term"}  # See architecture.md.
+
 
 def add_navigation(app, page, source):
     """The README's table of pages is the sidebar too."""
@@ -45,8 +47,10 @@ def add_navigation(app, page, source):
         source[0] = f"---\norphan: true\n---\n{source[0]}"
 
 
-def skip_others_members(app, what, name, member, skip, options):
-    """scikit-learn's own manual covers what an estimator inherits from it."""
+def skip_members(app, what, name, member, skip, options):
+    """Leave out what scikit-learn's manual covers, and what only kernel authors need."""
+    if name in KERNEL_PROTOCOL:
+        return True
     home = getattr(getattr(member, "fget", member), "__module__", None) or ""
     return None if home.startswith("rfkernels") else True
 
@@ -65,6 +69,6 @@ def typeset(translator, node):
 
 def setup(app):
     app.connect("source-read", add_navigation)
-    app.connect("autodoc-skip-member", skip_others_members)
+    app.connect("autodoc-skip-member", skip_members)
     app.connect("autodoc-process-signature", hide_private_constructor, priority=0)
     app.add_html_math_renderer("mathml", (typeset, None), (typeset, None))

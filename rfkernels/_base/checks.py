@@ -170,3 +170,27 @@ def require(module_name: str, extra: str) -> ModuleType:
             f"This needs {module_name.partition('.')[0]}, from the {extra!r} extra of rfkernels. "
             f'In a clone of rfkernels, run: pip install ".[{extra}]"'
         ) from error
+
+
+_ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
+_SIDE_OF_A_TILE = 256
+
+
+def is_precomputed(kernel: object) -> bool:
+    return isinstance(kernel, str) and kernel == "precomputed"
+
+
+def check_gram(matrix: NDArray[Any]) -> None:
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"A precomputed Gram matrix must be square, got shape {matrix.shape}.")
+    tolerance = _ASYMMETRY * max(matrix.max(), -matrix.min())
+    parts = [slice(i, i + _SIDE_OF_A_TILE) for i in range(0, len(matrix), _SIDE_OF_A_TILE)]
+    for k, rows in enumerate(parts):
+        for columns in parts[k:]:
+            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
+            if unequal.any():
+                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
+                raise ValueError(
+                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
+                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
+                )

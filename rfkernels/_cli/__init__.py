@@ -1,14 +1,19 @@
-"""The ``rfkernels`` command: its subcommands, and how it reports failure."""
+"""The ``rfkernels`` command: its options, and how it reports failure.
+
+Each subcommand is the `run` of the module of its name, which is imported only to run it. So
+``--help`` waits for neither NumPy nor scikit-learn.
+"""
 
 import argparse
+import importlib
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rfkernels import __version__
-from rfkernels._cli import fit, gram, predict
 from rfkernels._cli.wording import with_flags
+from rfkernels._kernels import NAMED
 
 FAILED = 1
 MISUSED = 2
@@ -21,6 +26,50 @@ examples:
   rfkernels predict model.npz new.csv --by molecule -o predictions.csv
   rfkernels gram tokens.npy -o gram.npy"""
 
+_DEMO = "Classify scikit-learn's bundled digits with seven kernels. Downloads nothing."
+
+_FIT = """\
+Scale the features, choose a kernel and a ridge, and save the fitted model.
+
+DATA is a table with a row for each token (CSV, Parquet), or a file of arrays
+(.npz, .safetensors) that holds the labels too."""
+
+_FIT_EXAMPLES = """\
+examples:
+  rfkernels fit molecules.csv --by molecule --label active -o model.npz
+  rfkernels fit musk.data --by 0 --label 168 --columns 2-167 -o model.npz
+  rfkernels fit embeddings.npz -o model.npz --kernel biased --query mean
+  rfkernels fit ratings.parquet --by review --label stars --task regression -o model.npz"""
+
+_PREDICT = """\
+Write a header, and then a row for each sequence: its id and its prediction.
+
+MODEL is what 'rfkernels fit' or rk.save wrote. Of a table, the columns that the
+model was fitted on are read, in whatever order they stand."""
+
+_PREDICT_EXAMPLES = """\
+examples:
+  rfkernels predict model.npz new.csv --by molecule -o predictions.csv
+  rfkernels predict model.npz new.csv --by molecule --probabilities -o predictions.xlsx
+  rfkernels predict model.npz test.parquet --by review --label stars --std"""
+
+_GRAM = """\
+Write the Gram matrix of X, or of X against Y, to a .npy file.
+
+X and Y are tables with a row for each token (CSV, Parquet), or files of arrays
+(.npy, .npz, .safetensors). The output appears only when it is whole. To resume
+a stopped run, give the same command again."""
+
+_GRAM_EXAMPLES = """\
+examples:
+  rfkernels gram train.npy -o gram.npy
+  rfkernels gram molecules.csv --by molecule --label active -o gram.npy
+  rfkernels gram test.npz train.npz -o test-by-train.npy --kernel biased --bias 4
+  rfkernels gram train.npz -o gram.npy --query mean --offset 0 --dtype float32
+  rfkernels gram train.npy -o gram.npy --width 1000 --seed 3
+  rfkernels gram train.npy -o gram.npy --kernel smooth --activation silu --ntk
+  rfkernels gram train.npz -o gram.npy --kernel transformer --depth 4 --causal"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
@@ -28,7 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
-            arguments.run(arguments)
+            command = importlib.import_module(f"{__name__}.{arguments.command}")
+            command.run(arguments.plot if arguments.command == "demo" else arguments)
     except KeyboardInterrupt:
         _report("interrupted")
         return INTERRUPTED
@@ -43,7 +93,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _report(message: str) -> None:
+    message = with_flags(message)
+    # A message may quote a damaged file: keep it to one line and free of control characters.
+    printable = "".join(character if character.isprintable() else " " for character in message)
+    print("rfkernels:", *printable.split(), file=sys.stderr)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(formatter_class=layout, allow_abbrev=False, **settings)
+
     def error(self, message: str) -> NoReturn:
         """Say what is wrong in one line, where argparse would add the whole usage."""
         _report(f"error: {message} (see '{self.prog} --help')")
@@ -51,54 +112,133 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="rfkernels",
-        description="Exact infinite-width attention kernels.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    about = "Exact infinite-width attention kernels."
+    parser = _Parser(prog="rfkernels", description=about, epilog=_EXAMPLES)
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    demo_parser = commands.add_parser(
-        "demo",
-        help="classify handwritten digits with seven kernels",
-        description="Classify scikit-learn's bundled digits with seven kernels. Downloads nothing.",
-        allow_abbrev=False,
-    )
-    demo_parser.add_argument(
+    add = commands.add_parser
+    add(
+        "demo", help="classify handwritten digits with seven kernels", description=_DEMO
+    ).add_argument(
         "--plot",
         metavar="PATH",
         default="rfkernels-demo.png",
         help="where to save the plot, if Matplotlib is installed (default: %(default)s)",
     )
-    demo_parser.set_defaults(run=_run_demo)
-
-    for name, command in {"fit": fit, "predict": predict, "gram": gram}.items():
-        own = commands.add_parser(
-            name,
-            help=command.SUMMARY,
-            description=command.DESCRIPTION,
-            epilog=command.EXAMPLES,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        command.add_arguments(own)
-        own.set_defaults(run=command.run)
-
+    summary = "fit a model to labelled sequences, and save it"
+    _add_fit(add("fit", help=summary, description=_FIT, epilog=_FIT_EXAMPLES))
+    summary = "predict with a saved model"
+    _add_predict(add("predict", help=summary, description=_PREDICT, epilog=_PREDICT_EXAMPLES))
+    summary = "write the Gram matrix of token sequences to a .npy file"
+    _add_gram(add("gram", help=summary, description=_GRAM, epilog=_GRAM_EXAMPLES))
     for each in (parser, *commands.choices.values()):
         each.add_argument("--version", action="version", version=f"rfkernels {__version__}")
     return parser
 
 
-def _run_demo(arguments: argparse.Namespace) -> None:
-    from rfkernels._cli.demo import run  # loads scikit-learn, which --help should not wait for
+def _add_fit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="the sequences and their labels")
+    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the file to write")
+    _add_table_options(parser, label_help="the column of labels")
 
-    run(arguments.plot)
+    option = parser.add_argument_group("model").add_argument
+    option("--task", choices=("classification", "regression"), help="default: as the labels look")
+    option("--alpha", type=float, help="the ridge (default: that with the least estimated error)")
+    option("--solver", choices=("auto", "direct", "cg", "nystrom"), default="auto")
+    option("--no-scale", action="store_true", help="take the features as they are")
+    _add_kernel_options(parser, default="auto")
+
+    option = parser.add_argument_group("running").add_argument
+    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
+    option("-q", "--quiet", action="store_true", help="print no report")
 
 
-def _report(message: str) -> None:
-    message = with_flags(message)
-    # A message may quote a damaged file: keep it to one line and free of control characters.
-    printable = "".join(character if character.isprintable() else " " for character in message)
-    print("rfkernels:", *printable.split(), file=sys.stderr)
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("model", metavar="MODEL", help="the model file")
+    option("data", metavar="DATA", help="the sequences")
+    option("-o", "--output", metavar="PATH", help=".csv, .tsv or .xlsx (default: standard output)")
+    option("--std", action="store_true", help="add the standard deviation of a regression")
+    option("--probabilities", action="store_true", help="add the probability of each class")
+    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
+    _add_table_options(parser, label_help="the column of true labels, to report the error on")
+
+
+def _add_gram(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("X", help="the sequences of the rows")
+    parser.add_argument("Y", nargs="?", help="the sequences of the columns (default: X)")
+    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the file to write")
+    parser.add_argument("--per-token", action="store_true", help="a row and column for each token")
+    _add_table_options(parser, label_help="the column of labels, which is then no feature")
+    _add_kernel_options(parser, default="attention")
+
+    option = parser.add_argument_group("running").add_argument
+    option("--dtype", choices=("float64", "float32"), default="float64", help="default: float64")
+    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
+    option("-q", "--quiet", action="store_true", help="write no progress to standard error")
+
+
+def _add_table_options(parser: argparse.ArgumentParser, label_help: str) -> None:
+    about = "Columns go by name, or by number from 0. Dialects are detected where a file tells."
+    option = parser.add_argument_group("tables", about).add_argument
+    option("--by", metavar="COLUMN", help="the column that tells which sequence a row belongs to")
+    option("--label", metavar="COLUMN", help=label_help)
+    option(
+        "--columns",
+        nargs="+",
+        action="extend",
+        metavar="COLUMN",
+        help="the features, such as x,y,z or f1..f9 or 2-167 (default: all columns of numbers)",
+    )
+    option(
+        "--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns"
+    )
+    option("--delimiter", metavar="CHARACTER", help="between cells; or the word tab or space")
+    option("--decimal", metavar="MARK", help="a point or a comma")
+    option("--encoding", metavar="NAME", help="such as cp1250 or shift_jis")
+
+
+def _add_kernel_options(parser: argparse.ArgumentParser, default: str) -> None:
+    """Declare the options. Those left out stay None, so the library's own defaults apply."""
+    option = parser.add_argument_group("kernel").add_argument
+    kernels = list(dict.fromkeys([default, *NAMED]))
+    option("--kernel", choices=kernels, default=default, help="default: %(default)s")
+    option(
+        "--bias",
+        metavar="NUMBER|FILE",
+        help="a number, or a .npy file with a matrix (default: 1 for biased, else 0)",
+    )
+    option("--weight-variance", type=float, metavar="V", help="default: 0.25")
+    option("--offset", type=float, metavar="C", help="appended to every token (default: 1)")
+    option("--query", choices=("first", "last", "mean", "all"), help="default: first")
+    option(
+        "--activation",
+        metavar="NAME",
+        help="for smooth: gelu (default), erf, sigmoid, silu, tanh or identity",
+    )
+    option("--tol", type=float, help="for smooth: the error of its series (default: 1e-12)")
+    option("--gamma", type=float, help="for set: in exp(-gamma |s - t|^2) (default: 1)")
+    option("--causal", action="store_true", default=None, help="no token sees a later one")
+    option(
+        "--ntk",
+        action="store_true",
+        default=None,
+        help="the neural tangent kernel of the same network",
+    )
+
+    option = parser.add_argument_group("transformer").add_argument
+    option("--depth", type=int, metavar="L", help="the number of blocks (default: 1)")
+    option("--attention", choices=("relu", "exp", "identity", "softmax"), help="default: relu")
+    option("--score-scale", type=float, metavar="BETA", help="default: 1")
+    option("--attention-gain", type=float, metavar="A", help="default: 1")
+    option("--mlp-gain", type=float, metavar="B", help="default: 1")
+    option("--pooling", choices=("mean", "first", "last"), help="default: mean")
+
+    option = parser.add_argument_group("finite width").add_argument
+    option("--width", type=int, metavar="M", help="sample M heads (default: exact; softmax 4096)")
+    option("--seed", type=int, help="which heads to sample (default: 0)")
+    option("--head-dim", type=int, metavar="R", help="separate query and key matrices of rank R")
+    option(
+        "--heads", type=int, metavar="H", help="for a transformer, whose --width is its stream's"
+    )

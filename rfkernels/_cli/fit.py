@@ -2,52 +2,33 @@
 
 import argparse
 import sys
+from typing import Any
 
-from rfkernels._cli.inputs import add_table_options, check_output, naming_sequences, read_input
-from rfkernels._cli.kernels import add_kernel_options, build_kernel, refuse_kernel_options
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.pipeline import make_pipeline
 
-SUMMARY = "fit a model to labelled sequences, and save it"
-
-DESCRIPTION = """\
-Scale the features, choose a kernel and a ridge, and save the fitted model.
-
-DATA is a table with a row for each token (CSV, Parquet), or a file of arrays
-(.npz, .safetensors) that holds the labels too."""
-
-EXAMPLES = """\
-examples:
-  rfkernels fit molecules.csv --by molecule --label active -o model.npz
-  rfkernels fit musk.data --by 0 --label 168 --columns 2-167 -o model.npz
-  rfkernels fit embeddings.npz -o model.npz --kernel biased --query mean
-  rfkernels fit ratings.parquet --by review --label stars --task regression -o model.npz"""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="the sequences and their labels")
-    parser.add_argument("-o", "--output", required=True, metavar="PATH", help="the file to write")
-    add_table_options(parser, label_help="the column of labels")
-
-    option = parser.add_argument_group("model").add_argument
-    option("--task", choices=("classification", "regression"), help="default: as the labels look")
-    option("--alpha", type=float, help="the ridge (default: that with the least estimated error)")
-    option("--solver", choices=("auto", "direct", "cg", "nystrom"), default="auto")
-    option("--no-scale", action="store_true", help="take the features as they are")
-    add_kernel_options(parser, default="auto")
-
-    option = parser.add_argument_group("running").add_argument
-    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
-    option("-q", "--quiet", action="store_true", help="print no report")
+from rfkernels._base.checks import real_array
+from rfkernels._base.sequences import Sequences, column_names
+from rfkernels._cli.inputs import (
+    build_kernel,
+    check_output,
+    naming_sequences,
+    read_input,
+    refuse_kernel_options,
+)
+from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.classifier import KernelRidgeClassifier
+from rfkernels._estimators.fitting import Options
+from rfkernels._estimators.ridge import KernelRidge
+from rfkernels._estimators.saving import save
+from rfkernels._estimators.selection import select_kernel
+from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._preprocessing.tokens import StandardTokens
+from rfkernels._reading.request import listing
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # These load NumPy and scikit-learn, which --help does not need.
-    from sklearn.pipeline import make_pipeline
-
-    from rfkernels._cli import training
-    from rfkernels._estimators.selection import select_kernel
-    from rfkernels._kernels.base import takes_tables
-    from rfkernels._preprocessing.tokens import StandardTokens
-    from rfkernels._saving.files import save
 
     def report(topic: str, text: str) -> None:
         if not arguments.quiet:
@@ -65,18 +46,102 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.data}: name the column or the array of labels with --label")
     if (y == y[:1]).all():
         raise ValueError(f"{arguments.data}: all labels are the same, so there is nothing to learn")
-    task, y = training.pose_task(y, arguments.task)
-    model = training.new_model(task, kernel, len(X), arguments)
-    report("Data", training.describe_data(X))
-    report("Features", training.describe_features(X, is_scaled=not arguments.no_scale))
-    report("Task", training.describe_task(task, y, is_guess=arguments.task is None))
+    task, y = pose_task(y, arguments.task)
+    model = new_model(task, kernel, len(X), arguments)
+    report("Data", describe_data(X))
+    report("Features", describe_features(X, is_scaled=not arguments.no_scale))
+    report("Task", describe_task(task, y, is_guess=arguments.task is None))
 
     with naming_sequences(X=data):
         steps = [] if arguments.no_scale else [StandardTokens(length=1).fit(X)]
         X = steps[0].transform(X) if steps else X  # type: ignore[assignment]
         model = select_kernel(model, "auto", X, y) if kernel is None else model.fit(X, y)
     save(make_pipeline(*steps, model), arguments.output)
-    report("Kernel", training.describe_kernel(model))
+    report("Kernel", describe_kernel(model))
     report("Ridge", f"{model.alpha_:.3g}, with the {model.solver_} solver")
-    report("Error", training.describe_error(model, y))
+    report("Error", describe_error(model, y))
     report("Saved", arguments.output)
+
+
+_MOST_NUMBERED_CLASSES = 20
+
+
+def pose_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
+    """The task, guessed if need be, and the labels in the type that suits it."""
+    if y.ndim > 1 and task != "regression":
+        raise ValueError(
+            f"the labels have shape {y.shape}, and fit takes one for each sequence. If they are "
+            "several targets, say --task regression. Labels of tokens need rk.PerToken, in Python"
+        )
+    if y.dtype.kind not in "biuf":
+        return "classification", y
+    numbers = real_array(y, "labels")
+    are_few = len(np.unique(y)) <= min(_MOST_NUMBERED_CLASSES, max(len(y) // 2, 2))
+    if task == "regression" or (task is None and not (_are_whole(numbers) and are_few)):
+        return "regression", numbers
+    return "classification", _as_classes(y)
+
+
+def _are_whole(y: NDArray[Any]) -> bool:
+    return bool(((y == np.round(y)) & (np.abs(y) < 2**63)).all())
+
+
+def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
+    """scikit-learn takes no fractions for classes, and 1.0 is the class 1."""
+    if y.dtype.kind != "f":
+        return y
+    if _are_whole(y):
+        return y.astype(np.int64)
+    return np.array([str(label).removesuffix(".0") for label in y])
+
+
+def new_model(task: str, kernel: Kernel | None, n: int, arguments: argparse.Namespace) -> RidgeBase:
+    kind = KernelRidge if task == "regression" else KernelRidgeClassifier
+    alpha = "auto" if arguments.alpha is None else arguments.alpha
+    model = kind(kernel, alpha=alpha, solver=arguments.solver, n_jobs=arguments.n_jobs)
+    if isinstance(model, KernelRidgeClassifier):  # Only the direct solver can calibrate.
+        options = Options.of(model)
+        model.probability = options.solver == "direct" or options.solver_for(n, None) == "direct"
+    return model
+
+
+def describe_data(X: Sequences) -> str:
+    least, most = X.lengths.min(initial=X.shape[1]), X.shape[1]
+    lengths = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    return f"{len(X):,} sequences of {lengths} token{'s' * (most != 1)}"
+
+
+def describe_features(X: Sequences, *, is_scaled: bool) -> str:
+    names = column_names(X)
+    scaling = "standardised" if is_scaled else "not scaled"
+    return f"{X.shape[2]:,}, {scaling}" + (f": {listing(names, 12)}" if names else "")
+
+
+def describe_task(task: str, y: NDArray[Any], *, is_guess: bool) -> str:
+    if task == "classification":
+        classes = np.unique(y)
+        task += f" into {len(classes):,} classes, {listing(classes)}"
+    return task + " (guessed from the labels; --task overrides it)" * is_guess
+
+
+def describe_kernel(model: RidgeBase) -> str:
+    tried = len(getattr(model, "candidates_", ()))
+    return " ".join(repr(model.kernel_).split()) + f", chosen among {tried}" * (tried > 0)
+
+
+def describe_error(model: RidgeBase, y: NDArray[Any]) -> str:
+    method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
+    squared = model.holdout_error_ if model.loo_error_ is None else model.loo_error_
+    if squared is None:
+        return "not estimated, since this solver does so only when it chooses the ridge"
+    if (missed := model._fitted.misclassified) is not None:
+        guessing = 1 - np.unique(y, return_counts=True)[1].max() / len(y)
+        error = f"{missed:.1%} misclassified, against {guessing:.1%} for the commonest class"
+    elif isinstance(model, KernelRidgeClassifier):
+        error = f"{squared:.3g}, as a mean square on targets of +1 and -1"
+    else:
+        spread = np.sqrt(np.mean(np.var(y, axis=0)))
+        error = f"{np.sqrt(squared):.3g} root mean square, against {spread:.3g} for the mean"
+    return (
+        f"{error}\n{'':10}Estimated by {method}, and optimistic: the same data made every choice."
+    )

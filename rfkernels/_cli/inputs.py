@@ -1,49 +1,30 @@
-"""The options that describe an input file, and reading it. NumPy is loaded only on use."""
-
-from __future__ import annotations
+"""From a command's arguments to its sequences and its kernel."""
 
 import argparse
+import inspect
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
+from rfkernels import _kernels as catalogue
+from rfkernels._base.checks import FloatArray, real_array
+from rfkernels._base.sequences import Columns
+from rfkernels._io.arrays import UNNAMED, Headers, read_arrays
 from rfkernels._io.files import output_path
-
-if TYPE_CHECKING:
-    from rfkernels._base.checks import FloatArray
-    from rfkernels._base.sequences import Columns
-    from rfkernels._io.arrays import Headers
-    from rfkernels._reading.request import LabelledSequences
+from rfkernels._kernels.base import Kernel
+from rfkernels._reading.archives import check_sizes
+from rfkernels._reading.request import LabelledSequences
+from rfkernels._reading.sources import make_request, naming, read_source
 
 _TYPED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 _SEQUENCE = re.compile(
     r"\b(?i:sequence|sample) (?P<number>\d+(?:,\d{3})*)(?: of (?P<input>[XY]))?"
     r"(?P<is_token> \(a PerToken, so that is its row\))?"
 )
-
-
-def add_table_options(parser: argparse.ArgumentParser, label_help: str) -> None:
-    about = "Columns go by name, or by number from 0. Dialects are detected where a file tells."
-    option = parser.add_argument_group("tables", about).add_argument
-    option("--by", metavar="COLUMN", help="the column that tells which sequence a row belongs to")
-    option("--label", metavar="COLUMN", help=label_help)
-    option(
-        "--columns",
-        nargs="+",
-        action="extend",
-        metavar="COLUMN",
-        help="the features, such as x,y,z or f1..f9 or 2-167 (default: all columns of numbers)",
-    )
-    option(
-        "--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns"
-    )
-    option("--delimiter", metavar="CHARACTER", help="between cells; or the word tab or space")
-    option("--decimal", metavar="MARK", help="a point or a comma")
-    option("--encoding", metavar="NAME", help="such as cp1250 or shift_jis")
 
 
 def read_input(
@@ -54,7 +35,6 @@ def read_input(
     task: str | None = "classification",  # Which takes any labels.
     known_columns: Columns = None,
 ) -> LabelledSequences:
-    from rfkernels._reading.sources import make_request, read_source
 
     request = make_request(
         arguments.by,
@@ -71,10 +51,6 @@ def read_input(
 
 
 def read_matrix(path: str) -> FloatArray:
-    from rfkernels._base.checks import real_array
-    from rfkernels._io.arrays import UNNAMED, read_arrays
-    from rfkernels._reading.archives import check_sizes
-    from rfkernels._reading.sources import naming
 
     def check(headers: Headers) -> None:
         if UNNAMED not in headers:
@@ -119,3 +95,53 @@ def naming_sequences(**inputs: LabelledSequences) -> Iterator[None]:
             yield
         except ValueError as error:
             raise ValueError(named(error)) from None
+
+
+_PARAMETERS = (
+    *("bias", "weight_variance", "offset", "query", "activation", "tol", "gamma", "causal"),
+    *("depth", "attention", "score_scale", "attention_gain", "mlp_gain", "pooling"),
+)
+_SAMPLING = ("width", "seed", "head_dim", "heads")
+
+
+def build_kernel(arguments: argparse.Namespace) -> Kernel:
+    def call(function: Callable[..., Kernel], options: dict[str, Any]) -> Kernel:
+        for name in options:
+            if name not in inspect.signature(function).parameters:
+                raise ValueError(f"{_flag(name)} does not apply to --kernel {arguments.kernel}")
+        if "bias" in options:
+            options["bias"] = _read_bias(options["bias"])
+        return function(**options)
+
+    kind = catalogue.resolve(catalogue.NAMED[arguments.kernel])
+    parameters, sampling = _given(arguments, *_PARAMETERS), _given(arguments, *_SAMPLING)
+    if "width" in inspect.signature(kind).parameters:  # It is sampled in any case.
+        parameters, sampling = parameters | sampling, {}
+    kernel: Any = call(kind, parameters)
+    if arguments.kernel == "set" and (sampling or arguments.ntk):
+        raise ValueError(f"{_flag(next(iter(sampling), 'ntk'))} does not apply to --kernel set")
+    if sampling and arguments.width is None:
+        raise ValueError(f"{_flag(next(iter(sampling)))} needs --width")
+    if sampling:
+        kernel = call(kernel.finite, sampling)
+    return cast(Kernel, kernel.ntk() if arguments.ntk else kernel)
+
+
+def refuse_kernel_options(arguments: argparse.Namespace) -> None:
+    for name in _given(arguments, *_PARAMETERS, *_SAMPLING, "ntk"):
+        raise ValueError(f"{_flag(name)} needs --kernel, to name the kernel that it applies to")
+
+
+def _read_bias(text: str) -> object:
+    try:
+        return float(text)
+    except ValueError:
+        return read_matrix(text)
+
+
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,51 +1,28 @@
 """``rfkernels predict``: a model and sequences in, a table of predictions out."""
 
-from __future__ import annotations
-
 import argparse
+import csv
+import io
+import os
+import re
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
-from rfkernels._cli.inputs import add_table_options, check_output, naming_sequences, read_input
-from rfkernels._cli.outputs import check_format, write_table
+import numpy as np
+from sklearn.base import is_classifier
 
-if TYPE_CHECKING:
-    from rfkernels._base.sequences import Sequences
-
-SUMMARY = "predict with a saved model"
-
-DESCRIPTION = """\
-Write a header, and then a row for each sequence: its id and its prediction.
-
-MODEL is what 'rfkernels fit' or rk.save wrote. Of a table, the columns that the
-model was fitted on are read, in whatever order they stand."""
-
-EXAMPLES = """\
-examples:
-  rfkernels predict model.npz new.csv --by molecule -o predictions.csv
-  rfkernels predict model.npz new.csv --by molecule --probabilities -o predictions.xlsx
-  rfkernels predict model.npz test.parquet --by review --label stars --std"""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    option = parser.add_argument
-    option("model", metavar="MODEL", help="the model file")
-    option("data", metavar="DATA", help="the sequences")
-    option("-o", "--output", metavar="PATH", help=".csv, .tsv or .xlsx (default: standard output)")
-    option("--std", action="store_true", help="add the standard deviation of a regression")
-    option("--probabilities", action="store_true", help="add the probability of each class")
-    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
-    add_table_options(parser, label_help="the column of true labels, to report the error on")
+from rfkernels._base.checks import real_array, require
+from rfkernels._base.sequences import Sequences, column_names
+from rfkernels._cli.inputs import check_output, naming_sequences, read_input
+from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.saving import load
+from rfkernels._io.files import atomic_write
+from rfkernels._kernels.base import takes_tables
+from rfkernels._reading.request import listing, warn
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # These load NumPy and scikit-learn, which --help does not need.
-    from sklearn.base import is_classifier
-
-    from rfkernels._base.sequences import column_names
-    from rfkernels._kernels.base import takes_tables
-    from rfkernels._reading.request import listing, warn
-    from rfkernels._saving.files import load
 
     if arguments.output in ("-", "/dev/stdout"):
         arguments.output = None
@@ -100,7 +77,6 @@ def _dimension(first_step: Any, default: int) -> int:
 
 
 def _check_model(model: Any, arguments: argparse.Namespace) -> None:
-    from rfkernels._estimators.base import RidgeBase
 
     if not hasattr(model, "predict"):
         raise ValueError(f"{arguments.model} holds only transformers, and no model")
@@ -138,9 +114,6 @@ def _predictions(model: Any, X: Sequences, arguments: argparse.Namespace) -> dic
 
 
 def _score(model: Any, y: Any, columns: dict[str, Any]) -> str:
-    import numpy as np
-
-    from rfkernels._base.checks import real_array
 
     found = np.column_stack([each for name, each in columns.items() if name.startswith("predict")])
     if found.size != y.size:
@@ -164,3 +137,86 @@ def _plainly(label: object) -> object:
         return float({"true": "1", "false": "0"}.get(text, text).replace(",", "."))
     except ValueError:
         return text
+
+
+_OTHER_FORMATS = (
+    ".parquet",
+    ".pq",
+    ".npy",
+    ".npz",
+    ".xls",
+    ".ods",
+    ".json",
+    ".gz",
+    ".zip",
+    ".feather",
+)
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_EXACT_IN_A_SHEET = 10**15
+
+
+def check_format(path: str) -> None:
+    if _suffix(path) in _OTHER_FORMATS:
+        raise ValueError(f"{path}: predictions are written as .csv, .tsv or .xlsx")
+    if _suffix(path) == ".xlsx":
+        require("xlsxwriter", "tables")
+
+
+def write_table(path: str | None, columns: dict[str, Any]) -> None:
+    """Write arrays of one length under their names, to a file or else to standard output."""
+    if path is None:
+        sys.stdout.buffer.write(_as_text(columns, ",").encode())
+        sys.stdout.buffer.flush()
+        return
+    with atomic_write(path) as file:
+        if _suffix(path) == ".xlsx":
+            _write_workbook(file, columns)
+        else:
+            file.write(_as_text(columns, "\t" if _suffix(path) == ".tsv" else ",").encode())
+
+
+def _rows(columns: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    yield tuple(columns)
+    lists = [(a.astype(str) if a.dtype.kind in "Mm" else a).tolist() for a in columns.values()]
+    yield from zip(*lists, strict=True)
+
+
+def _as_text(columns: dict[str, Any], delimiter: str) -> str:
+    def guarded(cell: object) -> object:
+        is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    plain = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    # Where spreadsheets split at semicolons, "a;=1" would end in a formula.
+    quoted = csv.writer(
+        text, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC
+    )
+    for row in _rows(columns):
+        splits = any(isinstance(cell, str) and re.search("[;,\t\r]", cell) for cell in row)
+        (quoted if splits else plain).writerow(map(guarded, row))
+    return text.getvalue()
+
+
+def _write_workbook(file: BinaryIO, columns: dict[str, Any]) -> None:
+    content = io.BytesIO()
+    with require("xlsxwriter", "tables").Workbook(content, {"in_memory": True}) as workbook:
+        sheet = workbook.add_worksheet("predictions")
+        for i, row in enumerate(_rows(columns)):
+            for j, cell in enumerate(row):
+                is_exact = type(cell) is int and abs(cell) < _EXACT_IN_A_SHEET
+                is_number = is_exact or isinstance(cell, float)
+                if (
+                    sheet.write_number(i, j, cell)
+                    if is_number
+                    else sheet.write_string(i, j, str(cell))
+                ):
+                    raise ValueError(
+                        f"row {i + 1} is past the limits of a spreadsheet. Write a .csv"
+                    )
+    file.write(content.getvalue())
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()

@@ -12,18 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from rfkernels._base.checks import FloatArray, check_flag
-from rfkernels._base.precomputed import check_gram, is_precomputed
-from rfkernels._base.samples import Samples
-from rfkernels._base.token_labels import by_rows
+from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed
+from rfkernels._base.samples import Samples, by_rows
 from rfkernels._estimators import inputs
-from rfkernels._estimators.calibration import calibrate, misclassified
-from rfkernels._estimators.fitted import Fitted
-from rfkernels._estimators.fitting import Data, Task, solve
-from rfkernels._estimators.model_file import Record, write_record
-from rfkernels._estimators.options import Options, blas_threads
-from rfkernels._estimators.records import ridge_record
-from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.fitted import Fitted, Reference
+from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, solve
+from rfkernels._estimators.model_file import record_of, write_record
 from rfkernels._estimators.review import Review, warn
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel, takes_tables
@@ -170,14 +164,16 @@ class RidgeBase(KernelEstimator, ABC):
             solver, solution, error = solve(data, task, options, Review(reference, report))
             if reference is not None and len(solution.support) < len(given.weights):
                 reference = reference.subset(solution.support)
-            calibration, missed = None, None
-            if solution.left_out is not None:
-                targets, weights = task.targets[solution.support], given.weights[solution.support]
-                calibration = calibrate(targets - solution.left_out, targets, weights)
-                missed = misclassified(targets - solution.left_out, targets, weights)
-            solution = replace(solution, left_out=None)
-            settings = task.weights, task.fit_intercept, given.flat
-            self._adopt(Fitted(solver, solution, *settings, reference, calibration, missed))
+            left_out, solution = solution.left_out, replace(solution, left_out=None)
+            fitted = Fitted(
+                solver, solution, task.weights, task.fit_intercept, given.flat, reference
+            )
+            if left_out is not None:
+                targets = task.targets[solution.support]
+                self._calibrate(
+                    fitted, targets - left_out, targets, given.weights[solution.support]
+                )
+            self._adopt(fitted)
         return error
 
     def _pose(
@@ -260,15 +256,12 @@ class RidgeBase(KernelEstimator, ABC):
         path : str or path
             Used as it is. An existing file is replaced only once the new one is complete.
         """
-        write_record(path, self._record(), version=1)
-
-    def _record(self) -> Record:
         self._require_fitted()
         name = type(self).__name__
         if RidgeBase not in type(self).__bases__:
             raise ValueError(f"Subclasses such as {name} cannot be saved. Use pickle.")
         Options.of(self)  # Never write what `load` would refuse.
-        return ridge_record(self, self._fitted)
+        write_record(path, record_of(self))
 
     def __sklearn_clone__(self) -> Self:
         # A connection to a cluster can be shared, but not copied.
@@ -291,6 +284,11 @@ class RidgeBase(KernelEstimator, ABC):
 
     def _calibrates(self) -> bool:
         return False
+
+    def _calibrate(
+        self, fitted: Fitted, scores: FloatArray, targets: FloatArray, weights: FloatArray
+    ) -> None:
+        """Fit class probabilities to the leave-one-out scores, if `_calibrates` asked for them."""
 
     def _read_training(self, X: object, is_checked: bool) -> tuple[Data, int]:
         if is_precomputed(self.kernel):

@@ -1,20 +1,21 @@
-"""Classification by kernel ridge regression."""
+"""Classification by kernel ridge regression, and the calibration of its probabilities."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 
-from rfkernels._base.checks import FloatArray, IntArray, check_flag, check_real
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray, check_flag, check_real
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.calibration import probabilities
-from rfkernels._estimators.inputs import read_labels, read_weights
+from rfkernels._estimators.fitted import Fitted
+from rfkernels._estimators.inputs import accuracy, read_labels, read_weights
 from rfkernels._estimators.review import Review
-from rfkernels._estimators.scores import accuracy
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel
 
@@ -115,10 +116,8 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         -------
         ndarray of shape (m,)
         """
-        scores = self.decision_function(X)
-        if scores.ndim == 1:
-            scores = np.column_stack([-scores, scores])
-        return np.asarray(self.classes_[scores.argmax(axis=1)])
+        best = _by_class(self.decision_function(X)).argmax(axis=1)
+        return np.asarray(self.classes_[best])
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: object) -> FloatArray:
@@ -139,8 +138,8 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         self._require_fitted()
         if (calibration := self._fitted.calibration) is None:
             raise NotFittedError("This model was fitted with probability=False. Fit it again.")
-        scores = self.decision_function(X)
-        return probabilities(scores[:, np.newaxis] if scores.ndim == 1 else scores, calibration)
+        logits = calibration[0] * _by_class(self.decision_function(X)) + calibration[1:]
+        return np.asarray(softmax(logits, axis=1))
 
     def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the weighted share of correct predictions. A missing label is refused.
@@ -174,6 +173,20 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
     def _calibrates(self) -> bool:
         return check_flag(self.probability, "probability")
 
+    def _calibrate(
+        self, fitted: Fitted, scores: FloatArray, targets: FloatArray, weights: FloatArray
+    ) -> None:
+        if not (known := np.isfinite(scores).all(axis=1)).any():
+            raise ValueError(
+                "probability=True needs leave-one-out scores, but no sample has one. Raise alpha, "
+                "or give more groups."
+            )
+        scores, members = _by_class(scores[known]), _by_class(targets[known]) > 0
+        shares = weights[known] / weights[known].max()
+        fitted.calibration = _fit_softmax(scores, members, shares)
+        missed = scores.argmax(axis=1) != members.argmax(axis=1)
+        fitted.misclassified = float(np.average(missed, weights=shares))
+
 
 def _class_weights(
     class_weight: object, classes: NDArray[Any], codes: IntArray, weights: FloatArray
@@ -199,3 +212,32 @@ def _class_weights(
             for name in names
         ]
     )
+
+
+def _fit_softmax(scores: FloatArray, members: BoolArray, shares: FloatArray) -> FloatArray:
+    """One slope, followed by a bias for each class. For two classes that is Platt's scaling."""
+    shares = shares / shares.sum()
+    # One imagined sample of another class keeps classes that never overlap from certainty.
+    smoothing = 1 / (members @ members.sum(axis=0)[:, np.newaxis] + 2)
+    wanted = np.where(members, 1 - smoothing, smoothing / (members.shape[1] - 1))
+    # Under a large ridge the scores hardly vary, and the slope has to make up for that.
+    centre = shares @ scores
+    spread = float(np.sqrt(shares @ np.mean((scores - centre) ** 2, axis=1))) or 1.0
+    standard = (scores - centre) / spread
+
+    def loss(calibration: FloatArray) -> tuple[float, FloatArray]:
+        logs = log_softmax(calibration[0] * standard + calibration[1:], axis=1)
+        misses = shares[:, np.newaxis] * (np.exp(logs) - wanted)
+        gradient = np.append(np.sum(misses * standard), misses.sum(axis=0))
+        return -float(shares @ np.sum(wanted * logs, axis=1)), gradient
+
+    # Leaving a sample out moves the intercept against its class; a negative slope would learn it.
+    bounds = [(0, None)] + [(None, None)] * members.shape[1]
+    options = {"ftol": 1e-14, "gtol": 1e-10}
+    best = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds, options=options).x
+    return np.append(best[0] / spread, best[1:] - best[0] / spread * centre)
+
+
+def _by_class(scores: FloatArray) -> FloatArray:
+    """A column for each class. Two classes come as one."""
+    return np.column_stack([-scores, scores]) if scores.shape[1:] in ((), (1,)) else scores

@@ -11,12 +11,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
-from rfkernels._base.token_labels import by_rows
+from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import all_or_nothing
-from rfkernels._estimators.inputs import read_samples, read_targets, require_y
-from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.fitted import Reference
+from rfkernels._estimators.inputs import r_squared, read_samples, read_targets, require_y
 from rfkernels._estimators.review import Review
-from rfkernels._estimators.scores import r_squared
 from rfkernels._gram.batch import times
 from rfkernels._kernels.base import Kernel, bind, takes_tables
 from rfkernels._runtime.memory import require_memory

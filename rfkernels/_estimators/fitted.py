@@ -1,24 +1,105 @@
 """A fitted ridge function: its values, and its Gaussian-process variance."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import Samples, gathering_order
-from rfkernels._estimators.fitting import design_of
-from rfkernels._estimators.options import require_direct
-from rfkernels._estimators.reference import Reference
-from rfkernels._gram.batch import times
+from rfkernels._base.samples import (
+    Samples,
+    gathering_order,
+    in_column_order,
+    sequences_of,
+    unpacked,
+)
+from rfkernels._base.sequences import column_names
+from rfkernels._gram.batch import Batch, times, work_of
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._runtime.memory import require_memory
+from rfkernels._kernels.base import Kernel, bind, check_match
+from rfkernels._runtime.memory import format_bytes, require_memory
+from rfkernels._runtime.progress import progress_bar
 from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.arrays import Scaling, inner_products
 from rfkernels._solvers.decomposition import Inverse, Inverses
 from rfkernels._solvers.primal import NormalEquations
+from rfkernels._solvers.arrays import LARGEST_EIGH
+from rfkernels._solvers.primal import Design
 from rfkernels._solvers.problem import Solution, by_ridge
+
+_BLOCK_ENTRIES = 2**22
+_LONGEST_SIDE = 2**14
+_DIRECT_MATRICES = {"direct": 3, "primal": 5}  # Square arrays held at the peak.
+
+
+class Reference:
+    """Keeps its samples bound, so that a single new one costs little beyond its entries."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        samples: Samples,
+        name: str = "X",
+        choices: tuple[int, ...] = (),
+        *,
+        is_checked: bool = False,
+    ) -> None:
+        """Binding checks the samples. If that `is_checked` already, it waits until it is needed."""
+        self.kernel, self.samples = kernel, unpacked(samples).samples()
+        if not is_checked:
+            self.batch = bind(kernel, samples, name, choices)
+
+    @cached_property
+    def batch(self) -> Batch:
+        return bind(self.kernel, self.samples)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Reference, (self.kernel, self.samples, "X", self.batch.choices)
+
+    def subset(self, rows: IntArray) -> "Reference":
+        return Reference(self.kernel, self.samples[rows], choices=self.batch.choices)
+
+    def matched(self, new: Samples) -> Samples:
+        """New samples with their columns in the order of these, if the two can be compared."""
+        if len(new):  # An empty list has no d, and is of no kind.
+            check_match(self.kernel, new, self.samples, "the training data")
+        known = column_names(sequences_of(self.samples))
+        return in_column_order(new, known, "X", "the training data")
+
+    def bind(self, new: Samples) -> Batch:
+        """Bind new samples to the same kernel."""
+        if len(new) == 0:
+            return self.batch[:0]
+        return bind(self.kernel, self.matched(new), choices=self.batch.choices)
+
+    def design(self, n_jobs: int | None) -> Design:
+        """A finite kernel's features as the primal solver takes them."""
+        features = self.batch.features
+        assert features is not None
+        return Design(partial(features.rows, n_threads=thread_count(n_jobs)), features.shape[1])
+
+    def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
+        """Yield K(these, new) for a few of the new sequences at a time."""
+        with progress_bar(work_of(self.batch, new), "auto") as advance:
+            for part in row_parts(len(new), len(self.samples), _BLOCK_ENTRIES):
+                yield part, gram_matrix(self.batch, new[part], n_jobs=n_jobs, progress=advance)
+
+    def combine(self, new: Batch, coef: FloatArray, n_jobs: int | None) -> FloatArray:
+        """K(new, these) @ coef, holding one block of bounded size at a time."""
+        n = len(self.samples)
+        if n * len(new) <= _BLOCK_ENTRIES:
+            return gram_matrix(self.batch, new, n_jobs=n_jobs, progress="auto").T @ coef
+        values = np.zeros((len(new), coef.shape[1]))
+        with progress_bar(work_of(self.batch, new), "auto") as advance:
+            for rows in row_parts(n, 1, _LONGEST_SIDE):
+                these = self.batch[rows]
+                for part in row_parts(len(new), len(these), _BLOCK_ENTRIES):
+                    block = gram_matrix(these, new[part], n_jobs=n_jobs, progress=advance)
+                    values[part] += block.T @ coef[rows]
+        return values
 
 
 @dataclass(eq=False)
@@ -127,10 +208,26 @@ class Fitted:
 
     def _normal_equations(self, reference: Reference, n_jobs: int | None) -> NormalEquations:
         if self._primal is None:
-            design, weights = design_of(reference, n_jobs), self.weights[self.solution.support]
+            design, weights = reference.design(n_jobs), self.weights[self.solution.support]
             require_direct(self.solver, design.p)
             diagonal = gram_diagonal(reference.batch, n_jobs)
             heavy = Scaling.of(diagonal, weights, self.solution.alpha.min()).heavy
             sums = design.sums(weights, np.empty((len(weights), 0)), heavy)
             self._primal = NormalEquations(sums, self.fit_intercept)
         return self._primal
+
+
+def require_direct(solver: str, size: int) -> None:
+    what = f"The direct solver, on {size:,} {'features' if solver == 'primal' else 'samples'},"
+    remedy = 'Use solver="cg", with cache_dir if need be, or solver="nystrom".'
+    needed = direct_bytes(solver, size)
+    if size > LARGEST_EIGH:
+        raise MemoryError(
+            f"{what} needs {format_bytes(needed)} and is past LAPACK's limit of "
+            f"{LARGEST_EIGH:,}. {remedy}"
+        )
+    require_memory(needed, what, remedy)
+
+
+def direct_bytes(solver: str, size: int) -> int:
+    return 8 * _DIRECT_MATRICES[solver] * size**2

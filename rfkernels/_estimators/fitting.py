@@ -1,29 +1,105 @@
 """Pose the ridge problem, give a solver the Gram matrix in the form it needs, and run it."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.random import RandomState
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.checks import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    RealArray,
+    check_choice,
+    check_count,
+    check_real,
+    is_precomputed,
+)
 from rfkernels._base.samples import gathering_order
-from rfkernels._estimators.options import Options, blas_threads
-from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.fitted import Reference, direct_bytes, require_direct
+from rfkernels._estimators.inputs import read_random_state
 from rfkernels._estimators.review import Review
 from rfkernels._gram.batch import transposed_times
 from rfkernels._gram.cluster import ClusterOperator
 from rfkernels._gram.local import LocalOperator
+from rfkernels._io.files import PathLike
+from rfkernels._runtime import memory
 from rfkernels._runtime.memory import require_memory
-from rfkernels._runtime.threads import thread_count
+from rfkernels._runtime.threads import single_threaded_blas, thread_count
 from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
 from rfkernels._solvers.nystrom import solve_nystrom
 from rfkernels._solvers.operator import Entries, MatrixOperator, Operator
 from rfkernels._solvers.primal import Design, solve_primal
 from rfkernels._solvers.problem import Problem, Solution
+
+_LARGEST_AUTO_DIRECT = 20_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """An estimator's checked arguments on how to solve."""
+
+    solver: str
+    rank: int | None
+    tol: float
+    max_iter: int | None
+    rng: RandomState
+    n_jobs: int | None
+    cache_dir: PathLike | None
+    client: Any
+    gram: FloatArray | None = None  # The kernel's matrix, if a search has computed it.
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        solver = check_choice(model.solver, "solver", ("auto", "direct", "cg", "nystrom"))
+        rank = check_count(model.rank, "rank")
+        max_iter = check_count(model.max_iter, "max_iter")
+        tol = check_real(model.tol, "tol", minimum=0, exclusive=True)
+        thread_count(model.n_jobs)
+        _check_storage(model, solver)
+        rng = read_random_state(model.random_state)
+        return cls(solver, rank, tol, max_iter, rng, model.n_jobs, model.cache_dir, model.client)
+
+    def solver_for(self, n: int, n_features: int | None) -> str:
+        if self.solver in ("cg", "nystrom"):
+            return self.solver
+        solver, size = "direct", n
+        # The intercept counts as a feature: with n of them the fit would interpolate.
+        if n_features is not None and n_features + 1 < n:
+            solver, size = "primal", n_features
+        if self.solver == "auto" and (
+            self.client is not None
+            or (self.cache_dir is not None and solver == "direct")
+            or size > _LARGEST_AUTO_DIRECT
+            or direct_bytes(solver, size) > memory.available_bytes()
+        ):
+            return "cg"
+        require_direct(solver, size)
+        return solver
+
+
+def blas_threads(n_jobs: int | None) -> AbstractContextManager[None]:
+    return single_threaded_blas() if thread_count(n_jobs) == 1 else nullcontext()
+
+
+def _check_storage(model: Any, solver: str) -> None:
+    if not (model.cache_dir is None or isinstance(model.cache_dir, str | os.PathLike)):
+        raise ValueError(f"cache_dir must be a path or None, got {model.cache_dir!r}.")
+    if model.client is None:
+        return
+    if solver == "direct":
+        raise ValueError('The direct solver cannot use a client. Set solver="cg" or "nystrom".')
+    if is_precomputed(model.kernel):
+        raise ValueError("A precomputed matrix is solved where it is, so client must be None.")
+    if model.cache_dir is not None:
+        raise ValueError("Set client or cache_dir, not both: a cluster keeps its own blocks.")
+
 
 Data = Reference | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
@@ -116,13 +192,6 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
     return Outcome(solver, solution, float(comparable))
 
 
-def design_of(reference: Reference, n_jobs: int | None) -> Design:
-    """A finite kernel's features as the primal solver takes them."""
-    features = reference.batch.features
-    assert features is not None
-    return Design(partial(features.rows, n_threads=thread_count(n_jobs)), features.shape[1])
-
-
 def _unit_of(targets: FloatArray) -> float:
     sizes = np.abs(targets).max(axis=0)
     if (lost := (sizes > 0) & (sizes < sizes.max() / _WIDEST_SPAN_OF_TARGETS)).any():
@@ -168,7 +237,7 @@ def _set_up(
         return problem, partial(solve_nystrom, operator, rank=options.rank, rng=options.rng)
     assert isinstance(data, Reference)
     problem = _pose(task, rows, operator, review, leaves_out=True)
-    return problem, partial(solve_primal, design_of(data, options.n_jobs))
+    return problem, partial(solve_primal, data.design(options.n_jobs))
 
 
 def _pose(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
@@ -24,7 +25,7 @@ from rfkernels._base.checks import (
     spell,
 )
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import PerToken, Samples, sequences_of
+from rfkernels._base.samples import PerToken, Samples, by_rows, sequences_of
 from rfkernels._base.sequences import remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
@@ -197,3 +198,23 @@ def _moderate(values: FloatArray, name: str) -> FloatArray:
             f"{name} has values beyond {_LARGEST_VALUE:g}, which overflow. Rescale it."
         )
     return values
+
+
+def r_squared(predicted: FloatArray, X: object, y: object, sample_weight: object) -> float:
+    targets = read_targets(by_rows(y, X, "y"), len(predicted))
+    # The squares of tiny targets would vanish, which scores as a perfect fit.
+    largest = max(np.abs(each).max(initial=0) for each in (targets, predicted))
+    exponent = min(np.frexp(largest)[1], 0)
+    targets, predicted = np.ldexp(targets, -exponent), np.ldexp(predicted, -exponent)
+    weights = _weights(sample_weight, X, len(predicted))
+    return float(r2_score(targets, predicted, sample_weight=weights))
+
+
+def accuracy(predicted: NDArray[Any], X: object, y: object, sample_weight: object) -> float:
+    labels = whole_labels(by_rows(y, X, "y"), "y")
+    weights = _weights(sample_weight, X, len(predicted))
+    return float(accuracy_score(labels, predicted, sample_weight=weights))
+
+
+def _weights(given: object, X: object, n: int) -> FloatArray | None:
+    return None if given is None else read_weights(by_rows(given, X, "sample_weight"), n)

@@ -1,27 +1,45 @@
-"""Model files: one uncompressed ``.npz`` of plain arrays, with a JSON header among them.
+"""The format of model files: one uncompressed ``.npz`` of plain arrays, with a JSON header.
 
-Every name in quotes here is part of the format.
+Every name in quotes here is part of the format, whatever the classes call their fields.
 """
 
+import inspect
 import json
 import os
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, check_integer, real_array
+from rfkernels._base.samples import unpacked
 from rfkernels._base.sequences import Columns
 from rfkernels._io.arrays import Arrays, read_arrays, write_arrays
 from rfkernels._io.files import PathLike
+from rfkernels._kernels import class_named
+from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import require_memory
+from rfkernels.exceptions import FileError, UnsupportedError
 
 FORMAT = "rfkernels-model"
 VERSION = 2
 
 PLAIN_KINDS = "biufSU"
+# These belong to a machine, not to a model, so a file has no say in them.
+MACHINE_SETTINGS = ("n_jobs", "cache_dir", "client")
+# The fields of a `Solution` that are one number each, or None.
+SCORES = ("log_likelihood", "loo_error", "holdout_error", "residual", "trace_left_out")
 
+_BY_TARGET = ("coef", "intercept", "alpha", "squared_norm", "feature_coef", "amplitude")
+# The attributes that are saved, of any estimator that has them, without their outer underscores.
+_LEARNED = (
+    *("feature_names_in_", "classes_", "mean_", "scale_", "landmarks_", "_triangle"),
+    *("trace_left_out_", "values_", "loss_", "duality_gap_", "n_iter_"),
+)
+# These numbers cost memory or time out of proportion to the file.
+_LIMITS = {"width": 2**26, "head_dim": 2**16, "heads": 2**16, "depth": 2**12}
 _LONGEST_HEADER = 2**16
 _MOST_ARRAYS = 1024
 _COPIES = 3  # The array as read, in this machine's byte order, and what validating it takes.
@@ -36,13 +54,13 @@ class Record(NamedTuple):
     def take(self, name: str, kinds: str, *shape: int | None) -> NDArray[Any]:
         """An array of the expected type and shape, in which None is any positive length."""
         if (array := self.arrays.get(name)) is None:
-            raise ValueError(f"it lacks the array {name!r}")
+            raise FileError(f"it lacks the array {name!r}")
         fits = array.ndim == len(shape) and all(
             found == wanted if wanted else found > 0
             for found, wanted in zip(array.shape, shape, strict=True)
         )
         if not fits or array.dtype.kind not in kinds:
-            raise ValueError(f"its array {name!r} has type {array.dtype} and shape {array.shape}")
+            raise FileError(f"its array {name!r} has type {array.dtype} and shape {array.shape}")
         return array
 
     def finite(self, name: str, *shape: int | None) -> FloatArray:
@@ -54,11 +72,50 @@ class Record(NamedTuple):
         return tuple(self.take("feature_names_in", "U", count).tolist())
 
 
-def write_record(path: PathLike, record: Record, version: int) -> None:
-    envelope = {"format": FORMAT, "version": version, "written_by": __version__}
+def record_of(estimator: Any) -> Record:
+    """A fitted estimator's class, arguments and learned state."""
+    state = vars(estimator)
+    header: dict[str, Any] = {"estimator": type(estimator).__name__}
+    values = {name.strip("_"): state.get(name) for name in _LEARNED}
+    values["names"], training = state.get("_names_in"), state.get("_reference")
+    if fitted := state.get("_fitted"):
+        solution, training = fitted.solution, fitted.reference
+        values |= {name: getattr(solution, name) for name in ("support", *_BY_TARGET, *SCORES)}
+        values |= {"weights": fitted.weights, "calibration": fitted.calibration}
+        values["unit"] = None if solution.unit == 1 else solution.unit
+        header |= {name: getattr(fitted, name) for name in ("solver", "fit_intercept", "flat")}
+    if training:
+        _check_limits(training.kernel)
+        sequences, values["places"], values["n_queries"] = unpacked(training.samples)
+        values |= {"tokens": sequences.tokens, "lengths": sequences.lengths}
+        values["choices"] = training.batch.choices or None
+    arrays = {name: _plain(value, name) for name, value in values.items() if value is not None}
+
+    params = estimator.get_params(deep=False)
+    for name, value in params.items():
+        if name in MACHINE_SETTINGS or isinstance(value, np.random.RandomState):
+            params[name] = None
+    header["params"] = encode_all(params, "params", arrays)
+    if fitted or training:
+        header["kernel"] = encode(training.kernel if training else "precomputed", "kernel", arrays)
+    return Record(header, arrays)
+
+
+def _plain(value: object, name: str) -> NDArray[Any]:
+    """An array that needs no pickle. Labels and names may come as objects."""
+    given = np.asarray(value)
+    array = np.array(given.tolist()) if given.dtype == object else given
+    is_changed = array is not given and array.tolist() != given.tolist()
+    if array.dtype.kind not in PLAIN_KINDS or is_changed:
+        raise UnsupportedError(f"Only numbers or text can be saved as {name}_. Use pickle.")
+    return array
+
+
+def write_record(path: PathLike, record: Record) -> None:
+    envelope = {"format": FORMAT, "version": VERSION, "written_by": __version__}
     header = json.dumps(envelope | record.header | {"arrays": sorted(record.arrays)}).encode()
     if len(header) > _LONGEST_HEADER or len(record.arrays) >= _MOST_ARRAYS:
-        raise ValueError(
+        raise UnsupportedError(
             f"A model file holds at most {_MOST_ARRAYS:,} arrays and {_LONGEST_HEADER:,} bytes of "
             "settings, and this model has more. Use pickle."
         )
@@ -74,39 +131,104 @@ def read_record(path: str) -> Record:
     return Record(_header(arrays), arrays)
 
 
-def present(values: dict[str, Any]) -> Arrays:
-    return {name: np.asarray(value) for name, value in values.items() if value is not None}
-
-
-def plain(labels: NDArray[Any] | None, name: str) -> NDArray[Any] | None:
-    """An array of labels or names, which may hold objects, as one that needs no pickle."""
-    if labels is None:
-        return None
-    array = np.array(labels.tolist()) if labels.dtype == object else labels
-    if array.dtype.kind not in PLAIN_KINDS or array.tolist() != labels.tolist():
-        raise ValueError(f"Only numbers or text can be saved as {name}_. Use pickle.")
-    return array
-
-
 def _header(arrays: Arrays) -> dict[str, Any]:
     text = arrays.get("header")
     header = None
     if text is not None and text.dtype.kind == "S" and text.shape == ():
         if text.nbytes > _LONGEST_HEADER:
-            raise ValueError(f"its header is longer than the limit of {_LONGEST_HEADER:,} bytes")
+            raise FileError(f"its header is longer than the limit of {_LONGEST_HEADER:,} bytes")
         try:
             header = json.loads(text.item())
         except ValueError:
-            raise ValueError("its header is damaged") from None
+            raise FileError("its header is damaged") from None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
-        raise ValueError("it is not an rfkernels model file")
+        raise FileError("it is not an rfkernels model file")
     version = check_integer(header.get("version"), "its format version", minimum=1)
     if version > VERSION:
-        raise ValueError(
+        raise FileError(
             f"it is in format version {version}, and rfkernels {__version__} reads up to version "
             f"{VERSION}. Upgrade rfkernels"
         )
     # A zip file's index has no checksum, so damage there can hide an optional array.
     if header.get("arrays") != sorted(arrays.keys() - {"header"}):
-        raise ValueError("it does not hold the arrays that its header lists")
+        raise FileError("it does not hold the arrays that its header lists")
     return header
+
+
+# A fitted function, and the samples that it keeps, as the arrays of a model file.
+#
+# Every name in quotes here is part of the format, whatever the classes call their fields.
+
+
+def encode(value: object, name: str, arrays: Arrays) -> object:
+    """Return the JSON form of `value`, adding any arrays in it to `arrays` under `name`."""
+    if isinstance(value, np.generic):
+        return float(value) if isinstance(value, np.floating) else value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):  # JSON would turn its keys into text.
+        items = [[np.asarray(each).tolist() for each in item] for item in value.items()]
+        if not all(map(_is_plain_pair, items)):
+            raise ValueError(f"Only numbers or text can be saved in {name}. Use pickle.")
+        return {"items": items}
+    if callable(value) and not isinstance(value, Kernel):
+        raise ValueError(
+            f"A model file holds no code, so a kernel whose {name.rpartition('.')[2]} is a "
+            "function of your own cannot be saved. Name a built-in one, or use pickle."
+        )
+    if not isinstance(value, Kernel):
+        arrays[name] = real_array(value, name)
+        return {"array": name}
+    if type(value) is not class_named(type(value).__name__):
+        raise ValueError(
+            f"Only the built-in kernels can be saved, not {type(value).__name__}. Use pickle."
+        )
+    params = encode_all(value.get_params(deep=False), name, arrays)
+    return {"kernel": type(value).__name__, "params": params}
+
+
+def encode_all(params: dict[str, Any], prefix: str, arrays: Arrays) -> dict[str, object]:
+    return {name: encode(value, f"{prefix}.{name}", arrays) for name, value in params.items()}
+
+
+def decode(value: object, arrays: Arrays) -> Any:
+    match value:
+        case None | bool() | int() | float() | str():
+            return value
+        case {"array": str(name)} if name in arrays:
+            return real_array(arrays[name], name)
+        case {"items": list(items)} if all(map(_is_plain_pair, items)):
+            return dict(items)
+        case {"kernel": str(name), "params": params} if kind := class_named(name):
+            return construct(kind, params, arrays)
+    raise ValueError(f"it holds a parameter that this version cannot read: {value!r:.80}")
+
+
+def _is_plain_pair(item: object) -> bool:
+    is_pair = isinstance(item, list) and len(item) == 2
+    return is_pair and all(isinstance(each, int | float | str) for each in cast(list[object], item))
+
+
+def construct(kind: type[Any], params: object, arrays: Arrays) -> Any:
+    """Call `kind` with decoded arguments. Those that a file lacks keep their defaults."""
+    if not isinstance(params, dict):
+        raise ValueError(f"it lacks the parameters of its {kind.__name__}")
+    try:
+        inspect.signature(kind).bind(**params)
+    except TypeError as error:
+        raise ValueError(f"its {kind.__name__} has the wrong parameters ({error})") from None
+    return kind(**{name: decode(value, arrays) for name, value in params.items()})
+
+
+def decode_kernel(record: Record) -> Kernel:
+    if not isinstance(kernel := decode(record.header.get("kernel"), record.arrays), Kernel):
+        raise FileError("it names no kernel")
+    _check_limits(kernel)
+    return kernel
+
+
+def _check_limits(kernel: Kernel) -> None:
+    for key, value in kernel.get_params().items():
+        limit = _LIMITS.get(name := key.rpartition("__")[2])
+        if limit and value is not None and check_integer(value, name, minimum=1) > limit:
+            raise ValueError(f"a model file allows a {name} of at most {limit:,}, not {value:,}")

@@ -9,16 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.samples import PerToken, is_cross, sequences_of, unpacked
+from rfkernels._base.samples import PerToken, are_by_token, is_cross, sequences_of, unpacked
 from rfkernels._base.sequences import Sequences
-from rfkernels._base.token_labels import are_by_token
 from rfkernels._estimators.copies import (
     by_sequence,
     equal_sequences,
     equal_to_kernel,
     repeat_by_chance,
 )
-from rfkernels._estimators.reference import Reference
+from rfkernels._estimators.fitted import Reference
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.local import LocalOperator
 from rfkernels._kernels.base import takes_tokens

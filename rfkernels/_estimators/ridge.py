@@ -8,10 +8,9 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.inputs import read_targets
-from rfkernels._estimators.options import blas_threads
+from rfkernels._estimators.fitting import blas_threads
+from rfkernels._estimators.inputs import r_squared, read_targets
 from rfkernels._estimators.review import Review
-from rfkernels._estimators.scores import r_squared
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):

@@ -13,8 +13,8 @@ from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, as_samples, is_cross
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.fitting import Options
 from rfkernels._estimators.inputs import own_kernel
-from rfkernels._estimators.options import Options
 from rfkernels._estimators.review import ignore, warn, warn_of_data
 from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel

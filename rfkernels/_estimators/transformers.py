@@ -8,9 +8,9 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from rfkernels._base.checks import FloatArray, IntArray, check_count
 from rfkernels._estimators.base import KernelEstimator, all_or_nothing
+from rfkernels._estimators.fitted import Reference
+from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import own_kernel, read_random_state, read_samples
-from rfkernels._estimators.options import blas_threads
-from rfkernels._estimators.reference import Reference
 from rfkernels._estimators.review import Review
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.local import LocalOperator

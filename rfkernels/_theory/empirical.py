@@ -10,9 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from rfkernels._base.checks import FloatArray, check_real, numeric_array, real_array
-from rfkernels._base.precomputed import check_gram, is_precomputed
-from rfkernels._base.token_labels import by_rows
+from rfkernels._base.checks import (
+    FloatArray,
+    check_gram,
+    check_real,
+    is_precomputed,
+    numeric_array,
+    real_array,
+)
+from rfkernels._base.samples import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._solvers.arrays import Scaling, cholesky
 from rfkernels._targets.target import Target

@@ -10,8 +10,7 @@ from sklearn.base import clone
 
 import rfkernels as rk
 from rfkernels._estimators import review, search
-from rfkernels._estimators.fitting import Task
-from rfkernels._estimators.options import Options
+from rfkernels._estimators.fitting import Options, Task
 
 
 def auto(X, y, model=None, **options):

@@ -1,1 +1,0 @@
-"""Pipelines, models and transformers to model files, and back."""

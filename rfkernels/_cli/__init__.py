@@ -77,8 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
-            command = importlib.import_module(f"{__name__}.{arguments.command}")
-            command.run(arguments.plot if arguments.command == "demo" else arguments)
+            _run(arguments)
     except KeyboardInterrupt:
         _report("interrupted")
         return INTERRUPTED
@@ -91,6 +90,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report(f"error: {str(error) or type(error).__name__}")
         return FAILED
     return 0
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if arguments.command == "demo":
+        from rfkernels._cli.demo import run
+
+        run(arguments.plot)
+    else:
+        importlib.import_module(f"{__name__}.{arguments.command}").run(arguments)
 
 
 def _report(message: str) -> None:

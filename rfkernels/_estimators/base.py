@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed
 from rfkernels._base.samples import Samples, by_rows
 from rfkernels._estimators import inputs
-from rfkernels._estimators.fitted import Fitted, Reference
+from rfkernels._estimators.fitted import Fitted, TrainingSet
 from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, solve
 from rfkernels._estimators.model_file import record_of, write_record
 from rfkernels._estimators.review import Review, warn
@@ -157,26 +157,26 @@ class RidgeBase(KernelEstimator, ABC):
             )
         with all_or_nothing(self):
             self.__dict__.pop("candidates_", None)
-            data, task, given = self._pose(
+            data, task, given = self._read_task(
                 X, y, weight, groups, report, is_checked=gram is not None
             )
-            reference = data if isinstance(data, Reference) else None
-            solver, solution, error = solve(data, task, options, Review(reference, report))
-            if reference is not None and len(solution.support) < len(given.weights):
-                reference = reference.subset(solution.support)
+            training = data if isinstance(data, TrainingSet) else None
+            solver, solution, error = solve(data, task, options, Review(training, report))
+            if training is not None and len(solution.support) < len(given.weights):
+                training = training.subset(solution.support)
             left_out, solution = solution.left_out, replace(solution, left_out=None)
             fitted = Fitted(
-                solver, solution, task.weights, task.fit_intercept, given.flat, reference
+                solver, solution, task.weights, task.fit_intercept, given.flat, training
             )
             if left_out is not None:
                 targets = task.targets[solution.support]
                 self._calibrate(
                     fitted, targets - left_out, targets, given.weights[solution.support]
                 )
-            self._adopt(fitted)
+            self._set_fitted(fitted)
         return error
 
-    def _pose(
+    def _read_task(
         self,
         X: object,
         y: object,
@@ -192,7 +192,7 @@ class RidgeBase(KernelEstimator, ABC):
         y, weight = by_rows(y, X, "y"), by_rows(weight, X, "sample_weight")
         groups = by_rows(groups, X, "groups")
         data, n = self._read_training(X, is_checked)
-        review = Review(data if isinstance(data, Reference) else None, report)
+        review = Review(data if isinstance(data, TrainingSet) else None, report)
         given = inputs.read_weights(weight, n)
         try:
             targets, weights = self._encode(y, given, review)
@@ -200,7 +200,7 @@ class RidgeBase(KernelEstimator, ABC):
             if review.suggests_tokens(y):
                 raise ValueError(f"{failure} To label each token, pass rk.PerToken(X).") from None
             raise
-        if not isinstance(data, Reference):
+        if not isinstance(data, TrainingSet):
             check_gram(data)
         columns = targets.reshape(n, -1)
         alpha, alphas = (
@@ -238,14 +238,14 @@ class RidgeBase(KernelEstimator, ABC):
         ((4,), True)
         """
         self._require_fitted()
-        if (reference := self._fitted.reference) is None:
+        if (training := self._fitted.training) is None:
             raise ValueError("explain needs the keys, which a precomputed matrix lacks.")
-        require_mean_over_keys(reference.kernel)
-        new = reference.matched(inputs.read_samples(self, reference.kernel, X, reset=False))
+        require_mean_over_keys(training.kernel)
+        new = training.matched(inputs.read_samples(self, training.kernel, X, reset=False))
         solution = self._fitted.solution
-        f = FittedFunction(reference.samples, solution.coef, solution.feature_coef)
+        f = FittedFunction(training.samples, solution.coef, solution.feature_coef)
         with blas_threads(self.n_jobs):
-            shares = key_shares(reference.kernel, reference.batch.choices, f, new, self.n_jobs)
+            shares = key_shares(training.kernel, training.batch.choices, f, new, self.n_jobs)
         return [self._shaped(each) for each in shares]
 
     def save(self, path: PathLike) -> None:
@@ -296,13 +296,13 @@ class RidgeBase(KernelEstimator, ABC):
             return matrix, len(matrix)
         kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
         samples = inputs.read_samples(self, kernel, X, reset=True)
-        return Reference(kernel, samples, is_checked=is_checked), len(samples)
+        return TrainingSet(kernel, samples, is_checked=is_checked), len(samples)
 
     def _read_new(self, X: object) -> Samples | NDArray[Any]:
         self._require_fitted()
-        if (reference := self._fitted.reference) is None:
+        if (training := self._fitted.training) is None:
             return inputs.read_table(self, X, reset=False)
-        return inputs.read_samples(self, reference.kernel, X, reset=False)
+        return inputs.read_samples(self, training.kernel, X, reset=False)
 
     def _values(self, X: object) -> FloatArray:
         new = self._read_new(X)
@@ -312,7 +312,7 @@ class RidgeBase(KernelEstimator, ABC):
     def _shaped(self, values: FloatArray) -> FloatArray:
         return values[..., 0] if self._fitted.flat else values
 
-    def _adopt(self, fitted: Fitted) -> None:
+    def _set_fitted(self, fitted: Fitted) -> None:
         """Set the public attributes, after a fit or from a file."""
         solution = fitted.solution
 
@@ -320,7 +320,7 @@ class RidgeBase(KernelEstimator, ABC):
             return float(values[0]) if fitted.flat else values
 
         self._fitted = fitted
-        self.kernel_ = "precomputed" if fitted.reference is None else fitted.reference.kernel
+        self.kernel_ = "precomputed" if fitted.training is None else fitted.training.kernel
         self.solver_ = fitted.solver
         shared = np.ndim(self.alpha) == 0 and np.ptp(solution.alpha) == 0
         self.alpha_ = float(solution.alpha[0]) if shared else by_target(solution.alpha)

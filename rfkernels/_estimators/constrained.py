@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
 from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import all_or_nothing
-from rfkernels._estimators.fitted import Reference
+from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.inputs import r_squared, read_samples, read_targets, require_y
 from rfkernels._estimators.review import Review
 from rfkernels._gram.batch import times
@@ -120,8 +120,8 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
             sequences = read_samples(self, finite, X, reset=True)
             n = len(sequences)
             labels = column_or_1d(read_targets(by_rows(y, X, "y"), n), warn=True)
-            reference = Reference(finite, sequences)
-            batch = reference.batch
+            training = TrainingSet(finite, sequences)
+            batch = training.batch
             assert batch.features is not None
             width, count = batch.features.width, batch.features.shape[1]
             require_memory(
@@ -130,12 +130,12 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
                 "Use a smaller width, or KernelRidge, which streams the features.",
             )
             heads = batch.features.rows(slice(None), thread_count(None)).reshape(n, width, -1)
-            Review(reference).batch(n_jobs=None)
+            Review(training).batch(n_jobs=None)
             heads *= math.sqrt(width)
             balls = Balls(total=k1, radius=math.sqrt(k2 / width))
             solution = solve_constrained(heads, labels, balls, loss, tol=tol, max_iter=max_iter)
 
-            self.finite_, self._reference = finite, Reference(finite, sequences[[0]])
+            self.finite_, self._training = finite, TrainingSet(finite, sequences[[0]])
             self.values_, self.loss_, self.duality_gap_, self.n_iter_, converged = solution
         if not converged:
             warnings.warn(
@@ -159,7 +159,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         ndarray of shape (n,)
         """
         check_is_fitted(self)
-        new = self._reference.bind(read_samples(self, self.finite_, X, reset=False)).features
+        new = self._training.bind(read_samples(self, self.finite_, X, reset=False)).features
         assert new is not None
         return times(new, self.values_.reshape(-1, 1) * math.sqrt(new.width), n_jobs=None)[:, 0]
 

@@ -23,11 +23,9 @@ from rfkernels._kernels.base import Kernel, bind, check_match
 from rfkernels._runtime.memory import format_bytes, require_memory
 from rfkernels._runtime.progress import progress_bar
 from rfkernels._runtime.threads import thread_count
-from rfkernels._solvers.arrays import Scaling, inner_products
+from rfkernels._solvers.arrays import LARGEST_EIGH, Scaling, inner_products
 from rfkernels._solvers.decomposition import Inverse, Inverses
-from rfkernels._solvers.primal import NormalEquations
-from rfkernels._solvers.arrays import LARGEST_EIGH
-from rfkernels._solvers.primal import Design
+from rfkernels._solvers.primal import Design, NormalEquations
 from rfkernels._solvers.problem import Solution, by_ridge
 
 _BLOCK_ENTRIES = 2**22
@@ -35,7 +33,7 @@ _LONGEST_SIDE = 2**14
 _DIRECT_MATRICES = {"direct": 3, "primal": 5}  # Square arrays held at the peak.
 
 
-class Reference:
+class TrainingSet:
     """Keeps its samples bound, so that a single new one costs little beyond its entries."""
 
     def __init__(
@@ -57,10 +55,10 @@ class Reference:
         return bind(self.kernel, self.samples)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Reference, (self.kernel, self.samples, "X", self.batch.choices)
+        return TrainingSet, (self.kernel, self.samples, "X", self.batch.choices)
 
-    def subset(self, rows: IntArray) -> "Reference":
-        return Reference(self.kernel, self.samples[rows], choices=self.batch.choices)
+    def subset(self, rows: IntArray) -> "TrainingSet":
+        return TrainingSet(self.kernel, self.samples[rows], choices=self.batch.choices)
 
     def matched(self, new: Samples) -> Samples:
         """New samples with their columns in the order of these, if the two can be compared."""
@@ -111,7 +109,7 @@ class Fitted:
     weights: FloatArray  # (n,)
     fit_intercept: bool
     flat: bool  # Whether there is one target, without an axis of its own.
-    reference: Reference | None  # The support; None with a precomputed kernel.
+    training: TrainingSet | None  # The support; None with a precomputed kernel.
     calibration: FloatArray | None = None  # A classifier's, if it gives probabilities.
     misclassified: float | None = None  # Then also the share of left-out samples. It is not saved.
 
@@ -134,33 +132,33 @@ class Fitted:
         if (order := gathering_order(new)) is not None:
             values[order] = self.values(new[order], n_jobs)
             return values
-        assert self.reference is not None
-        batch = self.reference.bind(new)
+        assert self.training is not None
+        batch = self.training.bind(new)
         if batch.features is not None and solution.feature_coef is not None:
             values = times(batch.features, solution.feature_coef, n_jobs)
         else:
-            values = self.reference.combine(batch, solution.coef, n_jobs)
+            values = self.training.combine(batch, solution.coef, n_jobs)
         return values + solution.intercept
 
     def values_and_std(self, new: Samples, n_jobs: int | None) -> tuple[FloatArray, FloatArray]:
         if (order := gathering_order(new)) is not None:
             values, std = self.values_and_std(new[order], n_jobs)
             return values[np.argsort(order)], std[np.argsort(order)]
-        reference, solution = self.reference, self.solution
-        assert reference is not None
+        training, solution = self.training, self.solution
+        assert training is not None
         assert solution.amplitude is not None
-        batch = reference.bind(new)
+        batch = training.bind(new)
         values, variance = np.empty((2, len(new), len(solution.intercept)))
         if batch.features is not None and self.solver == "primal":
-            equations = self._normal_equations(reference, n_jobs)
+            equations = self._normal_equations(training, n_jobs)
             for part in row_parts(*batch.features.shape):
                 features = batch.features.rows(part, thread_count(n_jobs))
                 values[part] = features @ np.asarray(solution.feature_coef)
                 variance[part] = equations.variance(features, solution.alpha)
         else:
-            inverses = self._inverses(reference, n_jobs)
+            inverses = self._inverses(training, n_jobs)
             diagonal = gram_diagonal(batch, n_jobs)
-            for part, cross in reference.blocks(batch, n_jobs):
+            for part, cross in training.blocks(batch, n_jobs):
                 values[part] = cross.T @ solution.coef
                 for inverse, columns in inverses:
                     variance[part, columns] = inverse.variance(cross, diagonal[part])[:, np.newaxis]
@@ -169,10 +167,10 @@ class Fitted:
 
     def covariance(self, new: Samples, n_jobs: int | None) -> FloatArray:
         """Between the predictions, (m, m, t)."""
-        reference, solution = self.reference, self.solution
-        assert reference is not None
+        training, solution = self.training, self.solution
+        assert training is not None
         assert solution.amplitude is not None
-        m, t, batch = len(new), len(solution.alpha), reference.bind(new)
+        m, t, batch = len(new), len(solution.alpha), training.bind(new)
         is_primal = self.solver == "primal"
         size = len(np.asarray(solution.feature_coef) if is_primal else solution.support)
         needed = 8 * m * (m * (t + 4) + 4 * size)
@@ -180,37 +178,39 @@ class Fitted:
         require_memory(needed, f"The covariance of {m:,} predictions", remedy)
         covariance = np.empty((m, m, t))
         if is_primal and batch.features is not None:
-            equations = self._normal_equations(reference, n_jobs)
+            equations = self._normal_equations(training, n_jobs)
             features = batch.features.rows(slice(None), thread_count(n_jobs))
             for ridge, columns in by_ridge(solution.alpha):
                 root = equations.covariance_root(equations.coordinates(features), ridge)
                 covariance[..., columns] = inner_products(root.T)[..., np.newaxis]
         else:
             prior = gram_matrix(batch, n_jobs=n_jobs, progress="auto")
-            cross = gram_matrix(reference.batch, batch, n_jobs=n_jobs, progress="auto")
-            for inverse, columns in self._inverses(reference, n_jobs):
+            cross = gram_matrix(training.batch, batch, n_jobs=n_jobs, progress="auto")
+            for inverse, columns in self._inverses(training, n_jobs):
                 matrix = inverse.covariance(cross, prior)
                 np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), 0))
                 covariance[..., columns] = (matrix + matrix.T)[..., np.newaxis] / 2
         covariance *= solution.unit**2 * solution.amplitude
         return covariance
 
-    def _inverses(self, reference: Reference, n_jobs: int | None) -> list[tuple[Inverse, IntArray]]:
+    def _inverses(
+        self, training: TrainingSet, n_jobs: int | None
+    ) -> list[tuple[Inverse, IntArray]]:
         """Each ridge's inverse, with the targets that have that ridge."""
         if self._dual is None:
-            require_direct(self.solver, len(reference.samples))
-            matrix = gram_matrix(reference.batch, n_jobs=n_jobs, progress="auto")
+            require_direct(self.solver, len(training.samples))
+            matrix = gram_matrix(training.batch, n_jobs=n_jobs, progress="auto")
             weights, alpha = self.weights[self.solution.support], self.solution.alpha
             sizes = Scaling.of(matrix.diagonal(), weights, alpha.min())
             inverses = Inverses(matrix, weights, sizes, self.fit_intercept, alpha)
             self._dual = [(inverses.at(ridge), columns) for ridge, columns in by_ridge(alpha)]
         return self._dual
 
-    def _normal_equations(self, reference: Reference, n_jobs: int | None) -> NormalEquations:
+    def _normal_equations(self, training: TrainingSet, n_jobs: int | None) -> NormalEquations:
         if self._primal is None:
-            design, weights = reference.design(n_jobs), self.weights[self.solution.support]
+            design, weights = training.design(n_jobs), self.weights[self.solution.support]
             require_direct(self.solver, design.p)
-            diagonal = gram_diagonal(reference.batch, n_jobs)
+            diagonal = gram_diagonal(training.batch, n_jobs)
             heavy = Scaling.of(diagonal, weights, self.solution.alpha.min()).heavy
             sums = design.sums(weights, np.empty((len(weights), 0)), heavy)
             self._primal = NormalEquations(sums, self.fit_intercept)

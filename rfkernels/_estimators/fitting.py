@@ -21,7 +21,7 @@ from rfkernels._base.checks import (
     is_precomputed,
 )
 from rfkernels._base.samples import gathering_order
-from rfkernels._estimators.fitted import Reference, direct_bytes, require_direct
+from rfkernels._estimators.fitted import TrainingSet, direct_bytes, require_direct
 from rfkernels._estimators.inputs import read_random_state
 from rfkernels._estimators.review import Review
 from rfkernels._gram.batch import transposed_times
@@ -35,7 +35,7 @@ from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
 from rfkernels._solvers.nystrom import solve_nystrom
 from rfkernels._solvers.operator import Entries, MatrixOperator, Operator
-from rfkernels._solvers.primal import Design, solve_primal
+from rfkernels._solvers.primal import solve_primal
 from rfkernels._solvers.problem import Problem, Solution
 
 _LARGEST_AUTO_DIRECT = 20_000
@@ -101,7 +101,7 @@ def _check_storage(model: Any, solver: str) -> None:
         raise ValueError("Set client or cache_dir, not both: a cluster keeps its own blocks.")
 
 
-Data = Reference | RealArray  # Sequences with their kernel, or a precomputed matrix.
+Data = TrainingSet | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
 _MOST_FEATURE_COEFS = 2**24
 _SMALLEST_PLAIN_TARGET = 1e-40  # Below it, squared norms and errors could underflow.
@@ -133,12 +133,12 @@ class Outcome(NamedTuple):
 
 
 def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
-    order = gathering_order(data.samples) if isinstance(data, Reference) else None
-    if not isinstance(data, Reference) or order is None or options.gram is not None:
+    order = gathering_order(data.samples) if isinstance(data, TrainingSet) else None
+    if not isinstance(data, TrainingSet) or order is None or options.gram is not None:
         return _solve_in_order(data, task, options, review)
     # Solvers take runs of rows, and tokens share work only with those of their own sequence.
     data, task = data.subset(order), task.of_rows(order)
-    outcome = _solve_in_order(data, task, options, replace(review, reference=data, numbers=order))
+    outcome = _solve_in_order(data, task, options, replace(review, training=data, numbers=order))
     support, coef = order[outcome.solution.support], outcome.solution.coef
     rising = np.argsort(support)
     solution = replace(outcome.solution, support=support[rising], coef=coef[rising])
@@ -148,7 +148,9 @@ def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
 
 
 def _solve_in_order(data: Data, task: Task, options: Options, review: Review) -> Outcome:
-    features = data.batch.features if isinstance(data, Reference) and options.gram is None else None
+    features = (
+        data.batch.features if isinstance(data, TrainingSet) and options.gram is None else None
+    )
     n_features = None if features is None else features.shape[1]
     solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
     if task.keeps_left_out and solver in ("cg", "nystrom"):
@@ -165,7 +167,7 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
         problem = replace(problem, targets=(problem.targets - mean) / unit)
         solution = solver_call(problem)
         feature_coef = solution.feature_coef
-        if feature_coef is None and isinstance(data, Reference) and features is not None:
+        if feature_coef is None and isinstance(data, TrainingSet) and features is not None:
             feature_coef = _feature_coef(data, solution, options.n_jobs)
     review.solution(problem, solution, grouped=task.groups is not None)
 
@@ -203,7 +205,7 @@ def _unit_of(targets: FloatArray) -> float:
 
 
 def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
-    if not isinstance(data, Reference):
+    if not isinstance(data, TrainingSet):
         return nullcontext(MatrixOperator(data))
     if options.gram is not None:
         return nullcontext(MatrixOperator(options.gram))
@@ -221,7 +223,7 @@ def _set_up(
         rows = np.flatnonzero(task.weights)
         matrix = operator.block(rows, rows)
         as_given = data if isinstance(data, np.ndarray) and len(rows) == len(data) else matrix
-        problem = _pose(task, rows, MatrixOperator(as_given), review, leaves_out=True)
+        problem = _problem(task, rows, MatrixOperator(as_given), review, leaves_out=True)
         return problem, lambda problem: replace(solve_direct(matrix, problem), support=rows)
 
     rows = np.arange(len(operator))
@@ -230,17 +232,17 @@ def _set_up(
         needed = 8 * rank * (len(operator) + 5 * rank)
         require_memory(needed, f"A rank-{rank:,} preconditioner", "Lower rank.")
         stored, limits = operator.store(), (options.tol, options.max_iter)
-        problem = _pose(task, rows, stored, review, leaves_out=task.alpha is None)
+        problem = _problem(task, rows, stored, review, leaves_out=task.alpha is None)
         return problem, lambda problem: solve_cg(stored, problem, rank, *limits, options.rng)
     if solver == "nystrom":
-        problem = _pose(task, rows, operator, review, leaves_out=task.alpha is None)
+        problem = _problem(task, rows, operator, review, leaves_out=task.alpha is None)
         return problem, partial(solve_nystrom, operator, rank=options.rank, rng=options.rng)
-    assert isinstance(data, Reference)
-    problem = _pose(task, rows, operator, review, leaves_out=True)
+    assert isinstance(data, TrainingSet)
+    problem = _problem(task, rows, operator, review, leaves_out=True)
     return problem, partial(solve_primal, data.design(options.n_jobs))
 
 
-def _pose(
+def _problem(
     task: Task, rows: IntArray, entries: Entries, review: Review, leaves_out: bool
 ) -> Problem:
     """The problem on `rows`, whose Gram matrix `entries` is."""
@@ -262,7 +264,7 @@ def _pose(
     )
 
 
-def _feature_coef(data: Reference, solution: Solution, n_jobs: int | None) -> FloatArray | None:
+def _feature_coef(data: TrainingSet, solution: Solution, n_jobs: int | None) -> FloatArray | None:
     """A finite model's weights, with which a prediction needs no training features."""
     features = data.batch[solution.support].features
     if features is None or features.shape[1] * solution.coef.shape[1] > _MOST_FEATURE_COEFS:

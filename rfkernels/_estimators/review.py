@@ -17,7 +17,7 @@ from rfkernels._estimators.copies import (
     equal_to_kernel,
     repeat_by_chance,
 )
-from rfkernels._estimators.fitted import Reference
+from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.local import LocalOperator
 from rfkernels._kernels.base import takes_tokens
@@ -60,15 +60,15 @@ def warn(finding: str) -> None:
 class Review:
     """Looks at one fit, and tells `report` what it finds."""
 
-    reference: Reference | None  # None with a precomputed matrix.
+    training: TrainingSet | None  # None with a precomputed matrix.
     report: Callable[[str], object] = warn
     numbers: IntArray | None = None  # The user's number of each sample, if they were reordered.
 
     def targets(self, targets: FloatArray) -> None:
-        if self.reference is None or self._per_token or targets.ndim != 2:
+        if self.training is None or self._per_token or targets.ndim != 2:
             return
-        longest = self.reference.samples.shape[1]
-        if takes_tokens(self.reference.kernel) and targets.shape[1] == longest > 1:
+        longest = self.training.samples.shape[1]
+        if takes_tokens(self.training.kernel) and targets.shape[1] == longest > 1:
             self.report(
                 f"y has shape {targets.shape}, as if it held one label for each token. But the "
                 f"kernel pools a sequence into one sample, so these are fitted as {longest} "
@@ -77,9 +77,9 @@ class Review:
 
     def suggests_tokens(self, y: object) -> bool:
         """Whether labels that were refused are likely those of the tokens."""
-        if self.reference is None or not isinstance(samples := self.reference.samples, Sequences):
+        if self.training is None or not isinstance(samples := self.training.samples, Sequences):
             return False
-        return takes_tokens(self.reference.kernel) and are_by_token(y, samples)
+        return takes_tokens(self.training.kernel) and are_by_token(y, samples)
 
     def classes(self, classes: NDArray[Any]) -> None:
         names = [name.decode("latin-1") if isinstance(name, bytes) else name for name in classes]
@@ -94,8 +94,8 @@ class Review:
 
     def batch(self, n_jobs: int | None) -> FloatArray:
         """Judge the kernel of a fit that solves no ridge problem, and return its diagonal."""
-        assert self.reference is not None
-        operator = LocalOperator(self.reference.batch, n_jobs)
+        assert self.training is not None
+        operator = LocalOperator(self.training.batch, n_jobs)
         diagonal = operator.diagonal()
         self.matrix(operator, diagonal, np.ones(len(diagonal)), np.arange(len(diagonal)))
         return diagonal
@@ -111,7 +111,7 @@ class Review:
         sample = rows[:: -(-len(rows) // _SAMPLE_SIZE)]
         matrix = entries.block(sample, sample)
         matrix = matrix / (np.abs(matrix).max() or 1.0)
-        is_kernel = self.reference is not None or self._is_kernel(matrix, diagonal)
+        is_kernel = self.training is not None or self._is_kernel(matrix, diagonal)
         if is_kernel and len(matrix) >= _FEWEST_SAMPLES:
             self._degenerate(matrix)
         return ordinary
@@ -156,9 +156,9 @@ class Review:
 
     def _shared_keys(self, n_left_out: int) -> None:
         """Only the user knows whether new samples will have those keys too."""
-        if self.reference is None or not is_cross(self.reference.samples):
+        if self.training is None or not is_cross(self.training.samples):
             return
-        keys = unpacked(self.reference.samples).keys()
+        keys = unpacked(self.training.samples).keys()
         count = int(equal_sequences(keys, np.arange(len(keys))).max()) + 1
         if count > 1 and n_left_out >= 3 * count:
             self.report(
@@ -169,16 +169,16 @@ class Review:
 
     @property
     def _advice(self) -> Advice:
-        return _FOR_PRECOMPUTED if self.reference is None else self.reference.batch.advice
+        return _FOR_PRECOMPUTED if self.training is None else self.training.batch.advice
 
     @property
     def _per_token(self) -> bool:
-        return self.reference is not None and isinstance(self.reference.samples, PerToken)
+        return self.training is not None and isinstance(self.training.samples, PerToken)
 
     def _copies(self, rows: IntArray, weighted: BoolArray, entries: Entries) -> list[IntArray]:
         found, fair = [], np.zeros(np.count_nonzero(weighted), dtype=bool)
-        if self.reference is not None:
-            if isinstance(samples := self.reference.samples, PerToken):
+        if self.training is not None:
+            if isinstance(samples := self.training.samples, PerToken):
                 return [by_sequence(samples[rows[weighted]])]
             sequences = sequences_of(samples)
             found.append(equal := equal_sequences(sequences, rows[weighted]))
@@ -196,7 +196,7 @@ class Review:
         shares = weights * ~large / weights[~large].max()
         # Enough weighty samples can choose a ridge by themselves, as their user means them to.
         weighty &= shares.sum() ** 2 < _FEWEST_SAMPLES * (shares @ shares)
-        kind = "Sample" if self.reference is None or self._per_token else "Sequence"
+        kind = "Sample" if self.training is None or self._per_token else "Sequence"
         numbers = numbers if self.numbers is None else self.numbers[numbers]
         for found, values, what, remedy in (
             (large, diagonal, "kernel value with itself", self._advice.uneven),

@@ -17,7 +17,7 @@ from rfkernels._base.sequences import from_packed
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._estimators.constrained import ConstrainedRegressor
-from rfkernels._estimators.fitted import Fitted, Reference
+from rfkernels._estimators.fitted import Fitted, TrainingSet
 from rfkernels._estimators.fitting import Options
 from rfkernels._estimators.model_file import (
     MACHINE_SETTINGS,
@@ -197,13 +197,13 @@ def _restore_ridge(model: Any, record: Record) -> None:
     if alpha.min() < 0 or (amplitude is not None and amplitude.min() < 0):
         raise FileError("its ridge or its amplitude is negative")
 
-    model.n_features_in_, reference, feature_coef, calibration = n, None, None, None
+    model.n_features_in_, training, feature_coef, calibration = n, None, None, None
     if not is_precomputed(record.header.get("kernel")):
-        reference = _restore_samples(model, record, len(support))
+        training = _restore_samples(model, record, len(support))
     if solver == "primal" or "feature_coef" in record.arrays:
-        if reference is None or reference.batch.features is None:
+        if training is None or training.batch.features is None:
             raise FileError("it has weights for features, but no finite kernel")
-        feature_coef = record.finite("feature_coef", reference.batch.features.shape[1], t)
+        feature_coef = record.finite("feature_coef", training.batch.features.shape[1], t)
     scores: dict[str, Any] = {n: float(record.take(n, "f")) for n in SCORES if n in record.arrays}
     solution = Solution(
         support=support,
@@ -219,12 +219,12 @@ def _restore_ridge(model: Any, record: Record) -> None:
     )
     if "calibration" in record.arrays:
         calibration = record.finite("calibration", 1 + max(t, 2))
-    model._adopt(Fitted(solver, solution, weights, fit_intercept, flat, reference, calibration))
+    model._set_fitted(Fitted(solver, solution, weights, fit_intercept, flat, training, calibration))
     if isinstance(model, KernelRidgeClassifier):
         model.classes_ = record.take("classes", PLAIN_KINDS, 2 if flat else t)
 
 
-def _restore_samples(step: Any, record: Record, count: int | None) -> Reference:
+def _restore_samples(step: Any, record: Record, count: int | None) -> TrainingSet:
     """The kernel with its samples, which must be `count` if that is given."""
     kernel, per_token = decode_kernel(record), "places" in record.arrays
     tokens = record.take("tokens", "f", None, None)
@@ -246,22 +246,22 @@ def _restore_samples(step: Any, record: Record, count: int | None) -> Reference:
     samples = read(kernel, Contexts(sequences, places, n_queries).samples(), "its tokens")
     choices = record.take("choices", "i", None).tolist() if "choices" in record.arrays else ()
     step.n_features_in_ = tokens.shape[1]
-    return Reference(kernel, samples, "its tokens", tuple(choices))
+    return TrainingSet(kernel, samples, "its tokens", tuple(choices))
 
 
 def _restore_constrained(model: Any, record: Record) -> None:
-    model._reference = _restore_samples(model, record, 1)
-    if (features := model._reference.batch.features) is None:
+    model._training = _restore_samples(model, record, 1)
+    if (features := model._training.batch.features) is None:
         raise FileError("it has value vectors, but no finite kernel")
-    model.finite_ = model._reference.kernel
+    model.finite_ = model._training.kernel
     model.values_ = record.finite("values", features.width, features.shape[1] // features.width)
     model.loss_, model.duality_gap_ = (float(record.finite(n)) for n in ("loss", "duality_gap"))
     model.n_iter_ = int(record.take("n_iter", "i"))
 
 
 def _restore_gram(step: Any, record: Record, count: int | None = None) -> None:
-    step._reference = _restore_samples(step, record, count)
-    step.kernel_ = step._reference.kernel
+    step._training = _restore_samples(step, record, count)
+    step.kernel_ = step._training.kernel
 
 
 def _restore_nystrom(step: Any, record: Record) -> None:

@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.samples import PerToken, Samples, is_cross, sequences_of, unpacked
-from rfkernels._estimators.fitted import Reference
+from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import Options, Task, solve
 from rfkernels._estimators.review import Review, ignore
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
@@ -32,7 +32,7 @@ _FEW = 400  # Tokens or samples, from which a typical size is taken.
 _MATRICES_KEPT = 16
 
 
-class Recipe(NamedTuple):
+class KernelSpec(NamedTuple):
     family: str  # "set", "relu", "exp" or "transformer"
     query: str = "mean"
     sharpness: float = 1.0  # For set and exp: the exponent that a typical distance of keys costs.
@@ -50,7 +50,7 @@ class _Sizes(NamedTuple):
     score: float  # and the dot product of a query and one of its keys.
 
 
-class Kitchen:
+class KernelBuilder:
     """Turns recipes into kernels for some samples, and makes their matrices from a few kept."""
 
     def __init__(self, samples: Samples, causal: bool, n_jobs: int | None) -> None:
@@ -63,14 +63,14 @@ class Kitchen:
         keys = _few(unpacked(samples).keys().tokens)
         self._distance = _typical(pdist(keys, "sqeuclidean"))
 
-    def kernel(self, recipe: Recipe) -> Combinable:
-        kernel = self._layer(recipe)
-        if recipe.mirrored and recipe.strength:
-            kernel += self._layer(recipe._replace(strength=-recipe.strength))
-        if recipe.normalised:
+    def kernel(self, spec: KernelSpec) -> Combinable:
+        kernel = self._layer(spec)
+        if spec.mirrored and spec.strength:
+            kernel += self._layer(spec._replace(strength=-spec.strength))
+        if spec.normalised:
             kernel = kernel.normalized()
-        if recipe.readout:
-            kernel = kernel.readout(rounded(recipe.readout / self.spread(kernel)))
+        if spec.readout:
+            kernel = kernel.readout(rounded(spec.readout / self.spread(kernel)))
         return kernel
 
     def gram(self, kernel: Kernel) -> FloatArray:
@@ -90,22 +90,22 @@ class Kitchen:
         distances = gram.diagonal() + gram.diagonal()[:, np.newaxis] - 2 * gram
         return _typical(distances[distances > 1e-9 * gram.diagonal()])
 
-    def _layer(self, recipe: Recipe) -> Combinable:
-        if recipe.family == "set":
-            return SetKernel(rounded(recipe.sharpness / self._distance))
-        query, key, score = self._sizes(recipe.query)
-        offset = rounded(recipe.offset * query**0.5 * key**0.5)
-        if recipe.family == "transformer":
-            return TransformerKernel(recipe.depth, offset=offset, causal=self._causal)
-        shared = {"offset": offset, "query": recipe.query, "causal": self._causal}
-        if recipe.family == "exp":
-            variance = rounded(2 * recipe.sharpness / self._distance / (query**2 + offset**2))
-            bias = rounded(recipe.strength / score)
+    def _layer(self, spec: KernelSpec) -> Combinable:
+        if spec.family == "set":
+            return SetKernel(rounded(spec.sharpness / self._distance))
+        query, key, score = self._sizes(spec.query)
+        offset = rounded(spec.offset * query**0.5 * key**0.5)
+        if spec.family == "transformer":
+            return TransformerKernel(spec.depth, offset=offset, causal=self._causal)
+        shared = {"offset": offset, "query": spec.query, "causal": self._causal}
+        if spec.family == "exp":
+            variance = rounded(2 * spec.sharpness / self._distance / (query**2 + offset**2))
+            bias = rounded(spec.strength / score)
             return ExpAttentionKernel(bias, weight_variance=variance, **shared)  # type: ignore[arg-type]
-        if not recipe.strength:
+        if not spec.strength:
             return AttentionKernel(**shared)  # type: ignore[arg-type]
         sigma = 0.5 * np.hypot(query, offset) * np.hypot(key, offset)
-        return BiasedAttentionKernel(rounded(recipe.strength * sigma / score), **shared)  # type: ignore[arg-type]
+        return BiasedAttentionKernel(rounded(spec.strength * sigma / score), **shared)  # type: ignore[arg-type]
 
     def _measure(self, query: str) -> _Sizes:
         tokens = split_tokens(self._samples, query, self._causal, 0.0, "X")
@@ -184,7 +184,7 @@ class Search:
         self._samples = unpacked(X[rows]).samples()
         self._task = task.of_rows(rows)._replace(keeps_left_out=False)
         self._options = replace(options, solver="direct", client=None, cache_dir=None)
-        self._kitchen = Kitchen(self._samples, causal, options.n_jobs)
+        self._builder = KernelBuilder(self._samples, causal, options.n_jobs)
         self._trials: dict[str, tuple[float, Candidate]] = {}
 
     @property
@@ -198,29 +198,33 @@ class Search:
 
     def explore(self, queries: list[str]) -> None:
         """Try every kernel that is worth it. The first of the `queries` is preferred."""
-        kitchen, error = self._kitchen, self._error
+        builder, error = self._builder, self._error
         if queries == ["all"]:
-            rival = _descend(Recipe("transformer", "all"), error)
+            rival = _descend(KernelSpec("transformer", "all"), error)
         else:
-            rival = _descend(Recipe("set", sharpness=2), error)
+            rival = _descend(KernelSpec("set", sharpness=2), error)
         relu = _descend(self.best_start(queries), error)
         offset = min(relu.offset, 2)  # Exp attention overflows at large ones.
-        start = Recipe("exp", relu.query, 2, offset=offset, normalised=True, readout=relu.readout)
+        start = KernelSpec(
+            "exp", relu.query, 2, offset=offset, normalised=True, readout=relu.readout
+        )
         exp = _descend(min([start, start._replace(query=queries[0], readout=0)], key=error), error)
         with suppress(ValueError, ArithmeticError):
-            a, b = kitchen.kernel(min(relu, exp, key=error)), kitchen.kernel(rival)
+            a, b = builder.kernel(min(relu, exp, key=error)), builder.kernel(rival)
             for share in (0.25, 1, 4):
-                self._try(a + rounded(share * kitchen.spread(a) / kitchen.spread(b)) * b)
+                self._try(a + rounded(share * builder.spread(a) / builder.spread(b)) * b)
             self._try(a * b)
 
-    def best_start(self, queries: list[str]) -> Recipe:
-        starts = [Recipe("relu", each, strength=sign) for each in queries for sign in (0.5, -0.5)]
+    def best_start(self, queries: list[str]) -> KernelSpec:
+        starts = [
+            KernelSpec("relu", each, strength=sign) for each in queries for sign in (0.5, -0.5)
+        ]
         return min(starts, key=self._error)
 
-    def _error(self, recipe: Recipe) -> float:
+    def _error(self, spec: KernelSpec) -> float:
         try:
-            with _without_doubts():
-                kernel = self._kitchen.kernel(recipe)
+            with _failing_if_inaccurate():
+                kernel = self._builder.kernel(spec)
         except (ValueError, ArithmeticError):  # Its scale could not even be measured.
             return np.inf
         return self._try(kernel)
@@ -229,9 +233,9 @@ class Search:
         if (name := repr(kernel)) not in self._trials:
             self._trials[name] = np.inf, Candidate(kernel, None, np.inf)
             with suppress(ValueError):
-                with _without_doubts():
-                    data = Reference(kernel, self._samples)
-                    options = replace(self._options, gram=self._kitchen.gram(kernel))
+                with _failing_if_inaccurate():
+                    data = TrainingSet(kernel, self._samples)
+                    options = replace(self._options, gram=self._builder.gram(kernel))
                 _, found, error = solve(data, self._task, options, Review(data, ignore))
                 alpha = found.alpha if np.ptp(found.alpha) else float(found.alpha[0])
                 candidate = Candidate(kernel, alpha, (found.loo_error or 0.0) * found.unit**2)
@@ -246,7 +250,7 @@ class Search:
 
 
 @contextmanager
-def _without_doubts() -> Iterator[None]:
+def _failing_if_inaccurate() -> Iterator[None]:
     """Fail for a kernel that warns of its own accuracy. Other threads' warnings pass through."""
     doubts, thread = list[Warning | str](), threading.current_thread()
 
@@ -271,7 +275,7 @@ def queries_for(samples: Samples) -> list[str]:
     return ["mean", "first", "last"] if sequences_of(samples).lengths.min() > 1 else ["mean"]
 
 
-def _descend(best: Recipe, error: Callable[[Recipe], float]) -> Recipe:
+def _descend(best: KernelSpec, error: Callable[[KernelSpec], float]) -> KernelSpec:
     for _ in range(2):
         for field in _FIELDS[best.family]:
             steps = _STEPS[field]

@@ -109,7 +109,7 @@ def select_kernel(
             best = error, candidate, findings
     if best is None:  # Most likely the data are at fault, and every kernel said the same.
         raise failures[0][1]
-    best[2].extend(_doubts_of_choice(tried, best[1].loo_error_ or 0.0))
+    best[2].extend(_warnings_on_choice(tried, best[1].loo_error_ or 0.0))
     # What was found in a loser's fit is no concern of the user's.
     for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
         warn(finding)
@@ -121,7 +121,7 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
     X = as_samples(X)
     reader = AttentionKernel(query="first" if is_cross(X) else "all")
     probe: Model = clone(model).set_params(kernel=reader)
-    _, task, _ = probe._pose(X, y, weights, groups, ignore, is_checked=True)
+    _, task, _ = probe._read_task(X, y, weights, groups, ignore, is_checked=True)
     rows, queries = subsample(X, task, is_classifier(model)), queries_for(X)
     own = model.kernel.get_params() if isinstance(model.kernel, Kernel) else {}
     is_causal = any(value for name, value in own.items() if name.endswith("causal"))
@@ -150,14 +150,14 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
         if failures:
             warn(f"Skipped {len(failures)} kernels that did better on a subsample: {failures[0]}")
         else:  # Less than this may be the handicap of a special token.
-            for finding in _doubts_of_choice(search.candidates, error / (1 + len(rows) ** -0.5)):
+            for finding in _warnings_on_choice(search.candidates, error / (1 + len(rows) ** -0.5)):
                 warn(finding)
         best.candidates_ = search.candidates
         return best
     raise failures[0]
 
 
-def _doubts_of_choice(tried: list[Candidate], winning_error: float) -> Iterator[str]:
+def _warnings_on_choice(tried: list[Candidate], winning_error: float) -> Iterator[str]:
     rival, _, least = min(tried, key=lambda each: each.error)
     if least == np.inf and len(tried) > 1:
         yield (

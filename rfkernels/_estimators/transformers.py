@@ -8,7 +8,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from rfkernels._base.checks import FloatArray, IntArray, check_count
 from rfkernels._estimators.base import KernelEstimator, all_or_nothing
-from rfkernels._estimators.fitted import Reference
+from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import own_kernel, read_random_state, read_samples
 from rfkernels._estimators.review import Review
@@ -22,11 +22,11 @@ from rfkernels._solvers.nystrom import DEFAULT_RANK, LowRank, choose_landmarks, 
 from rfkernels._solvers.operator import MatrixOperator
 
 
-class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
+class _KernelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
     """Gives one column for each of the sequences that it keeps."""
 
     n_jobs: int | None
-    _reference: Reference
+    _training: TrainingSet
 
     def fit(self, X: object, y: object = None) -> Self:
         """Keep the training sequences, or for `NystromFeatures` the landmarks among them.
@@ -56,7 +56,7 @@ class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, K
         ndarray of shape (m, kept)
         """
         self._require_fitted()
-        new = self._reference.bind(read_samples(self, self.kernel_, X, reset=False))
+        new = self._training.bind(read_samples(self, self.kernel_, X, reset=False))
         with blas_threads(self.n_jobs):
             return self._transform(new)
 
@@ -77,24 +77,24 @@ class _ReferenceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, K
 
     @property
     def _n_features_out(self) -> int:
-        return len(self._reference.samples)
+        return len(self._training.samples)
 
-    def _read_training(self, X: object) -> Reference:
+    def _read_training(self, X: object) -> TrainingSet:
         self.kernel_ = kernel = own_kernel(self.kernel)
-        self._reference = Reference(kernel, read_samples(self, kernel, X, reset=True))
-        return self._reference
+        self._training = TrainingSet(kernel, read_samples(self, kernel, X, reset=True))
+        return self._training
 
     @abstractmethod
     def _transform(self, new: Batch) -> FloatArray: ...
 
     @abstractmethod
-    def _fit_transform(self, data: Reference) -> FloatArray: ...
+    def _fit_transform(self, data: TrainingSet) -> FloatArray: ...
 
     @abstractmethod
-    def _fit(self, data: Reference) -> object: ...
+    def _fit(self, data: TrainingSet) -> object: ...
 
 
-class GramTransformer(_ReferenceTransformer):
+class GramTransformer(_KernelTransformer):
     """Turn sequences into their kernel values against the training set.
 
     Put it before any estimator that takes ``kernel="precomputed"``, such as ``SVC``.
@@ -125,20 +125,20 @@ class GramTransformer(_ReferenceTransformer):
         self.kernel = kernel
         self.n_jobs = n_jobs
 
-    def _fit(self, data: Reference) -> object:
+    def _fit(self, data: TrainingSet) -> object:
         return Review(data).batch(self.n_jobs)
 
     def _transform(self, new: Batch) -> FloatArray:
-        return gram_matrix(new, self._reference.batch, n_jobs=self.n_jobs, progress="auto")
+        return gram_matrix(new, self._training.batch, n_jobs=self.n_jobs, progress="auto")
 
-    def _fit_transform(self, data: Reference) -> FloatArray:
+    def _fit_transform(self, data: TrainingSet) -> FloatArray:
         matrix = gram_matrix(data.batch, n_jobs=self.n_jobs, progress="auto")
         n = len(matrix)
         Review(data).matrix(MatrixOperator(matrix), matrix.diagonal(), np.ones(n), np.arange(n))
         return matrix
 
 
-class NystromFeatures(_ReferenceTransformer):
+class NystromFeatures(_KernelTransformer):
     """Turn sequences into features F for which ``F @ F.T`` approximates the kernel.
 
     The landmarks are those that ``KernelRidge(solver="nystrom")`` picks, by randomly pivoted
@@ -189,7 +189,7 @@ class NystromFeatures(_ReferenceTransformer):
         self.random_state = random_state
         self.n_jobs = n_jobs
 
-    def _fit(self, data: Reference) -> LowRank:
+    def _fit(self, data: TrainingSet) -> LowRank:
         rank = check_count(self.rank, "rank") or DEFAULT_RANK
         rng = read_random_state(self.random_state)
         diagonal, n = Review(data).batch(self.n_jobs), len(data.samples)
@@ -197,7 +197,7 @@ class NystromFeatures(_ReferenceTransformer):
         weights = Scaling.of(diagonal, np.ones(n)).factors
         low_rank = choose_landmarks(operator, diagonal, weights, rank, rng)
         self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
-        self._reference = data.subset(self.landmarks_)
+        self._training = data.subset(self.landmarks_)
         # Landmarks leave nothing out. Every other sample is like the others in the subsample.
         found = len(self.landmarks_)
         growth = (n - found) / max(len(low_rank.rows) - found, 1)
@@ -209,14 +209,14 @@ class NystromFeatures(_ReferenceTransformer):
     def _transform(self, new: Batch) -> FloatArray:
         return self._fill(self._empty(len(new)), np.arange(len(new)), new)
 
-    def _fit_transform(self, data: Reference) -> FloatArray:
+    def _fit_transform(self, data: TrainingSet) -> FloatArray:
         low_rank, features = self._fit(data), self._empty(len(data.batch))
         features[low_rank.rows] = low_rank.factor
         rest = np.setdiff1d(np.arange(len(features)), low_rank.rows, assume_unique=True)
         return self._fill(features, rest, data.batch[rest])
 
     def _fill(self, features: FloatArray, rows: IntArray, batch: Batch) -> FloatArray:
-        for part, block in self._reference.blocks(batch, self.n_jobs):
+        for part, block in self._training.blocks(batch, self.n_jobs):
             features[rows[part]] = whiten(block.T, self._triangle)
         return features
 

@@ -266,8 +266,10 @@ def test_advice_is_in_the_terms_of_the_command_line(capsys, options, advice):
     assert advice in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["fit", "predict"])
-def test_the_examples_in_the_help_parse(command):
-    examples = getattr(_cli, command).EXAMPLES.splitlines()[1:]
+@pytest.mark.parametrize("command", ["fit", "predict", "gram"])
+def test_the_examples_in_the_help_parse(capsys, command):
+    with pytest.raises(SystemExit):
+        _cli.main([command, "--help"])
+    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
     parsed = [_cli._build_parser().parse_args(line.split()[1:]) for line in examples]
-    assert {arguments.run for arguments in parsed} == {getattr(_cli, command).run}
+    assert {arguments.command for arguments in parsed} == {command}

@@ -9,7 +9,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import rfkernels as rk
 from rfkernels._base import parts
-from rfkernels._estimators import reference
+from rfkernels._estimators import fitted
 
 KERNEL = rk.AttentionKernel()
 # Between them: Cholesky and eigenvalues, in the dual and in the primal.
@@ -47,7 +47,7 @@ def their_process(K, y, noise, amplitude):
 @every_route
 @pytest.mark.parametrize("fit_intercept", [True, False])
 def test_matches_scikit_learn(monkeypatch, kernel, alpha, fit_intercept):
-    monkeypatch.setattr(reference, "_BLOCK_ENTRIES", 200)
+    monkeypatch.setattr(fitted, "_BLOCK_ENTRIES", 200)
     monkeypatch.setattr(parts, "_BLOCK_ENTRIES", 200)
     X, y = twin.sample(50, 2)
     K, weights, y = kernel(X), twin.uneven_weights(30), y[:30] * [1, 50]

@@ -137,12 +137,12 @@ def test_searches_in_threads_neither_take_nor_silence_other_warnings(recwarn):
     second_inside, first_done = threading.Event(), threading.Event()
 
     def second():
-        with search._without_doubts():
+        with search._failing_if_inaccurate():
             second_inside.set()
             first_done.wait(10)
 
     with ThreadPoolExecutor(1) as pool:
-        with search._without_doubts():
+        with search._failing_if_inaccurate():
             pool.submit(warnings.warn, "during").result()
             overlapping = pool.submit(second)
             second_inside.wait(0.1)

@@ -6,7 +6,7 @@ from scipy import optimize
 
 import rfkernels as rk
 from rfkernels._base import parts
-from rfkernels._estimators import reference
+from rfkernels._estimators import fitted
 from rfkernels._gram import local
 from rfkernels._kernels.sampling import layer
 from rfkernels._solvers import nystrom, primal
@@ -31,8 +31,8 @@ def use_small_blocks(monkeypatch):
     monkeypatch.setattr(nystrom, "_FACTOR_ENTRIES", 2000)
     monkeypatch.setattr(primal, "_ENTRIES", 500)
     monkeypatch.setattr(layer, "_FEATURES_HELD", 2000)
-    monkeypatch.setattr(reference, "_LONGEST_SIDE", 64)
-    for module in (parts, local, reference):
+    monkeypatch.setattr(fitted, "_LONGEST_SIDE", 64)
+    for module in (parts, local, fitted):
         monkeypatch.setattr(module, "_BLOCK_ENTRIES", 1000)
 
 

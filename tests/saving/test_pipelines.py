@@ -11,6 +11,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import rfkernels as rk
+from rfkernels._estimators.model_file import VERSION
 from rfkernels.preprocessing import (
     GramTransformer,
     ImagePatches,
@@ -94,7 +95,7 @@ def test_a_transformer_or_a_model_alone(path):
     rk.save(scaler := UnitTokens().fit(RAGGED), path)
     assert_array_equal(rk.load(path).transform(RAGGED).tokens, scaler.transform(RAGGED).tokens)
     rk.save(rk.KernelRidge().fit(scaler.transform(RAGGED), np.arange(20)), path)
-    assert contents(path)[0]["version"] == 1
+    assert contents(path)[0]["version"] == VERSION
 
 
 @pytest.mark.parametrize("name", ["images", "nystrom", "gram", "constrained"])

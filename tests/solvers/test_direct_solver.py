@@ -7,7 +7,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.linear_model import RidgeClassifier, RidgeCV
 
 import rfkernels as rk
-from rfkernels._estimators import options
+from rfkernels._estimators import fitted, fitting
 from rfkernels._runtime import memory
 
 KERNEL = rk.AttentionKernel()
@@ -194,7 +194,7 @@ def test_too_large_a_direct_solve_is_refused_before_any_entry_is_computed(monkey
         patch.setattr(memory, "available_bytes", lambda: 200_000)
         with pytest.raises(MemoryError, match=r'100 samples, needs 240 kB.*solver="cg"'):
             model.fit(X, y)
-    monkeypatch.setattr(options, "LARGEST_EIGH", 99)
+    monkeypatch.setattr(fitted, "LARGEST_EIGH", 99)
     with pytest.raises(MemoryError, match=r"LAPACK's limit of 99.*solver=\"cg\""):
         model.fit(X, y)
     assert twin.CountingKernel.shapes == []
@@ -210,6 +210,6 @@ def test_auto_turns_to_the_other_exact_solver(monkeypatch):
         patch.setattr(memory, "available_bytes", lambda: 70_000)
         with pytest.raises(MemoryError, match=r"80 kB.*cache_dir"):
             model.fit(X, y)
-    monkeypatch.setattr(options, "_LARGEST_AUTO_DIRECT", 99)
+    monkeypatch.setattr(fitting, "_LARGEST_AUTO_DIRECT", 99)
     assert model.fit(X, y).solver_ == "cg"
     assert_allclose(model.predict(X), expected, atol=1e-7)

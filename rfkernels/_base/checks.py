@@ -74,7 +74,7 @@ def numeric_array(value: Any, name: str) -> NDArray[Any]:
             "or for padding use Sequences.from_padded(tokens, mask)."
         )
     try:
-        array = np.asarray(opened(value))
+        array = np.asarray(unwrap(value))
         if holds_objects(array) and len(array) and np.ndim(array[0]):  # As Parquet's lists come.
             array = np.array(array.tolist())
     except (TypeError, ValueError) as error:
@@ -115,7 +115,7 @@ def spell(non_finite: float) -> str:
     return "NaN" if math.isnan(non_finite) else str(float(non_finite))
 
 
-def opened(X: Any) -> Any:
+def unwrap(X: Any) -> Any:
     """X as a list or an array, if it is another library's container of sequences."""
     if isinstance(X, np.ndarray | list | tuple | str | bytes) or hasattr(X, "columns"):
         return X
@@ -142,7 +142,7 @@ def holds_objects(X: object) -> bool:
 
 
 def is_table(X: Any) -> bool:
-    """Whether X, once `opened`, has fewer than three axes and no rows of different lengths."""
+    """Whether X, once unwrapped, has fewer than three axes and no rows of different lengths."""
     if _has_axes(X, 3):
         return False
     return not (holds_objects(X) and len({len(row) for row in X if _has_axes(row, 1)}) > 1)
@@ -157,7 +157,7 @@ def is_missing(value: object) -> bool:
 
 def _has_axes(X: Any, count: int) -> bool:
     if count and holds_objects(X):  # The first item speaks for all. An empty list fits any shape.
-        return len(X) == 0 or _has_axes(opened(next(iter(X))), count - 1)
+        return len(X) == 0 or _has_axes(unwrap(next(iter(X))), count - 1)
     return getattr(X, "ndim", len(getattr(X, "shape", ()))) >= count
 
 

@@ -15,7 +15,7 @@ from rfkernels._base.checks import (
     holds_objects,
     is_missing,
     numeric_array,
-    opened,
+    unwrap,
 )
 from rfkernels._base.parts import (
     Selection,
@@ -153,7 +153,7 @@ def _as_row(item: Any, values: NDArray[Any]) -> object:
 
 
 def _read_queries(queries: object) -> Sequences:
-    items = opened(queries)
+    items = unwrap(queries)
     if holds_objects(items):
         arrays = [numeric_array(item, f"Sample {i} of queries") for i, item in enumerate(items)]
         items = [_as_row(b, a) if a.ndim == 1 else b for a, b in zip(arrays, items, strict=True)]
@@ -412,7 +412,7 @@ def _items(values: Any) -> list[Any] | None:
     if hasattr(values, "columns"):  # A frame, which would go by its columns.
         table = values.to_numpy()
         values = table[:, 0] if table.shape[1] == 1 and table.dtype == object else table
-    values = opened(values)
+    values = unwrap(values)
     if isinstance(values, str | bytes | Mapping | Set) or getattr(values, "ndim", 1) == 0:
         return None
     return list(values) if hasattr(values, "__len__") else None

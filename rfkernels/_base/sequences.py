@@ -18,8 +18,8 @@ from rfkernels._base.checks import (
     holds_objects,
     is_table,
     numeric_array,
-    opened,
     spell,
+    unwrap,
 )
 from rfkernels._base.parts import Selection, along_samples, offsets_of, select_rows
 
@@ -31,7 +31,7 @@ def columns_of(frame: object) -> Columns:
     return None if names is None else tuple(map(str, names))
 
 
-def loosely(name: str) -> str:
+def normalise_name(name: str) -> str:
     """A name without what people do not see as part of it."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().lstrip("#").split())
 
@@ -40,7 +40,7 @@ def column_order(found: Columns, wanted: Columns, name: str, other: str) -> list
     """The positions in `found` of the `wanted` columns, or None to take them as they are."""
     if found is None or wanted is None or found == wanted or len(found) != len(wanted):
         return None
-    for spelling in (str, loosely):
+    for spelling in (str, normalise_name):
         places = {spelling(column): place for place, column in enumerate(found)}
         if sorted(places) == sorted(map(spelling, wanted)):
             return [places[spelling(column)] for column in wanted]
@@ -169,7 +169,7 @@ def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False
     """Validate and copy any accepted input. A 2-D array is refused unless `rows_are_sequences`."""
     if isinstance(X, Sequences):
         return X
-    items = opened(X)
+    items = unwrap(X)
     if holds_objects(items) and not is_table(items):
         sequences = _pack_list(list(items), name)
     else:

@@ -20,9 +20,9 @@ from rfkernels._base.checks import (
     is_missing,
     is_table,
     numeric_array,
-    opened,
     real_array,
     spell,
+    unwrap,
 )
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, by_rows, sequences_of
@@ -40,7 +40,7 @@ def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") ->
 
 def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Samples:
     """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
-    X = opened(X)
+    X = unwrap(X)
     if as_table := takes_tables(kernel) and not isinstance(X, PerToken) and is_table(X):
         X = read_table(estimator, X, reset=reset)
     samples = read(kernel, X)
@@ -57,7 +57,7 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
     """Read a 2-D array. One of floats is not copied, so it may be a large memory map."""
     if np.ma.is_masked(X):
         raise ValueError("X has masked entries, which would be read as data.")
-    X = opened(X)
+    X = unwrap(X)
     X = list(X) if holds_objects(X) else X
     table = check_array(X, ensure_all_finite=False, ensure_min_samples=int(reset), input_name="X")
     table = numeric_array(table, "X")
@@ -115,7 +115,7 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
 
 def whole_labels(labels: Any, name: str) -> NDArray[Any]:
     """Labels as an array, none of which is missing."""
-    array = np.asarray(opened(labels))
+    array = np.asarray(unwrap(labels))
     # Among text, NumPy would spell a NaN out.
     items = np.asarray(labels, dtype=object) if array.dtype.kind in "SU" else array
     if items.dtype == object:

@@ -11,8 +11,8 @@ from rfkernels._base.checks import (
     check_count,
     check_integer,
     holds_objects,
-    opened,
     real_array,
+    unwrap,
 )
 from rfkernels._base.sequences import Sequences, from_packed
 from rfkernels._preprocessing.tokens import StatelessTransformer
@@ -63,7 +63,7 @@ class ImagePatches(StatelessTransformer):
         if stride > size:
             raise ValueError(f"stride={stride} exceeds size={size}, which would skip pixels.")
 
-        if not holds_objects(X := opened(X)):
+        if not holds_objects(X := unwrap(X)):
             images = real_array(X, "X")
             if images.ndim not in (3, 4) or 0 in images.shape[1:]:
                 raise ValueError(
@@ -90,8 +90,8 @@ class ImagePatches(StatelessTransformer):
         return from_packed(tokens, np.array([len(patches) for patches in sequences], np.int64))
 
     def _note_names(self, X: Any) -> None:
-        X = opened(X)
-        shape = np.shape(opened(next(iter(X), None))) if holds_objects(X) else np.shape(X)[1:]
+        X = unwrap(X)
+        shape = np.shape(unwrap(next(iter(X), None))) if holds_objects(X) else np.shape(X)[1:]
         self._names_in = [f"x{channel}" for channel in range(shape[2] if len(shape) == 3 else 1)]
 
     def _names_out(self, names: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from rfkernels._base.sequences import loosely
+from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import looks_like_number, looks_like_value, looks_missing
 from rfkernels._reading.request import quote, warn
 
@@ -14,7 +14,7 @@ class Line(NamedTuple):
     cells: list[str]
 
     def count_of(self, names: set[str]) -> int:
-        return len(names.intersection(map(loosely, self.cells))) if names else 0
+        return len(names.intersection(map(normalise_name, self.cells))) if names else 0
 
 
 def names_in(header: Line, body: list[Line], width: int) -> list[str]:
@@ -76,7 +76,9 @@ class Sample:
 
         best = max([*reversed(self._above), *self._rows[len(self._above) :]], key=merit)
         are_values = any(map(looks_like_number, best.cells)) and all(
-            self._recurs(best, at) for at, cell in enumerate(best.cells) if loosely(cell) in asked
+            self._recurs(best, at)
+            for at, cell in enumerate(best.cells)
+            if normalise_name(cell) in asked
         )
         return best if best.count_of(asked) and not are_values else None
 

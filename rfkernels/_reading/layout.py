@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rfkernels._base.sequences import loosely
+from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import looks_like_number
 from rfkernels._reading.header import Line, Sample, names_in
 from rfkernels._reading.request import Request, warn
@@ -35,7 +35,7 @@ def split_cells(lines: Iterable[str], delimiter: str, *, strict: bool) -> Any:
 
 def find_layout(lines: list[str], request: Request) -> Layout:
     names = (request.by, request.label, *(request.columns or request.known_columns or ()))
-    asked = {loosely(name) for name in names if isinstance(name, str)} - {""}
+    asked = {normalise_name(name) for name in names if isinstance(name, str)} - {""}
     asked = {name for name in asked if not looks_like_number(name)}
     delimiters = _DELIMITERS
     if stated := re.fullmatch(r'"?sep=([^"\n\r])"?[,;\t]*', lines[0]):  # As Excel reads it.

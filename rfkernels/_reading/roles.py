@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rfkernels._base.sequences import loosely
+from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import Content, content_of
 from rfkernels._reading.request import Key, Request, listing, quote, warn
 from rfkernels._reading.table import Rows, Table
@@ -100,7 +100,7 @@ class _Finder:
         self._exact, self._loose = defaultdict(list), defaultdict(list)
         for position, name in enumerate(table.names):
             self._exact[name].append(position)
-            self._loose[loosely(name)].append(position)
+            self._loose[normalise_name(name)].append(position)
         # Among columns named 0, 1, 2, a number that is no name must not count places.
         self._counts_places = not {"0", "1"} & set(table.names)
 
@@ -132,7 +132,7 @@ class _Finder:
 
     def _find(self, key: Key) -> int | None:
         text, width = str(key), len(self._table.names) - len(self._table.indexes)
-        if found := self._exact.get(text) or self._loose.get(loosely(text)):
+        if found := self._exact.get(text) or self._loose.get(normalise_name(text)):
             if len(found) > 1:
                 raise ValueError(f"{len(found)} columns are named {quote(key)}. Rename the others")
             return found[0]

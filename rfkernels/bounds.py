@@ -14,11 +14,11 @@ from decimal import Decimal
 
 from rfkernels._base.checks import check_integer, check_real
 from rfkernels._kernels.base import Kernel, check_kernel
-from rfkernels._targets.sums import DivergenceError
+from rfkernels._targets.sums import INFINITY, DivergenceError, high_precision, to_float, total
 from rfkernels._targets.target import Target
-from rfkernels._targets.wide import INFINITY, to_float, total, wide_arithmetic
 from rfkernels._theory import assumptions
-from rfkernels._theory.biased_complexity import CorrelationForm
+from rfkernels._theory.complexities import CorrelationForm
+from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
 
 __all__ = [
     "approximation_bound",
@@ -55,7 +55,9 @@ def approximation_rate(complexity: float, *, d: int, width: int, delta: float) -
     180.0
     """
     d, width = _count(d, "d"), _count(width, "width")
-    return (d * d + math.log(width)) * _size(complexity, "complexity") / (_chance(delta) * width)
+    return (
+        (d * d + math.log(width)) * _size(complexity, "complexity") / (_probability(delta) * width)
+    )
 
 
 def weight_norm_rates(complexity: float, *, width: int, delta: float) -> tuple[float, float]:
@@ -84,7 +86,7 @@ def weight_norm_rates(complexity: float, *, width: int, delta: float) -> tuple[f
     >>> weight_norm_rates(16.0, width=8, delta=0.5)
     (6.0, 4.0)
     """
-    squares = _size(complexity, "complexity") / (_chance(delta) * _count(width, "width"))
+    squares = _size(complexity, "complexity") / (_probability(delta) * _count(width, "width"))
     return math.sqrt(complexity) + math.sqrt(squares), squares
 
 
@@ -119,7 +121,7 @@ def excess_risk_rate(complexity: float, *, n: int, d: int, width: int, delta: fl
     return math.sqrt(_size(complexity, "complexity")) * _sampling_rate(n, d, width, delta)
 
 
-@wide_arithmetic
+@high_precision()
 def biased_excess_risk_rate(
     f: Target, *, sup_norm: float, n: int, width: int, delta: float
 ) -> tuple[float, int]:
@@ -203,7 +205,7 @@ def approximation_bound(norm: float, *, width: int, delta: float | None = None) 
     0.3
     """
     mean = _size(norm, "norm") / math.sqrt(_count(width, "width"))
-    return mean if delta is None else mean * (1 + math.sqrt(-2 * math.log(_chance(delta))))
+    return mean if delta is None else mean * (1 + math.sqrt(-2 * math.log(_probability(delta))))
 
 
 def rademacher_bound(radius: float, kernel: Kernel, X: object) -> float:
@@ -230,7 +232,7 @@ def rademacher_bound(radius: float, kernel: Kernel, X: object) -> float:
     radius = check_real(radius, "radius", minimum=0)
     diagonal = check_kernel(kernel).diag(X)
     if not len(diagonal):
-        raise ValueError("X must hold at least one sequence.")
+        raise InputError("X must hold at least one sequence.", argument="X")
     return radius * math.sqrt(diagonal.sum()) / len(diagonal)
 
 
@@ -238,7 +240,7 @@ def generalization_rate(norm: float, *, n: int, width: int, delta: float) -> flo
     """The rate of the squared-error risk of a norm-penalised fit with M features ``|ψ| ≤ 1``.
 
     With ``Q = norm`` and ``t = log(2/δ)`` it is ``Q² (1 + √t)² / M + Q/√n + √(t/n)``: the error of
-    approximation, the Rademacher complexity, and the luck of the sample. The target, and the
+    approximation, the Rademacher complexity, and the sampling error. The target, and the
     model after clipping, lie in [−1, 1].
 
     Parameters
@@ -261,18 +263,21 @@ def generalization_rate(norm: float, *, n: int, width: int, delta: float) -> flo
     >>> round(generalization_rate(2.0, n=10_000, width=1000, delta=0.1), 4)
     0.0671
     """
-    deviation = math.sqrt(math.log(2 / _chance(delta)))
+    deviation = math.sqrt(math.log(2 / _probability(delta)))
     approximation = (_size(norm, "norm") * (1 + deviation)) ** 2 / _count(width, "width")
     return approximation + (norm + deviation) / math.sqrt(_count(n, "n"))
 
 
 def _sampling_rate(n: int, d: int, width: int, delta: float) -> float:
     n, d, width = _count(n, "n"), _count(d, "d"), _count(width, "width")
-    if width * _chance(delta) <= 1:
-        raise ValueError(f"The theorem assumes width > 1/delta = {1 / delta:g}, got {width}.")
+    if width * _probability(delta) <= 1:
+        raise UnsupportedError(
+            f"The theorem assumes width > 1/delta = {1 / delta:g}, got {width}.", argument="width"
+        )
     if n <= math.log(d * width):
-        raise ValueError(
-            f"The theorem assumes n > log(d * width) = {math.log(d * width):.3g}, got {n}."
+        raise UnsupportedError(
+            f"The theorem assumes n > log(d * width) = {math.log(d * width):.3g}, got {n}.",
+            argument="n",
         )
     return 1 / math.sqrt(n) + d / math.sqrt(delta * width)
 
@@ -286,7 +291,9 @@ def _size(value: float, name: str) -> float:
     return value if infinite else check_real(value, name, minimum=0)
 
 
-def _chance(delta: float) -> float:
+def _probability(delta: float) -> float:
     if not 0 < check_real(delta, "delta") < 1:
-        raise ValueError(f"delta must lie strictly between 0 and 1, got {delta!r}.")
+        raise ParameterError(
+            f"delta must lie strictly between 0 and 1, got {delta!r}.", argument="delta"
+        )
     return float(delta)

@@ -14,8 +14,10 @@ import numpy as np
 
 from rfkernels._base.checks import check_integer, require
 from rfkernels._base.samples import Samples, warn_if_scattered
+from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
+from rfkernels.exceptions import InputError
 
 if TYPE_CHECKING:
     import dask.array
@@ -107,18 +109,25 @@ def _split(kernel: Kernel, X: Any, name: str, size: int, against: Samples | None
         return _Side(tuple(map(len, parts)), held, sequences, [])
 
     if np.isnan(X.shape).any():
-        raise ValueError(f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().")
-    # A stand-in of the same shape and type brings out all but bad values now, not on a worker.
+        raise InputError(
+            f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().", argument=name
+        )
+    # A stand-in of the same shape and type raises errors now and not on a worker.
     sample = checked(np.zeros((1, *X.shape[1:]), X.dtype))
-    bind(kernel, np.full((1, *X.shape[1:]), _NEARLY_ZERO), name)
+    _read_and_bind(kernel, np.full((1, *X.shape[1:]), _NEARLY_ZERO), name)
     if len(X) == 0:
         return _Side((), {}, sample, [])
     X = X.rechunk((size, *X.shape[1:]))
     tasks = {}
     for i, length in enumerate(X.chunks[0]):
         label = f"{name}[{i * size}:{i * size + length}]"
-        tasks[key, i] = (partial(bind, kernel, name=label), (X.name, i, *[0] * (X.ndim - 1)))
+        chunk = (X.name, i, *[0] * (X.ndim - 1))
+        tasks[key, i] = (partial(_read_and_bind, kernel, name=label), chunk)
     return _Side(X.chunks[0], tasks, sample, [X])
+
+
+def _read_and_bind(kernel: Kernel, X: object, name: str) -> Batch:
+    return bind(kernel, read(kernel, X, name), name)
 
 
 def _unique(stem: str) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, real_array, require
+from rfkernels.exceptions import InputError, ParameterError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,8 +56,9 @@ def convergence(
     'width M'
     """
     if not hasattr(result, "expected_errors"):
-        raise ValueError(
-            f"result must come from rfkernels.convergence, got {type(result).__name__}."
+        raise ParameterError(
+            f"result must come from rfkernels.convergence, got {type(result).__name__}.",
+            argument="result",
         )
     order = np.argsort(result.widths)
     widths = result.widths[order]
@@ -104,7 +106,7 @@ def learning_curves(
     """
     n, repeats = _positive(sizes, "sizes"), np.atleast_2d(_positive(errors, "errors"))
     if n.ndim != 1 or repeats.ndim != 2 or repeats.shape[1] != len(n) or not repeats.size:
-        raise ValueError(
+        raise InputError(
             "sizes must have shape (n_sizes,), and errors (n_sizes,) or (n_repeats, n_sizes); "
             f"got {n.shape} and {np.shape(errors)}."
         )
@@ -153,7 +155,7 @@ def spectrum(
     """
     eigenvalues = real_array(getattr(result, "eigenvalues", result), "eigenvalues")
     if eigenvalues.ndim != 1 or not (eigenvalues > 0).any():
-        raise ValueError(
+        raise InputError(
             "eigenvalues must have shape (n,) and hold a positive number; "
             f"got shape {eigenvalues.shape}, with {np.sum(eigenvalues > 0)} positive."
         )
@@ -191,7 +193,9 @@ def gram(K: ArrayLike, *, ax: Axes | None = None, **style: Any) -> Axes:
     """
     matrix = real_array(K, "K")
     if matrix.ndim != 2 or not matrix.size:
-        raise ValueError(f"K must be a matrix with at least one entry, got shape {matrix.shape}.")
+        raise InputError(
+            f"K must be a matrix with at least one entry, got shape {matrix.shape}.", argument="K"
+        )
     ax = _axes(ax)
     low, high = float(matrix.min()), float(matrix.max())
     defaults: dict[str, Any] = {"aspect": "auto", "cmap": "viridis"}
@@ -237,12 +241,13 @@ def explanation(
     """
     values = real_array(shares, "shares")
     if values.ndim != 1 or not values.size:
-        raise ValueError(
+        raise InputError(
             f"shares must have shape (keys,), got {values.shape}. Pass model.explain(X)[i], or "
-            "with several targets model.explain(X)[i][:, target]."
+            "with several targets model.explain(X)[i][:, target].",
+            argument="shares",
         )
     if labels is not None and len(labels) != len(values):
-        raise ValueError(
+        raise InputError(
             f"There are {len(values)} shares, but {len(labels)} labels. A token that is only a "
             "query has no share."
         )
@@ -252,7 +257,7 @@ def explanation(
     ax.axhline(0, color="black", linewidth=0.8)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     if labels is not None:
-        named, names = _with_room(ax, values), [str(each) for each in labels]
+        named, names = _labelled_places(ax, values), [str(each) for each in labels]
         shown = [names[i] if len(names[i]) <= 16 else f"{names[i][:15]}…" for i in named]
         ax.set_xticks(named, shown, rotation=90, fontsize="small", parse_math=False)
     ax.set(xlabel="key", ylabel="share of the prediction")
@@ -265,7 +270,9 @@ def _axes(ax: Axes | None) -> Axes:
         return new
     is_axes = isinstance(ax, require("matplotlib.axes", "plot").Axes)
     if not is_axes:
-        raise ValueError(f"ax must be one Matplotlib Axes, got {type(ax).__name__}.")
+        raise ParameterError(
+            f"ax must be one Matplotlib Axes, got {type(ax).__name__}.", argument="ax"
+        )
     return ax
 
 
@@ -280,8 +287,8 @@ def _curve(
     return line
 
 
-def _with_room(ax: Axes, values: FloatArray) -> list[int]:
-    """The places of the largest values that are a line of text apart."""
+def _labelled_places(ax: Axes, values: FloatArray) -> list[int]:
+    """The indices to label: those of the largest values, at least a line of text apart."""
     font = ax.xaxis.get_major_ticks(1)[0].label1.get_fontsize()
     points = ax.get_window_extent().width * 72 / ax.figure.dpi
     gap, places = 1.25 * float(font) * len(values) / points, list[int]()
@@ -294,7 +301,10 @@ def _with_room(ax: Axes, values: FloatArray) -> list[int]:
 def _positive(value: ArrayLike, name: str) -> FloatArray:
     array = real_array(value, name)
     if (array <= 0).any():
-        raise ValueError(f"{name} must be positive on logarithmic axes, but holds {array.min():g}.")
+        raise InputError(
+            f"{name} must be positive on logarithmic axes, but holds {array.min():g}.",
+            argument=name,
+        )
     return array
 
 

@@ -16,16 +16,18 @@ coefficients (ints and ``fractions.Fraction``) can decide sums that rounded ones
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
+from functools import partial
 
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import check_integer, check_real
-from rfkernels._targets import reading
+from rfkernels._targets import target
 from rfkernels._targets.function import Elementwise, read_function
-from rfkernels._targets.products import multiply
 from rfkernels._targets.series import Coefficients, read_series
+from rfkernels._targets.sums import high_precision
 from rfkernels._targets.target import Target, shared_dimension
-from rfkernels._targets.wide import wide_arithmetic
+from rfkernels._targets.terms import multiply
+from rfkernels.exceptions import ParameterError
 
 __all__ = [
     "Target",
@@ -47,7 +49,7 @@ __all__ = [
 ]
 
 
-@wide_arithmetic
+@high_precision()
 def key_power(beta: ArrayLike, p: int) -> Target:
     """The target ``mean_i <beta, x_i>**p``, the paper's (20).
 
@@ -61,10 +63,10 @@ def key_power(beta: ArrayLike, p: int) -> Target:
     >>> key_power([1, 0], 2)([[[0, 1], [1, 0], [3, 0]]]).tolist()
     [5.0]
     """
-    return reading.projection_target("key", beta, reading.one_power(p, "p"))
+    return target.projection_target("key", beta, target.one_power(p, "p").stretched)
 
 
-@wide_arithmetic
+@high_precision()
 def query_power(beta: ArrayLike, p: int) -> Target:
     """The target ``<beta, x_0>**p``, the paper's (79).
 
@@ -78,10 +80,10 @@ def query_power(beta: ArrayLike, p: int) -> Target:
     >>> query_power([1, 0], 3)([[[2, 0], [0, 1]]]).tolist()
     [8.0]
     """
-    return reading.projection_target("query", beta, reading.one_power(p, "p"))
+    return target.projection_target("query", beta, target.one_power(p, "p").stretched)
 
 
-@wide_arithmetic
+@high_precision()
 def correlation_power(
     q: int, *, d: int | None = None, beta: ArrayLike | None = None, S: ArrayLike | None = None
 ) -> Target:
@@ -103,10 +105,10 @@ def correlation_power(
     [40.0]
     """
     G = None if beta is None else key_power(beta, 1)
-    return reading.correlation_target(reading.one_power(q, "q"), d, S, G, "beta")
+    return target.correlation_target(target.one_power(q, "q"), d, S, G, "beta")
 
 
-@wide_arithmetic
+@high_precision()
 def key_series(beta: ArrayLike, a: Coefficients) -> Target:
     """The target ``mean_i g(<beta, x_i>)`` with ``g(z) = sum_k a[k] * z**k``.
 
@@ -120,10 +122,10 @@ def key_series(beta: ArrayLike, a: Coefficients) -> Target:
     >>> key_series([1, 0], [1, 0, 3])([[[0, 1], [2, 0]]]).tolist()
     [13.0]
     """
-    return reading.projection_target("key", beta, read_series(a))
+    return target.projection_target("key", beta, read_series(a).stretched)
 
 
-@wide_arithmetic
+@high_precision()
 def query_series(beta: ArrayLike, a: Coefficients) -> Target:
     """The target ``g(<beta, x_0>)`` with ``g(z) = sum_k a[k] * z**k``.
 
@@ -137,10 +139,10 @@ def query_series(beta: ArrayLike, a: Coefficients) -> Target:
     >>> query_series([1, 0], lambda k: 0.5**k)([[[1, 0], [0, 1]]]).round(12).tolist()
     [2.0]
     """
-    return reading.projection_target("query", beta, read_series(a))
+    return target.projection_target("query", beta, read_series(a).stretched)
 
 
-@wide_arithmetic
+@high_precision()
 def correlation_series(
     a: Coefficients, *, d: int | None = None, S: ArrayLike | None = None, G: Target | None = None
 ) -> Target:
@@ -163,10 +165,10 @@ def correlation_series(
     >>> f([[[1, 0], [2, 5]]]).tolist()
     [75.0]
     """
-    return reading.correlation_target(read_series(a), d, S, G, "G")
+    return target.correlation_target(read_series(a), d, S, G, "G")
 
 
-@wide_arithmetic
+@high_precision()
 def key_function(beta: ArrayLike, g: Elementwise) -> Target:
     """The target ``mean_i g(<beta, x_i>)``, for the function g itself.
 
@@ -182,10 +184,10 @@ def key_function(beta: ArrayLike, g: Elementwise) -> Target:
     >>> key_function([1, 0], abs)([[[0, 1], [-2, 0], [4, 0]]]).tolist()
     [3.0]
     """
-    return reading.function_target("key", beta, g)
+    return target.projection_target("key", beta, partial(read_function, g))
 
 
-@wide_arithmetic
+@high_precision()
 def query_function(beta: ArrayLike, g: Elementwise) -> Target:
     """The target ``g(<beta, x_0>)``, for the function g itself.
 
@@ -200,10 +202,10 @@ def query_function(beta: ArrayLike, g: Elementwise) -> Target:
     >>> query_function([1, 0], lambda z: max(z, 0))([[[2, 0], [0, 1]]]).tolist()
     [2.0]
     """
-    return reading.function_target("query", beta, g)
+    return target.projection_target("query", beta, partial(read_function, g))
 
 
-@wide_arithmetic
+@high_precision()
 def correlation_function(g: Elementwise, *, d: int | None = None) -> Target:
     """The target ``mean_i g(<x_0, x_i>)``, for the function g itself.
 
@@ -219,10 +221,10 @@ def correlation_function(g: Elementwise, *, d: int | None = None) -> Target:
     >>> correlation_function(lambda z: z > 0, d=2)([[[1, 0], [1, 1], [-1, 1]]]).tolist()
     [0.5]
     """
-    return reading.correlation_target(read_function(g), d, None, None, "G")
+    return target.correlation_target(read_function(g), d, None, None, "G")
 
 
-@wide_arithmetic
+@high_precision()
 def product(f: Target, g: Target) -> Target:
     """The target ``mean_i F(x_0, x_i) * G(x_0, x_i)``: two targets multiplied key by key.
 
@@ -237,12 +239,12 @@ def product(f: Target, g: Target) -> Target:
     [10.0]
     """
     if not (isinstance(f, Target) and isinstance(g, Target)):
-        raise ValueError(f"product takes two targets, got {f!r:.80} and {g!r:.80}.")
+        raise ParameterError(f"product takes two targets, got {f!r:.80} and {g!r:.80}.")
     d = shared_dimension(f, g, "multiply", "by")
     return Target(d, tuple(z for x in f._terms for y in g._terms for z in multiply(x, y, d)))
 
 
-@wide_arithmetic
+@high_precision()
 def taylor(tensors: Mapping[tuple[int, int], ArrayLike], *, d: int) -> Target:
     """The target with ``F = sum_rs <x_0^⊗r ⊗ x_i^⊗s, tensors[r, s]>``, the paper's (7).
 
@@ -259,12 +261,10 @@ def taylor(tensors: Mapping[tuple[int, int], ArrayLike], *, d: int) -> Target:
     >>> f([[[2, 0], [0, 3]]]).tolist()
     [7.0]
     """
-    d = check_integer(d, "d", minimum=1)
-    reading.check_mapping(tensors)
-    return Target(d, tuple(reading.taylor_term(*item, d) for item in tensors.items()))
+    return target.tensor_target(tensors, d, target.taylor_term)
 
 
-@wide_arithmetic
+@high_precision()
 def hermite(tensors: Mapping[int, ArrayLike], *, d: int) -> Target:
     """The target with ``F = sum_l <u_l, tensors[l]>``, the paper's (71).
 
@@ -284,9 +284,7 @@ def hermite(tensors: Mapping[int, ArrayLike], *, d: int) -> Target:
     >>> hermite({0: [0, 0, 1]}, d=2)([[[1, 0], [0, 1]]]).round(6).tolist()
     [0.398942]
     """
-    d = check_integer(d, "d", minimum=1)
-    reading.check_mapping(tensors)
-    return Target(d, tuple(reading.hermite_term(*item, d) for item in tensors.items()))
+    return target.tensor_target(tensors, d, target.hermite_term)
 
 
 def exp(k: int) -> Fraction:

@@ -15,11 +15,12 @@ from rfkernels._base.checks import (
     unwrap,
 )
 from rfkernels._base.sequences import Sequences, from_packed
-from rfkernels._preprocessing.tokens import StatelessTransformer
+from rfkernels._preprocessing.tokens import SequenceTransformer
 from rfkernels._runtime.memory import require_memory
+from rfkernels.exceptions import InputError, ParameterError
 
 
-class ImagePatches(StatelessTransformer):
+class ImagePatches(SequenceTransformer):
     """Cut each image into square patches, row by row, and make each patch a token.
 
     Where the last patches would not fit, the bottom and right edges are padded with zeros, so that
@@ -61,14 +62,17 @@ class ImagePatches(StatelessTransformer):
         size = check_integer(self.size, "size", minimum=1)
         stride = check_count(self.stride, "stride") or size
         if stride > size:
-            raise ValueError(f"stride={stride} exceeds size={size}, which would skip pixels.")
+            raise ParameterError(
+                f"stride={stride} exceeds size={size}, which would skip pixels.", argument="stride"
+            )
 
         if not holds_objects(X := unwrap(X)):
             images = real_array(X, "X")
             if images.ndim not in (3, 4) or 0 in images.shape[1:]:
-                raise ValueError(
+                raise InputError(
                     "X must have shape (n, height, width) or (n, height, width, channels), or be a "
-                    f"list of images; got shape {images.shape}."
+                    f"list of images; got shape {images.shape}.",
+                    argument="X",
                 )
             return _cut(images, size, stride)
 
@@ -76,20 +80,24 @@ class ImagePatches(StatelessTransformer):
         for i, item in enumerate(X):
             image = real_array(item, f"X[{i}]")
             if image.ndim not in (2, 3) or image.size == 0:
-                raise ValueError(
+                raise InputError(
                     f"Image {i} of X must have shape (height, width) or (height, width, channels), "
-                    f"got {image.shape}."
+                    f"got {image.shape}.",
+                    argument="X",
+                    sample=i,
                 )
             sequences.append(_cut(image[np.newaxis], size, stride)[0])
             channels = [tokens.shape[1] // size**2 for tokens in (sequences[0], sequences[i])]
             if channels[0] != channels[1]:
-                raise ValueError(
-                    f"Image {i} of X has {channels[1]} channels, but image 0 has {channels[0]}."
+                raise InputError(
+                    f"Image {i} of X has {channels[1]} channels, but image 0 has {channels[0]}.",
+                    argument="X",
+                    sample=i,
                 )
         tokens = np.concatenate(sequences) if sequences else np.empty((0, 0))
         return from_packed(tokens, np.array([len(patches) for patches in sequences], np.int64))
 
-    def _note_names(self, X: Any) -> None:
+    def _fit(self, X: Any) -> None:
         X = unwrap(X)
         shape = np.shape(unwrap(next(iter(X), None))) if holds_objects(X) else np.shape(X)[1:]
         self._names_in = [f"x{channel}" for channel in range(shape[2] if len(shape) == 3 else 1)]

@@ -1,4 +1,4 @@
-"""Transformers that change every token of a sequence."""
+"""Transformers that change every token of a sequence, and their base class."""
 
 from abc import abstractmethod
 from itertools import product
@@ -35,15 +35,39 @@ from rfkernels._base.sequences import (
     with_columns,
 )
 from rfkernels._simd.products import normalise
+from rfkernels.exceptions import InputError, NumericalError
+
+# One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
+_SHORTEST_WAVELENGTH = 4.0
+_ROUNDING = 1e-15  # A feature that varies by less than this share of its size is constant.
 
 
 class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[misc, call-arg]
-    """Its features are the coordinates of a token. `fit` notes the names of those that come in."""
+    """A scikit-learn transformer whose features are the coordinates of a token."""
 
     _names_in: list[str]
+    _is_stateless = True  # Whether `transform` works without `fit`.
+
+    def fit(self, X: object, y: object = None) -> Self:
+        """Record the names of the coordinates, and a scaler's statistics over all tokens alike.
+
+        Transformers other than scalers need no fit, and check their parameters in `transform`.
+
+        Parameters
+        ----------
+        X : as for `transform`
+        y : ignored
+
+        Returns
+        -------
+        self
+        """
+        if X is not None or not self._is_stateless:
+            self._fit(X)
+        return self
 
     def set_output(self, *, transform: str | None = None) -> Self:
-        """Accept a pipeline's choice of table, which only its later steps can follow.
+        """Do nothing, so that a pipeline's `set_output` works for its later steps.
 
         Parameters
         ----------
@@ -72,14 +96,21 @@ class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
         known = vars(self).get("_names_in")
         if input_features is None and known is None:
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        names = (
-            self._names_in if input_features is None else list(map(str, np.ravel(input_features)))
-        )
+        names = self._names_in if input_features is None else [*map(str, np.ravel(input_features))]
         if known is not None and len(names) != len(known):
-            raise ValueError(f"input_features must hold {len(known)} names, got {len(names)}.")
+            raise InputError(
+                f"input_features must hold {len(known)} names, got {len(names)}.",
+                argument="input_features",
+            )
         if "feature_names_in_" in vars(self) and names != known and {*names} == {*self._names_in}:
-            raise ValueError(f"input_features must be in the order that fit saw: {known!r:.200}.")
+            raise InputError(
+                f"input_features must be in the order that fit saw: {known!r:.200}.",
+                argument="input_features",
+            )
         return np.array(self._names_out(names), dtype=object)
+
+    @abstractmethod
+    def _fit(self, X: object) -> None: ...
 
     @abstractmethod
     def _names_out(self, names: list[str]) -> list[str]: ...
@@ -87,38 +118,8 @@ class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        tags.requires_fit = not self._is_stateless
         return tags
-
-
-class StatelessTransformer(SequenceTransformer):
-    def fit(self, X: object, y: object = None) -> Self:
-        """Note only what `get_feature_names_out` needs. `transform` checks the parameters.
-
-        Parameters
-        ----------
-        X : as for `transform`
-        y : ignored
-
-        Returns
-        -------
-        self
-        """
-        if X is not None:
-            self._note_names(X)
-        return self
-
-    @abstractmethod
-    def _note_names(self, X: object) -> None: ...
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.requires_fit = False
-        return tags
-
-
-# One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
-_SHORTEST_WAVELENGTH = 4.0
-_ROUNDING = 1e-15  # A feature that varies by less than this share of its size is constant.
 
 
 class _TokenTransformer(SequenceTransformer):
@@ -148,18 +149,18 @@ class _TokenTransformer(SequenceTransformer):
         names = None if columns is None else tuple(self._names_out(list(columns)))
         return with_sequences(samples, from_packed(tokens, sequences.lengths, columns=names))
 
-    def _note_names(self, X: object) -> None:
+    def _fit(self, X: object) -> None:
         sequences = sequences_of(as_samples(X))
         remember_columns(self, sequences)
-        self._names_in = list(
-            column_names(sequences) or (f"x{i}" for i in range(sequences.shape[2]))
-        )
+        numbered = (f"x{i}" for i in range(sequences.shape[2]))
+        self._names_in = list(column_names(sequences) or numbered)
 
 
 class _Scaler(_TokenTransformer):
     """Subtracts `mean_` from each token, and then scales it."""
 
     mean_: FloatArray
+    _is_stateless = False
 
     @abstractmethod
     def _learn(self, tokens: FloatArray) -> None: ...
@@ -167,43 +168,34 @@ class _Scaler(_TokenTransformer):
     @abstractmethod
     def _scale(self, centred: FloatArray) -> None: ...
 
-    def fit(self, X: object, y: object = None) -> Self:
-        """Learn from all the training tokens alike, whatever their sequence.
-
-        Parameters
-        ----------
-        X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
-        y : ignored
-
-        Returns
-        -------
-        self
-        """
+    def _fit(self, X: object) -> None:
         sequences = unpacked(as_samples(X)).sequences
         if len(sequences.tokens) == 0:
-            raise ValueError("X has no sequences to fit.")
+            raise InputError("X has no sequences to fit.", argument="X")
         self._learn(sequences.tokens)
-        self._note_names(sequences)
+        super()._fit(sequences)
         self._columns = column_names(sequences)
-        return self
 
     def _new_tokens(self, contexts: Contexts) -> FloatArray:
         check_is_fitted(self, "mean_")
         sequences = contexts.sequences
         d = sequences.tokens.shape[1]
         if d not in (0, len(self.mean_)):  # An empty list has no d.
-            raise ValueError(
+            raise InputError(
                 f"X has tokens of dimension d={d}, but {type(self).__name__} was fitted with "
-                f"d={len(self.mean_)}."
+                f"d={len(self.mean_)}.",
+                argument="X",
             )
         with np.errstate(over="ignore", invalid="ignore"):
             tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
             self._scale(tokens)
         if (position := first_non_finite(tokens)) is not None:
             number = owners_of(sequences.offsets, np.array(position[:1]))[0]
-            raise ValueError(
+            raise NumericalError(
                 f"{type(self).__name__} overflows float64 on sequence {number} of X, which lies "
-                "too far from the training tokens. Check its units."
+                "too far from the training tokens. Check its units.",
+                argument="X",
+                sample=number,
             )
         return tokens
 
@@ -212,14 +204,14 @@ class _Scaler(_TokenTransformer):
 
 
 def _mean(tokens: FloatArray) -> FloatArray:
-    """Exact for equal tokens, whose rounding errors would otherwise be scaled up."""
+    """The mean token. It is exact for equal tokens, whose rounding would be scaled up."""
     return np.asarray(tokens[0] + (tokens - tokens[0]).mean(axis=0))
 
 
 class UnitTokens(_Scaler):
     """Subtract the mean training token, then scale each token to unit length.
 
-    A token that is zero when its turn comes to be scaled stays zero.
+    A token that is zero after centring stays zero.
 
     Parameters
     ----------
@@ -243,9 +235,8 @@ class UnitTokens(_Scaler):
         self.center = center
 
     def _learn(self, tokens: FloatArray) -> None:
-        self.mean_ = (
-            _mean(tokens) if check_flag(self.center, "center") else np.zeros(tokens.shape[1])
-        )
+        center = check_flag(self.center, "center")
+        self.mean_ = _mean(tokens) if center else np.zeros(tokens.shape[1])
 
     def _scale(self, centred: FloatArray) -> None:
         normalise(centred)
@@ -301,7 +292,7 @@ class StandardTokens(_Scaler):
         centred /= self.scale_
 
 
-class PositionalEncoding(_TokenTransformer, StatelessTransformer):
+class PositionalEncoding(_TokenTransformer):
     """Append to each token a code of its position in the sequence.
 
     The code holds the cosine and the sine of the position at several wavelengths. The inner product
@@ -311,7 +302,7 @@ class PositionalEncoding(_TokenTransformer, StatelessTransformer):
     Parameters
     ----------
     weight : float
-        The length of the code. Beside unit tokens, 1 gives position as much say as content.
+        The length of the code. Beside unit tokens, 1 gives position as much weight as content.
     n_frequencies : int
         Tokens gain ``2 * n_frequencies`` coordinates.
     longest_wavelength : float

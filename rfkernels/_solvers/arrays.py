@@ -1,4 +1,4 @@
-"""Small operations on arrays, which the solvers share."""
+"""Dense linear algebra that the solvers share, and the scaling of very large samples."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +13,11 @@ from rfkernels._base.parts import row_parts
 # behind Cholesky factors and products of a matrix with its own transpose, so those go in blocks.
 _LONGEST_SYRK = 4096
 LARGEST_EIGH = 32_766  # Beyond it the eigensolver's workspace size overflows 32 bits.
+
+_ROUNDING = 64 * float(np.finfo(np.float64).eps)
+_MOST_OVER_MEDIAN = 1e6
+_GAP, _APART = 4.0, 50.0  # Ratios between two clusters' nearest values, and between their medians.
+_ROOM = 100.0  # The factor by which large samples may raise the rounding level: two digits.
 
 
 def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -59,34 +64,26 @@ def column_dots(a: FloatArray, b: FloatArray) -> FloatArray:
     return dots
 
 
-# How large the samples are in the kernel's space, judged so that a few cannot speak for all.
-#
-# One long sequence can hold nearly all of a Gram matrix's trace. Ridges and rounding levels that
-# followed the trace would then bury every other sample.
-
-_ROUNDING = 64 * float(np.finfo(np.float64).eps)
-_OVER_HALF = 1e6
-_GAP, _APART = 4.0, 50.0  # Between two groups' nearest values, and between their medians.
-_ROOM = 100.0  # The factor by which large samples may raise the rounding level: two digits.
-
-
 def outlying(values: FloatArray, ratio: float | None = None) -> BoolArray:
-    """Which values are `ratio` times nine tenths of the other positive ones, or far from half."""
-    rising = np.sort(values[values > 0])
-    if (n := len(rising)) == 0:
+    """Mark outliers: values over `ratio` times the others' 90th percentile, or far above most."""
+    ordered = np.sort(values[values > 0])
+    if (n := len(ordered)) == 0:
         return np.zeros(len(values), dtype=bool)
-    # One sample starts to steer the ridge at about n / 20. Few samples spread widely by chance.
+    # One sample starts to decide the ridge at about n / 20. Few samples spread widely by chance.
     ratio = ratio or min(max(n / 20, 1000 / n, 20), 100)
     middle = (n - 1) // 2
-    kept, before = int(np.sum(rising / _OVER_HALF <= rising[middle])), n + 1
-    # More than a tenth stand out if a gap sets them apart, as it does a batch in other units.
-    for last in middle + np.flatnonzero(rising[middle + 1 :] / _GAP > rising[middle:-1]):
-        if last < 0.9 * n and rising[(last + n + 1) // 2] / max(ratio, _APART) > rising[last // 2]:
+    kept, before = int(np.sum(ordered / _MOST_OVER_MEDIAN <= ordered[middle])), n + 1
+    # Over a tenth can be outliers if a gap separates them, as it does a batch in other units.
+    for last in middle + np.flatnonzero(ordered[middle + 1 :] / _GAP > ordered[middle:-1]):
+        if (
+            last < 0.9 * n
+            and ordered[(last + n + 1) // 2] / max(ratio, _APART) > ordered[last // 2]
+        ):
             kept = min(kept, int(last) + 1)
-    while kept < before:  # The largest can hide the next.
-        most = rising[max(9 * (kept - 1) // 10, middle)]
-        kept, before = int(np.sum(rising[:kept] / ratio <= most)), kept
-    return values > float(rising[kept - 1])
+    while kept < before:  # Removing outliers lowers the percentile, so repeat.
+        most = ordered[max(9 * (kept - 1) // 10, middle)]
+        kept, before = int(np.sum(ordered[:kept] / ratio <= most)), kept
+    return values > float(ordered[kept - 1])
 
 
 def rounding_level(trace: float) -> float:
@@ -96,26 +93,26 @@ def rounding_level(trace: float) -> float:
 
 @dataclass(frozen=True)
 class Scaling:
-    """What the diagonal of SKS tells a solver.
+    """A diagonal scaling of the weighted Gram matrix that shrinks its largest samples.
 
-    A *heavy* sample is too large to share a sum with the others. Solvers on features keep its row
-    apart. Those on the Gram matrix scale its row by a smaller weight, and its ridge by the same
-    factor, which leaves the solution as it is.
+    One long sequence can hold nearly all of the trace. Such a sample is *heavy*: in a sum, its
+    rounding would swamp the others. Solvers on features keep its row apart. Those on the Gram
+    matrix multiply its weight and its ridge by one factor, which leaves the solution as it is.
     """
 
-    level: float  # The mean over the ordinary samples.
+    level: float  # The mean diagonal entry, without outliers.
     factors: FloatArray  # (n,): that factor, which is 1 unless the sample is heavy.
-    trace: float  # With it applied.
+    trace: float  # After scaling.
 
     @classmethod
     def of(cls, diagonal: FloatArray, weights: FloatArray, ridge: float = 0.0) -> Self:
-        """No sample is scaled below `ridge`, since the others' ridges would then bury it."""
+        """Scale heavy samples to the mean, but not below `ridge`, which would swamp them."""
         sizes = weights * np.abs(diagonal)
         ordinary = sizes[(weights > 0) & ~outlying(sizes)]
         level = float(ordinary.mean()) or 1 / len(ordinary)
-        rising, allowed = np.sort(sizes), max(level, ridge)
+        ordered, allowed = np.sort(sizes), max(level, ridge)
         with np.errstate(over="ignore"):
-            heavy = sizes > rising[rising.cumsum() / _ROOM <= allowed * len(ordinary)][-1]
+            heavy = sizes > ordered[ordered.cumsum() / _ROOM <= allowed * len(ordinary)][-1]
         factors = np.ones(len(sizes))
         factors[heavy] = np.maximum(allowed / sizes[heavy], np.finfo(np.float64).tiny)
         return cls(level, factors, float(factors @ sizes))

@@ -8,6 +8,7 @@ from numpy.random import RandomState
 from sklearn.exceptions import ConvergenceWarning
 
 from rfkernels._base.checks import BoolArray, FloatArray
+from rfkernels._base.parts import row_parts
 from rfkernels._solvers.arrays import column_dots
 from rfkernels._solvers.nystrom import LowRank, pivoted_cholesky
 from rfkernels._solvers.operator import StoredOperator
@@ -65,7 +66,7 @@ class _System:
         self.shift += _LEAST_SHIFT * (self.equations.trace or 1.0)
 
     def intercept(self, residuals: FloatArray, coef: FloatArray, alpha: FloatArray) -> FloatArray:
-        """From y − Ka. Only the ridges of heavy samples keep Σ w (y − Ka − b) from being zero."""
+        """The intercepts b, from y − Ka. But for heavy samples' ridges, Σ w (y − Ka − b) = 0."""
         excess = column_dots(self.scaling.ridges(alpha) - alpha, coef)
         mean: FloatArray = (self.weights @ residuals - excess) / self.weights.sum()
         return mean * self.fit_intercept
@@ -88,13 +89,13 @@ class _System:
             unsolved = (relative > tol) & (relative < previous / 2)
             if n_iter == max_iter or not unsolved.any():
                 return _Result(self.scale * solution, relative, n_iter)
-            step, used = self._descend(
+            step, used = self._iterate(
                 residual[:, unsolved], alpha[unsolved], tol * norms[unsolved], max_iter - n_iter
             )
             solution[:, unsolved] += step
             previous, n_iter = relative, n_iter + used
 
-    def _descend(
+    def _iterate(
         self, residual: FloatArray, alpha: FloatArray, goal: FloatArray, max_iter: int
     ) -> tuple[FloatArray, int]:
         """Conjugate gradients on each column, from zero. A column leaves when it is done."""
@@ -104,9 +105,9 @@ class _System:
         n_iter = 0
         while len(active) and n_iter < max_iter:
             n_iter += 1
-            smoothed = self._precondition(residual, alpha[active])
-            progress = column_dots(residual, smoothed)
-            direction = smoothed + progress / previous * direction
+            preconditioned = self._precondition(residual, alpha[active])
+            progress = column_dots(residual, preconditioned)
+            direction = preconditioned + progress / previous * direction
             image = self._apply(direction, alpha[active])
             curvature = column_dots(direction, image)
             # A flat or concave direction means a singular or indefinite matrix.
@@ -149,10 +150,7 @@ def solve_cg(
 
     choice, start = Choice(problem.candidates()[0], None), np.zeros_like(targets)
     if len(problem.candidates()) > 1:
-        held = problem.hold_out(rng)
-        search = _Search(_System(matrix, low_rank, problem, ~held), problem, held, max_iter)
-        choice = problem.choose(search.errors)
-        start = search.coefs.get(choice.alpha[0], start)
+        choice, start = _choose(matrix, low_rank, problem, problem.hold_out(rng), max_iter)
 
     system, alpha = _System(matrix, low_rank, problem, True), choice.alpha
     result = system.solve(targets, alpha, start, tol, max_iter)
@@ -180,37 +178,36 @@ def solve_cg(
     )
 
 
-class _Search:
-    """Scores ridges on the hold-out, and keeps the best one's coefficients to start from."""
+def _choose(
+    matrix: StoredOperator, low_rank: LowRank, problem: Problem, held: BoolArray, max_iter: int
+) -> tuple[Choice, FloatArray]:
+    """Choose the ridge on a hold-out. Also return its coefficients, as a warm start."""
+    system, targets = _System(matrix, low_rank, problem, ~held), problem.targets
+    coefs: dict[float, FloatArray] = {}
 
-    def __init__(self, system: _System, problem: Problem, held: BoolArray, max_iter: int) -> None:
-        self.system, self.problem, self.held, self.max_iter = system, problem, held, max_iter
-        self.coefs: dict[float, FloatArray] = {}
-
-    def errors(self, candidates: FloatArray) -> FloatArray:
-        """The best candidate's error, and inf for the others.
-
-        Small ridges are the slow ones, so go down the grid and stop once the error has clearly
-        risen.
-        """
-        system, targets = self.system, self.problem.targets
+    def errors(candidates: FloatArray) -> FloatArray:
+        """The best candidate's error, and inf for the others."""
         coef = np.zeros_like(targets)
         best, least, best_coef = 0, np.inf, coef
-        for first in range(0, len(candidates), _RIDGES_A_PASS):
-            ridges = candidates[first : first + _RIDGES_A_PASS]
+        for part in row_parts(len(candidates), 1, _RIDGES_A_PASS):
+            ridges = candidates[part]
             repeated, start = np.tile(targets, len(ridges)), np.tile(coef, len(ridges))
-            result = system.solve(repeated, ridges.ravel(), start, _SEARCH_TOL, self.max_iter)
-            misses = repeated - system.matrix.product(result.coef)
-            misses -= system.intercept(misses, result.coef, ridges.ravel())
-            for i, columns in enumerate(np.arange(ridges.size).reshape(ridges.shape)):
+            result = system.solve(repeated, ridges.ravel(), start, _SEARCH_TOL, max_iter)
+            residuals = repeated - matrix.product(result.coef)
+            residuals -= system.intercept(residuals, result.coef, ridges.ravel())
+            for i, columns in enumerate(np.arange(ridges.size).reshape(ridges.shape), part.start):
                 coef = result.coef[:, columns]
-                error = self.problem.mean_error(misses[:, columns], self.held)
+                error = problem.mean_error(residuals[:, columns], held)
                 if error < _CLEAR_FALL * least:
-                    best, least, best_coef = first + i, error, coef
+                    best, least, best_coef = i, error, coef
+            # Small ridges are the slow ones, so stop once the error has clearly risen.
             if error > _CLEAR_RISE * least or result.residuals.max() > _SEARCH_TOL:
                 break
-        self.coefs[candidates[best, 0]] = best_coef
+        coefs[candidates[best, 0]] = best_coef
         return np.where(np.arange(len(candidates)) == best, least, np.inf)
+
+    choice = problem.choose(errors)
+    return choice, coefs[choice.alpha[0]]
 
 
 def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int) -> None:

@@ -4,7 +4,7 @@ The problem is min Σ ℓ(z − y) over v in the balls, with z = Av. Peaceman–
 alternates between the loss and balls, which have simple proximal maps, and the graph z = Av,
 which one singular value decomposition handles however badly A is conditioned. Halpern's anchor
 makes that iteration converge; restarts, which also rescale the two blocks, make it quick.
-It stops on the duality gap, so the accuracy it reports is a proof and not an estimate.
+It stops on the duality gap, which bounds the error.
 """
 
 import math
@@ -27,30 +27,26 @@ class Balls:
     radius: float
 
     def project(self, v: FloatArray) -> FloatArray:
-        """The nearest point: shorten every row by one amount, then scale the whole."""
+        """The nearest point: soft-threshold the rows' norms, then scale the whole."""
         norms = np.linalg.norm(v, axis=1)
 
         def shortened(cut: float) -> FloatArray:
             left: FloatArray = np.maximum(norms - cut, 0.0)
             return left * (self.radius / max(self.radius, math.sqrt(left @ left)))
 
+        def excess(cut: float) -> float:
+            return float(shortened(cut).sum() - self.total)
+
         new_norms = shortened(0.0)
         if new_norms.sum() > self.total:
             top = norms.max()
-            cut = optimize.brentq(
-                lambda cut: shortened(cut).sum() - self.total,
-                0.0,
-                top,
-                xtol=1e-15 * top,
-                disp=False,
-            )
-            new_norms = shortened(cut)
+            new_norms = shortened(optimize.brentq(excess, 0.0, top, xtol=1e-15 * top, disp=False))
             new_norms *= self.total / max(self.total, new_norms.sum())  # The root is rounded.
         projected: FloatArray = v * (new_norms / np.where(norms > 0, norms, 1.0))[:, None]
         return projected
 
     def support(self, direction: FloatArray) -> float:
-        """The largest ⟨direction, v⟩. Every cut bounds it from above, and the best attains it."""
+        """The support function, max ⟨direction, v⟩, as the least of its dual bounds."""
         norms = np.linalg.norm(direction, axis=1)
         top = float(norms.max())
 
@@ -136,7 +132,7 @@ class _Splitting:
         return math.sqrt(self.penalties @ [a @ a, b @ b])
 
     def rescale(self, old: _Point, new: _Point) -> None:
-        """Move each penalty towards how far its multiplier went over how far its variable did."""
+        """Move each penalty towards the ratio of its multiplier's change to its variable's."""
         moves = np.array([np.linalg.norm(now - then) for then, now in zip(old, new, strict=True)])
         ratios = np.divide(moves[2:], moves[:2], out=self.penalties * 100, where=moves[:2] > 0)
         wanted = np.sqrt(

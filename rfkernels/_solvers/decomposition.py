@@ -1,7 +1,8 @@
-"""The inverse of the ridge system, in a form that serves fits, left-out errors and variances."""
+"""The inverse of the ridge system, for fits, leave-one-out residuals and posterior variances."""
 
+import copy
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 from scipy.linalg import LinAlgError, blas, lapack
@@ -13,12 +14,12 @@ from rfkernels._solvers.arrays import Scaling, cholesky, eigh, pseudo_inverse, r
 _NULL_SHARE = 1e-12
 
 
-class Decomposition:
-    """M = SKS + diag(ridges), orthogonally to √w if there is an intercept. Overwrites `matrix`.
+class Inverse:
+    """The inverse of M = SKS + diag(ridges), orthogonally to √w if there is an intercept.
 
     The inverse of M + shift·I is B diag(g) Bᵀ, where B holds eigenvectors and g = 1/(λ + shift).
     With `factor`, B is an inverse Cholesky factor instead, at a tenth of the cost; then g = 1, and
-    the only shift is 0.
+    the only shift is 0. `matrix` is overwritten.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class Decomposition:
         *,
         factor: bool = False,
     ) -> None:
-        self.fit_intercept, self.factored = fit_intercept, factor
+        self.fit_intercept, self.factored, self.shift = fit_intercept, factor, 0.0
         self.total_weight = float(weights.sum())
         self.scale = np.sqrt(weights)[:, np.newaxis]
         # By symmetry, either layout gives LAPACK's without a copy.
@@ -51,10 +52,10 @@ class Decomposition:
             _subtract_outer(matrix, self.unit, half)
             _subtract_outer(matrix, half, self.unit)
 
-        self.log_det = -float(np.log(weights).sum())  # The part that does not depend on the shift.
+        self._log_det = -float(np.log(weights).sum())  # The part that no shift changes.
         if factor:
             cholesky(matrix)
-            self.log_det += 2 * np.log(matrix.diagonal()).sum() - fit_intercept * np.log(lift)
+            self._log_det += 2 * np.log(matrix.diagonal()).sum() - fit_intercept * np.log(lift)
             self.basis: FloatArray = lapack.dtrtri(matrix, overwrite_c=True)[0]
             self.values = np.ones(len(matrix))
             if fit_intercept:
@@ -64,57 +65,51 @@ class Decomposition:
             kept = slice(len(values) - fit_intercept)
             self.values, self.basis = values[kept], vectors[:, kept]
 
-
-class Inverse(NamedTuple):
-    """The inverse at one ridge."""
-
-    of: Decomposition
-    shift: float
+    def shifted(self, shift: float) -> Self:
+        """The inverse of M + shift·I, which shares this decomposition."""
+        other = copy.copy(self)
+        other.shift = shift
+        return other
 
     @property
     def gains(self) -> FloatArray:
-        return pseudo_inverse(self.of.values + self.shift, self.of.cutoff)
+        """g, which is 0 in the null space."""
+        return pseudo_inverse(self.values + self.shift, self.cutoff)
+
+    def project(self, targets: FloatArray) -> FloatArray:
+        """BᵀSy."""
+        return self.basis.T @ (self.scale * targets)
 
     def log_determinant(self) -> float:
         """log det(K + α/w), or NaN unless that matrix is positive definite."""
-        of, gains, complement = self.of, self.gains, 1.0
-        if of.fit_intercept:
-            complement = float(of.unit @ of.unit_image - self._explained(of.unit_image))
-            complement += self.shift
-        if (gains <= 0).any() or complement <= 0:
+        gains, schur = self.gains, 1.0
+        if self.fit_intercept:  # The Schur complement in the direction √w.
+            schur = float(self.unit @ self.unit_image - self._quadratic_form(self.unit_image))
+            schur += self.shift
+        if (gains <= 0).any() or schur <= 0:
             return np.nan
-        return float(of.log_det - np.log(gains).sum() + np.log(complement))
+        return float(self._log_det - np.log(gains).sum() + np.log(schur))
 
     def variance(self, cross: FloatArray, diagonal: FloatArray) -> FloatArray:
         """The posterior variance at unit amplitude, from K(train, new) and K(new, new)."""
-        of, cross, prior = self.of, self.of.scale * cross, diagonal
-        if of.fit_intercept:  # What is left to predict is f(x) minus the weighted mean of y.
-            root = np.sqrt(of.total_weight)
-            prior = prior - 2 * (of.unit @ cross) / root
-            prior = prior + (of.unit @ of.unit_image + self.shift) / of.total_weight
-            cross -= of.unit_image[:, np.newaxis] / root
-        return prior - self._explained(cross.T)
+        cross, with_mean, of_mean = self._centred(cross)
+        return diagonal - 2 * with_mean + of_mean - self._quadratic_form(cross.T)
 
     def covariance(self, cross: FloatArray, prior: FloatArray) -> FloatArray:
-        """As `variance`, from the whole of K(new, new)."""
-        of, cross = self.of, self.of.scale * cross
-        if of.fit_intercept:
-            root = np.sqrt(of.total_weight)
-            with_mean = of.unit @ cross / root
-            prior = prior - with_mean - with_mean[:, np.newaxis]
-            prior += (of.unit @ of.unit_image + self.shift) / of.total_weight
-            cross -= of.unit_image[:, np.newaxis] / root
-        projected = cross.T @ of.basis
+        """The posterior covariance at unit amplitude, from the whole of K(new, new)."""
+        cross, with_mean, of_mean = self._centred(cross)
+        prior = prior - with_mean - with_mean[:, np.newaxis] + of_mean
+        projected = cross.T @ self.basis
         return np.asarray(prior - (projected * self.gains) @ projected.T)
 
     def left_out(
         self, projected: FloatArray, groups: list[IntArray], squares: FloatArray | None
     ) -> FloatArray:
-        """Each sample's residual when its group is left out, given BᵀSy, and B² if it is at hand.
+        """Leave-one-group-out residuals, from BᵀSy, and from B² if that has been computed.
 
         With G the inverse and c = GSy, the scaled residuals r of a group solve G[g, g] r = c[g].
         """
-        basis, gains = self.of.basis, self.gains
+        basis, gains = self.basis, self.gains
 
         def system(gains: FloatArray, members: IntArray, diagonal: FloatArray | None) -> FloatArray:
             if diagonal is not None and members.shape[1] == 1:
@@ -126,7 +121,7 @@ class Inverse(NamedTuple):
         null = (gains == 0).astype(np.float64)
         null_coef = basis @ (null[:, np.newaxis] * projected) if null.any() else None
         diagonal = None if squares is None else squares @ gains
-        if self.of.factored:
+        if self.factored:
             diagonal = np.einsum("ij,ij->i", basis, basis)
         residuals = np.zeros_like(coef)
         for members in groups:
@@ -134,20 +129,29 @@ class Inverse(NamedTuple):
             if null_coef is not None:  # As α → 0 the null space, where g grows as 1/α, takes over.
                 null_left = system(null, members, None)
                 shares, directions = np.linalg.eigh(null_left)
-                taken = (directions * (shares > _NULL_SHARE)[:, None]) @ directions.swapaxes(1, 2)
-                left = left - taken @ left + taken @ null_left
-                right = right - taken @ right + taken @ null_coef[members]
+                projector = (directions * (shares > _NULL_SHARE)[:, None]) @ directions.swapaxes(
+                    1, 2
+                )
+                left = left - projector @ left + projector @ null_left
+                right = right - projector @ right + projector @ null_coef[members]
             try:
                 residuals[members] = np.linalg.solve(left, right)
             except LinAlgError:  # The others cannot predict these at all.
                 residuals[members] = np.inf
-        return residuals / self.of.scale
+        return residuals / self.scale
 
-    def _explained(self, rows: FloatArray) -> FloatArray:
+    def _centred(self, cross: FloatArray) -> tuple[FloatArray, FloatArray, float]:
+        """With ȳ the weighted mean if there is an intercept: Cov(Sy, f − ȳ), Cov(f, ȳ), Var(ȳ)."""
+        cross, root = self.scale * cross, np.sqrt(self.total_weight)
+        if not self.fit_intercept:
+            return cross, np.zeros(cross.shape[1]), 0.0
+        with_mean = self.unit @ cross / root
+        cross -= self.unit_image[:, np.newaxis] / root
+        return cross, with_mean, float(self.unit @ self.unit_image + self.shift) / self.total_weight
+
+    def _quadratic_form(self, rows: FloatArray) -> FloatArray:
         """kᵀ B diag(g) Bᵀ k for each row k, scaled so that an exp kernel's squares stay finite."""
-        size = self.of.size
-        values: FloatArray = (rows @ self.of.basis / np.sqrt(size)) ** 2 @ (size * self.gains)
-        return values
+        return np.asarray((rows @ self.basis / np.sqrt(self.size)) ** 2 @ (self.size * self.gains))
 
 
 class Inverses:
@@ -169,31 +173,31 @@ class Inverses:
         self.matrix: FloatArray | None = matrix
         self._shared = None
         if not scaling.heavy.any() and (np.ptp(alphas) > 0 or alphas.max() <= scaling.cutoff):
-            self.matrix, self._shared = None, Decomposition(matrix, *self._settings)
-        self._last: dict[float, Decomposition] = {}
-        self._kept: dict[float, Decomposition] = {}
+            self.matrix, self._shared = None, Inverse(matrix, *self._settings)
+        self._last: dict[float, Inverse] = {}
+        self._kept: dict[float, Inverse] = {}
 
     def at(self, alpha: float) -> Inverse:
         if self._shared is not None:
-            return Inverse(self._shared, alpha)
+            return self._shared.shifted(alpha)
         if alpha in self._kept:
-            return Inverse(self._kept[alpha], 0.0)
+            return self._kept[alpha]
         if alpha not in self._last:
             self._last.clear()
-            self._last[alpha] = self._build_in(alpha)
-        return Inverse(self._last[alpha], 0.0)
+            self._last[alpha] = self._factorise(alpha)
+        return self._last[alpha]
 
     def keep_last(self) -> None:
         """Hold the newest factor while others are tried, in place of any that was held."""
         self._kept, self._last = self._last, {}
 
-    def _build_in(self, alpha: float) -> Decomposition:
+    def _factorise(self, alpha: float) -> Inverse:
         assert self.matrix is not None
         settings = *self._settings, self._scaling.ridges(np.array([alpha]))[:, 0]
         if alpha > self._scaling.cutoff:
             with suppress(LinAlgError):  # The matrix is indefinite.
-                return Decomposition(self.matrix.copy("K"), *settings, factor=True)
-        return Decomposition(self.matrix.copy("K"), *settings)
+                return Inverse(self.matrix.copy("K"), *settings, factor=True)
+        return Inverse(self.matrix.copy("K"), *settings)
 
 
 def _subtract_outer(matrix: FloatArray, left: FloatArray, right: FloatArray) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray
 from rfkernels._solvers.arrays import column_dots
-from rfkernels._solvers.decomposition import Decomposition, Inverse, Inverses
+from rfkernels._solvers.decomposition import Inverse, Inverses
 from rfkernels._solvers.problem import (
     Choice,
     Problem,
@@ -19,33 +19,42 @@ from rfkernels._solvers.problem import (
     warn_singular,
 )
 
+# The descent finds the best ridge of the grid from a few Cholesky factors, guided by an estimate of
+# the generalised cross-validation (GCV) error.
 _FEWEST_FOR_DESCENT = 2000  # Samples.
-_LEAST_SHARE_OF_GROUPS = 0.9  # Among the samples. The guide knows copies, but no other groups.
+_LEAST_SHARE_OF_GROUPS = 0.9  # Among the samples. GCV allows for copies, but for no other groups.
+_PROBES, _KRYLOV_STEPS = 4, 16
+_RESOLVED = 0.98  # Those steps tell apart eigenvalues down to about a fiftieth of the ridge.
+_MOST_TRIED = 8  # Beyond this, one eigendecomposition is cheaper.
+_FLAT, _NEAR = 5e-4, 9e-4  # Fractions of the error. A flat tail gains under twice its first step.
+_BUMP = 0.01  # The relative rise that separates two local minima.
+# GCV assumes equal leverages. If exact errors depart from its shape by these fractions, they are
+# unequal, and another local minimum may lie anywhere.
+_MISFIT_IF_RESOLVED, _MISFIT = 0.03, 0.01
 
 
 def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     """Solve a problem whose weights are all positive. `matrix` is overwritten."""
     n, t = problem.targets.shape
-    inverses, choice = _choose_by_descent(matrix, problem) or _choose(matrix, problem)
+    inverses, choice = _choose(matrix, problem)
 
     coef, singular = np.empty((n, t)), False
     intercept, squared_norm, energy, log_det = np.zeros((4, t))
     for alpha, columns in by_ridge(choice.alpha):
         inverse = inverses.at(alpha)
-        of, gains = inverse.of, inverse.gains[:, np.newaxis]
-        targets = of.scale * problem.targets[:, columns]
-        projected = of.basis.T @ targets
+        gains, targets = inverse.gains[:, np.newaxis], problem.targets[:, columns]
+        projected = inverse.project(targets)
         coordinates = gains * projected
-        scaled = of.basis @ coordinates
-        coef[:, columns] = dual = of.scale * scaled
+        scaled = inverse.basis @ coordinates
+        coef[:, columns] = dual = inverse.scale * scaled
         if problem.fit_intercept:
-            root = np.sqrt(of.total_weight)
-            intercept[columns] = (of.unit @ targets - of.unit_image @ scaled) / root
+            residual = inverse.unit @ (inverse.scale * targets) - inverse.unit_image @ scaled
+            intercept[columns] = residual / np.sqrt(inverse.total_weight)
         energy[columns] = column_dots(projected, coordinates)
         if inverses.matrix is None:
-            squared_norm[columns] = column_dots(of.values[:, np.newaxis] * coordinates, coordinates)
+            squared_norm[columns] = column_dots(inverse.values[:, None] * coordinates, coordinates)
         else:
-            # aᵀKa cancels when the ridge is small, and the energy less its share when it is large.
+            # aᵀKa cancels when the ridge is small, and yᵀa less the ridge's share when it is large.
             share = column_dots(alpha * dual / problem.weights[:, np.newaxis], dual)
             squared_norm[columns] = np.where(
                 share < energy[columns] / 2,
@@ -74,24 +83,26 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     )
 
 
-def _inverses(matrix: FloatArray, problem: Problem, alphas: FloatArray) -> Inverses:
-    return Inverses(matrix, problem.weights, problem.scaling, problem.fit_intercept, alphas)
-
-
 def _choose(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice]:
-    inverses = _inverses(matrix, problem, problem.candidates())
+    settings = problem.weights, problem.scaling, problem.fit_intercept
+    if _suits_descent(problem):
+        inverses = Inverses(matrix, *settings, problem.candidates()[:1])
+        if (choice := _choose_by_descent(inverses, problem)) is not None:
+            return inverses, choice
+    inverses = Inverses(matrix, *settings, problem.candidates())
     return inverses, problem.choose(partial(_left_out_errors, inverses, problem))
 
 
-def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice] | None:
-    """A few Cholesky factors cost less than the eigenvectors do. `matrix` is left as it is."""
-    is_default = problem.alpha is None and problem.alphas is None
-    if not is_default or len(matrix) < _FEWEST_FOR_DESCENT or problem.scaling.heavy.any():
-        return None
-    if len(np.unique(problem.groups)) < _LEAST_SHARE_OF_GROUPS * len(matrix):
-        return None
-    candidates = problem.candidates()
-    inverses, errors = _inverses(matrix, problem, candidates[:1]), dict[int, float]()
+def _suits_descent(problem: Problem) -> bool:
+    n, is_default = len(problem.targets), problem.alpha is None and problem.alphas is None
+    if not is_default or n < _FEWEST_FOR_DESCENT or problem.scaling.heavy.any():
+        return False
+    return len(np.unique(problem.groups)) >= _LEAST_SHARE_OF_GROUPS * n
+
+
+def _choose_by_descent(inverses: Inverses, problem: Problem) -> Choice | None:
+    """Choose the ridge from a few Cholesky factors, which cost less than eigenvectors."""
+    candidates, errors = problem.candidates(), dict[int, float]()
 
     def error_of(index: int) -> float:
         errors[index] = float(_left_out_errors(inverses, problem, candidates[[index]])[0])
@@ -102,61 +113,49 @@ def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, 
     middle = len(candidates) // 2
     error_of(middle)
     shifts = candidates[:, 0] - candidates[middle, 0]
-    if not (factor := inverses.at(candidates[middle, 0]).of).factored:  # It is no kernel.
+    if not (factor := inverses.at(candidates[middle, 0])).factored:  # The matrix is indefinite.
         return None
-    guide = guide_from(factor, problem, shifts)
+    gcv = estimate_gcv(factor, problem, shifts)
     del factor  # So that another can take its memory.
-    best = descend(guide, errors, error_of)
-    return None if best is None else (inverses, Choice(candidates[best], errors[best]))
+    best = descend(gcv, errors, error_of)
+    return None if best is None else Choice(candidates[best], errors[best])
 
 
 def _left_out_errors(
     inverses: Inverses, problem: Problem, candidates: FloatArray, out: FloatArray | None = None
 ) -> FloatArray:
-    """`out` gets the residuals of the last candidate."""
+    """The leave-one-group-out error of each candidate. `out` gets the last one's residuals."""
     n = len(problem.targets)
     if problem.fit_intercept and np.ptp(problem.groups) == 0:  # Nothing is left to fit it to.
         return np.full(len(candidates), np.inf)
     groups = list(groups_by_size(problem.groups, np.arange(n), n))
 
-    def project(inverse: Inverse) -> FloatArray:
-        return inverse.of.basis.T @ (inverse.of.scale * problem.targets)
-
     squares = projected = None
     if inverses.matrix is None:  # These are the same for every ridge.
-        squares, projected = inverses.at(0.0).of.basis ** 2, project(inverses.at(0.0))
+        squares, projected = inverses.at(0.0).basis ** 2, inverses.at(0.0).project(problem.targets)
     errors, residuals = [], np.empty_like(problem.targets) if out is None else out
     for candidate in candidates:
         for alpha, columns in by_ridge(candidate):
             inverse = inverses.at(alpha)
-            own = project(inverse) if projected is None else projected
+            own = inverse.project(problem.targets) if projected is None else projected
             residuals[:, columns] = inverse.left_out(own[:, columns], groups, squares)
             del inverse  # So that the next factor can take its memory.
         errors.append(problem.mean_error(residuals))
     return np.array(errors)
 
 
-_PROBES, _KRYLOV_STEPS = 4, 16
-_RESOLVED = 0.98  # Those steps tell apart eigenvalues down to about a fiftieth of the ridge.
-_MOST_TRIED = 8  # Beyond this, one eigendecomposition is cheaper.
-_FLAT, _NEAR = 5e-4, 9e-4  # Shares of the error. A flat tail gains under twice its first step.
-_BUMP = 0.01
-# The guide takes all leverages for equal. Where exact errors stray from its shape by these shares,
-# they are not, and another valley may lie anywhere.
-_MISFIT_IF_WHOLE, _MISFIT = 0.03, 0.01
-
-
-class Guide(NamedTuple):
-    """The generalised cross-validation error of every ridge, estimated from the factor of one."""
+class GCV(NamedTuple):
+    """The generalised cross-validation error of every ridge."""
 
     errors: FloatArray  # Up to a common factor.
-    is_whole: bool  # Whether it can be trusted down to a ridge of 0.
+    is_resolved: bool  # Whether they are accurate down to a ridge of 0.
 
 
-def guide_from(factor: Decomposition, problem: Problem, shifts: FloatArray) -> Guide:
-    """With G the inverse that `factor` holds, a ridge larger by s has the inverse G / (1 + s G).
+def estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> GCV:
+    """Estimate the GCV error at each of the `shifts` from the ridge of the inverse G.
 
-    That is taken on a Krylov space of the targets, and of random probes that give its trace.
+    A ridge larger by s has the inverse G / (1 + s G). That is taken on a Krylov space of the
+    targets, and of random probes that give its trace.
     """
     rng, (n, t) = np.random.default_rng(0), problem.targets.shape
     targets = problem.targets @ (rng.normal(size=(t, _PROBES)) if t > _PROBES else np.eye(t))
@@ -178,43 +177,43 @@ def guide_from(factor: Decomposition, problem: Problem, shifts: FloatArray) -> G
     gains = values / np.maximum(1 + np.outer(shifts, values), np.finfo(float).eps)
     of_targets, of_probes = shares[:, :-_PROBES].sum(axis=1), shares[:, -_PROBES:].sum(axis=1)
     errors = gains**2 @ of_targets / (gains @ of_probes) ** 2
-    return Guide(errors, bool(-shifts.min() * values[-1] < _RESOLVED))
+    return GCV(errors, bool(-shifts.min() * values[-1] < _RESOLVED))
 
 
-def descend(guide: Guide, errors: dict[int, float], error_of: Callable[[int], float]) -> int | None:
-    """Walk downhill from the guide's best ridge. Ridges fall, and some have known `errors`.
+def descend(gcv: GCV, errors: dict[int, float], error_of: Callable[[int], float]) -> int | None:
+    """The index of the best ridge, by local search from the minimum of GCV.
 
-    Returns None where that cannot be trusted: if there is a second valley, the errors do not have
-    the guide's shape, or the walk is long.
+    Ridges are in descending order, and some have known `errors`. Returns None if GCV has a second
+    local minimum, if the errors do not have its shape, or if the search is long.
     """
-    if not np.isfinite(guide.errors).all() or _has_two_valleys(guide.errors):
+    if not np.isfinite(gcv.errors).all() or _has_two_minima(gcv.errors):
         return None
-    last, errors = len(guide.errors) - 1, dict(errors)
-    wanted = [int(np.argmax(guide.errors <= guide.errors.min() * (1 + _FLAT)))]
+    last, errors = len(gcv.errors) - 1, dict(errors)
+    wanted = [int(np.argmax(gcv.errors <= gcv.errors.min() * (1 + _FLAT)))]
     while wanted:
         if len(errors) == _MOST_TRIED:
             return None
         if wanted[0] not in errors:
             errors[wanted[0]] = error_of(wanted[0])
-        if not _follow(guide, errors):
+        if not _has_shape_of(gcv, errors):
             return None
         least = min(errors.values())
         knee = min(index for index, error in errors.items() if error <= least * (1 + _FLAT))
         wanted = [i for i in (knee + 1, knee - 1) if 0 <= i <= last and i not in errors]
-    if not guide.is_whole and last not in errors:
+    if not gcv.is_resolved and last not in errors:
         errors[last] = error_of(last)
-        if not _follow(guide, errors) or errors[last] < least * (1 - _NEAR):
+        if not _has_shape_of(gcv, errors) or errors[last] < least * (1 - _NEAR):
             return None
     return min(sorted(errors), key=errors.__getitem__)
 
 
-def _follow(guide: Guide, errors: dict[int, float]) -> bool:
+def _has_shape_of(gcv: GCV, errors: dict[int, float]) -> bool:
     with np.errstate(divide="ignore", invalid="ignore"):
-        misfit = np.ptp(np.log([*errors.values()]) - np.log(guide.errors[[*errors]]))
-    return bool(misfit < (_MISFIT_IF_WHOLE if guide.is_whole else _MISFIT))
+        misfit = np.ptp(np.log([*errors.values()]) - np.log(gcv.errors[[*errors]]))
+    return bool(misfit < (_MISFIT_IF_RESOLVED if gcv.is_resolved else _MISFIT))
 
 
-def _has_two_valleys(errors: FloatArray) -> bool:
+def _has_two_minima(errors: FloatArray) -> bool:
     best = int(errors.argmin())
     sides = errors[: best + 1], errors[best:][::-1]
     return any((side > np.minimum.accumulate(side) * (1 + _BUMP)).any() for side in sides)

@@ -1,4 +1,4 @@
-"""The Nyström solver: ridge regression in the span of landmarks, in one pass over the samples."""
+"""Randomly pivoted Cholesky, and ridge regression in the span of its pivots (Nyström)."""
 
 import functools
 from dataclasses import dataclass
@@ -15,16 +15,22 @@ from rfkernels._solvers.arrays import column_dots, inner_products
 from rfkernels._solvers.operator import Entries, Operator
 from rfkernels._solvers.primal import NormalEquations, Sums, cross_products, weighted_rows
 from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
-
-# Randomly pivoted Cholesky: a low-rank factor from the diagonal and `rank` columns.
-#
-# Each pivot is drawn in proportion to the diagonal that the earlier ones leave unexplained. Pivots
-# are proposed a block at a time and thinned by rejection, which keeps that distribution while the
-# work goes to matrix products (Epperly, Tropp and Webber's accelerated form).
+from rfkernels.exceptions import InputError
 
 _PROPOSALS = 192
 # A sample with less than this share of its diagonal unexplained would pivot on rounding errors.
 _LEAST_PIVOT = 1e-10
+
+DEFAULT_RANK = 1000
+
+# The factor's size is fixed rather than fitted to free memory, so that a seed gives the same
+# landmarks on every machine.
+_FACTOR_ENTRIES = 2**26
+_LEAST_SAMPLES_A_LANDMARK = 4
+
+# Summing kernel values and whitening the sum takes half the arithmetic of whitening every block,
+# but squares the landmarks' condition number. Up to this one, about six digits remain.
+_SAFE_CONDITION = 5e5
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class LowRank:
     rows: IntArray  # (s,)
     factor: FloatArray  # (s, r)
     pivots: IntArray  # (r,), positions in `rows`
-    unexplained: FloatArray  # (s,), what is left of the diagonal
+    unexplained: FloatArray  # (s,), the diagonal of the Schur complement
 
     @property
     def landmarks(self) -> IntArray:
@@ -60,7 +66,12 @@ def pivoted_cholesky(
     rank: int,
     rng: RandomState,
 ) -> LowRank:
-    """Factor K[rows, rows], given its diagonal. Stops short of `rank` if nothing is left."""
+    """A factor of K[rows, rows] of at most `rank` columns, by randomly pivoted Cholesky.
+
+    Each pivot is drawn in proportion to the diagonal of the Schur complement. Pivots are proposed
+    a block at a time and thinned by rejection, which keeps that distribution while the work goes
+    to matrix products (Epperly, Tropp and Webber's accelerated form).
+    """
     factor = np.empty((len(rows), min(rank, len(rows))), order="F")
     pivots: list[int] = []
     least = _LEAST_PIVOT * np.abs(diagonal)
@@ -100,7 +111,7 @@ def whiten(block: FloatArray, triangle: FloatArray) -> FloatArray:
 def _thin(
     core: FloatArray, order: IntArray, least: FloatArray, wanted: int, rng: RandomState
 ) -> tuple[list[int], FloatArray]:
-    """Accept each proposal with the share of its diagonal that those before it have left."""
+    """Rejection sampling: accept a proposal with the fraction of its diagonal that remains."""
     thresholds = np.maximum(rng.random_sample(len(order)) * core.diagonal()[order], least[order])
     accepted: list[int] = []
     columns = np.empty((len(core), len(order)))
@@ -110,18 +121,6 @@ def _thin(
             core -= np.outer(column, column)
             accepted.append(i)
     return accepted, np.tril(columns[accepted, : len(accepted)])
-
-
-DEFAULT_RANK = 1000
-
-# The factor's size is fixed rather than fitted to free memory, so that a seed gives the same
-# landmarks on every machine.
-_FACTOR_ENTRIES = 2**26
-_LEAST_SAMPLES_A_LANDMARK = 4
-
-# Summing kernel values and whitening the sum takes half the arithmetic of whitening every block,
-# but squares the landmarks' condition number. Up to this one, about six digits remain.
-_SAFE_CONDITION = 5e5
 
 
 def choose_landmarks(
@@ -136,7 +135,7 @@ def choose_landmarks(
     require_memory(8 * rank * (len(rows) + 10 * rank), f"Rank {rank:,}", "Lower rank.")
     low_rank = pivoted_cholesky(matrix, rows, diagonal[rows], weights[rows], rank, rng)
     if len(low_rank.pivots) == 0:
-        raise ValueError("The kernel is zero on every sample, so there are no landmarks to pick.")
+        raise InputError("The kernel is zero on every sample, so there are no landmarks to pick.")
     return low_rank
 
 

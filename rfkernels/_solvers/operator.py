@@ -1,4 +1,4 @@
-"""What a solver may ask of a Gram matrix K, wherever its entries are computed and kept.
+"""The interfaces through which solvers read a Gram matrix K, wherever it is computed and kept.
 
 K is symmetric, n by n and float64. Every array that a method returns is new, and the caller may
 overwrite it. A solver calls from one thread, one method at a time.
@@ -61,7 +61,7 @@ class Operator(Entries, Protocol):
 
 
 class MatrixOperator:
-    """Reads a symmetric matrix by rows, a bounded part at a time, and never changes it."""
+    """A symmetric matrix in memory or mapped from a file. It is read by rows, and never changed."""
 
     def __init__(self, matrix: NDArray[Any]) -> None:
         self.matrix = np.asarray(matrix)

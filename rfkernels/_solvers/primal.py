@@ -1,4 +1,4 @@
-"""The direct solver for fewer features than samples. It never holds all the features."""
+"""Ridge regression on explicit features, from sums that are taken a block of rows at a time."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ from rfkernels._solvers.problem import (
 )
 
 _ENTRIES = 2**24  # Features held at once: enough rows that adding up p × p results costs little.
+# Nearer to 1 than this, a leverage says only that the other samples cannot predict this one.
+_LEAST_SLACK = 1e-13
 
 
 def weighted_rows(features: FloatArray, data: FloatArray) -> FloatArray:
@@ -53,7 +55,7 @@ def cross_products(features: FloatArray, data: FloatArray) -> FloatArray:
 
 
 class Sums(NamedTuple):
-    """What a fit needs to know of some samples."""
+    """The sufficient statistics of some samples."""
 
     products: FloatArray  # The `cross_products` of all but the heavy ones.
     heavy: FloatArray  # Their `weighted_rows`.
@@ -68,13 +70,13 @@ class Sums(NamedTuple):
         for alpha in candidates:
             coef = np.vstack(fit.solve(alpha))
             squares = column_dots(coef, scatter @ coef - 2 * cross) + self.products[-1, size:]
-            misses = self.heavy[:, :size] @ coef - self.heavy[:, size:]
-            errors.append(max(np.mean(squares + column_dots(misses, misses)), 0.0))
+            residuals = self.heavy[:, :size] @ coef - self.heavy[:, size:]
+            errors.append(max(np.mean(squares + column_dots(residuals, residuals)), 0.0))
         return np.array(errors)
 
 
 class Posterior(NamedTuple):
-    """The fit at one ridge, in the terms of `NormalEquations.coordinates`."""
+    """The fit at one ridge, in the basis of `NormalEquations.coordinates`."""
 
     coef: FloatArray  # (p + 1, t)
     root: FloatArray  # R, or its diagonal, for which the inverse of the system is RRᵀ.
@@ -125,13 +127,13 @@ class NormalEquations:
         # The heavy rows correct that fit by least squares. With the largest rows first and the
         # columns pivoted, QR is accurate for each row in its own scale.
         system = np.vstack([rows * root, np.eye(len(root))])
-        misses = np.pad(targets[:, columns] - rows @ coef, [(0, len(root)), (0, 0)])
+        residuals = np.pad(targets[:, columns] - rows @ coef, [(0, len(root)), (0, 0)])
         order = np.argsort(-np.abs(system).max(axis=1))
         q, r, pivots = linalg.qr(system[order], mode="economic", pivoting=True, check_finite=False)
         inverse = linalg.solve_triangular(r, np.eye(len(r)), check_finite=False)
         full_root = root[:, np.newaxis] * inverse[np.argsort(pivots)]
         log_det += 2 * float(np.log(np.abs(r.diagonal())).sum())
-        return Posterior(coef + full_root @ (q.T @ misses[order]), full_root, log_det)
+        return Posterior(coef + full_root @ (q.T @ residuals[order]), full_root, log_det)
 
     def solve(self, alpha: FloatArray) -> tuple[FloatArray, FloatArray]:
         """The features' coefficients, (p, t), and the intercepts, (t,)."""
@@ -155,10 +157,6 @@ class NormalEquations:
         return np.hstack([seen, coordinates[:, :-1][:, self.values + ridge <= self.cutoff]])
 
 
-# Nearer to 1 than this, a leverage says only that the other samples cannot predict this one.
-_LEAST_SLACK = 1e-13
-
-
 class Design(NamedTuple):
     """The samples' p features, which are computed when they are asked for."""
 
@@ -170,7 +168,7 @@ class Design(NamedTuple):
         return [rows[part] for part in row_parts(len(rows), self.p, _ENTRIES)]
 
     def sums(self, weights: FloatArray, targets: FloatArray, heavy: BoolArray) -> Sums:
-        """Over the samples of positive weight."""
+        """The sufficient statistics of the samples of positive weight."""
         data, apart = np.column_stack([weights, targets]), np.flatnonzero(heavy & (weights > 0))
         total = cross_products(np.empty((0, self.p)), data[:0])
         for rows in self.parts(~heavy & (weights > 0)):
@@ -179,7 +177,7 @@ class Design(NamedTuple):
 
 
 def solve_primal(design: Design, problem: Problem) -> Solution:
-    """Give the dual solver's answer in three passes: sums, left-out errors, residuals."""
+    """Solve as `solve_direct` does, in three passes: sums, leave-one-out errors, residuals."""
     sums = design.sums(problem.weights, problem.targets, problem.scaling.heavy)
     equations = NormalEquations(sums, problem.fit_intercept)
 
@@ -231,7 +229,7 @@ def _dual_coef(
     feature_coef: FloatArray,
     intercept: FloatArray,
 ) -> FloatArray:
-    """The weighted residuals over α. Without a ridge, the least that give the same function."""
+    """The dual coefficients: weighted residuals over α, or without a ridge those of least norm."""
     least = equations.vectors @ (equations.gains(alpha) * (equations.vectors.T @ feature_coef))
     coef, missing, heavy = (
         np.zeros_like(problem.targets),
@@ -260,7 +258,7 @@ def _left_out_errors(
     candidates: FloatArray,
     out: FloatArray | None = None,
 ) -> FloatArray:
-    """`out` gets the residuals of the last candidate."""
+    """The leave-one-group-out error of each candidate. `out` gets the last one's residuals."""
     rows, heavy = np.flatnonzero(problem.weights), problem.scaling.heavy
     if np.ptp(problem.groups[rows]) == 0:
         return np.full(len(candidates), np.inf)
@@ -284,20 +282,20 @@ def _left_out_errors(
         targets = roots * (problem.targets[members] - equations.target_mean)
         for i, fit in enumerate(fits):
             for columns, posterior in fit:
-                misses = targets[..., columns] - np.tensordot(coordinates, posterior.coef, 1)
-                left_out = _without_leverage(posterior.whiten(coordinates), misses)
+                residuals = targets[..., columns] - np.tensordot(coordinates, posterior.coef, 1)
+                left_out = _left_out_residuals(posterior.whiten(coordinates), residuals)
                 squares[i] += np.sum(left_out[problem.scored[members]] ** 2) / targets.shape[2]
                 if out is not None:
                     out[members[..., np.newaxis], columns] = left_out / roots
     return squares / float(problem.weights @ problem.scored)
 
 
-def _without_leverage(whitened: FloatArray, misses: FloatArray) -> FloatArray:
-    """Solve (I − H) r = misses for each group, where H is its block of the hat matrix."""
+def _left_out_residuals(whitened: FloatArray, residuals: FloatArray) -> FloatArray:
+    """Solve (I − H) r = residuals for each group, where H is its block of the hat matrix."""
     slack = np.eye(whitened.shape[1]) - whitened @ whitened.swapaxes(1, 2)
     if (np.linalg.eigvalsh(slack) <= _LEAST_SLACK).any():
-        return np.full_like(misses, np.inf)
-    return np.asarray(np.linalg.solve(slack, misses))
+        return np.full_like(residuals, np.inf)
+    return np.asarray(np.linalg.solve(slack, residuals))
 
 
 def _refit_without(

@@ -1,8 +1,8 @@
-"""The ridge problem that every solver is given, and the answer that each returns.
+"""The ridge problem that every solver is given, its validation groups, and its solution.
 
 The problem is to minimise Σ w_i (y_i − b − f(x_i))² + α‖f‖² for each target. With S = diag(√w)
 and f = Σ a_i K(·, x_i), the vector c = S⁻¹a solves (SKS + αI) c = S(y − b). Fitting b amounts to
-solving that system orthogonally to √w.
+solving that system orthogonally to √w. Groups are given as labels: one integer for each sample.
 """
 
 import warnings
@@ -19,11 +19,19 @@ from scipy.sparse.csgraph import connected_components
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
 from rfkernels._base.parts import row_parts
 from rfkernels._solvers.arrays import Scaling
+from rfkernels.exceptions import InputError
 
 _GRID = np.logspace(-9, 3, 25)
-# A ridge beyond the user's own is worth a word if it takes this share off the error. Below them it
-# must be a share of the targets' variance, since without noise a smaller ridge always gains.
+# A ridge above `alphas` is reported if it lowers the error by this fraction. One below them must
+# gain this fraction of the targets' variance, since without noise a smaller ridge always gains.
 _CLEAR_GAIN = 0.1
+
+_MOST_HELD_OUT = 10_000
+_SCANNED_ENTRIES = 2**18  # Stays in cache.
+# Two samples count as equal if their squared distance is below the accuracy of its entries,
+# and also far below their usual distance from others.
+_ACCURACY = {8: 1e-12, 4: 1e-6, 2: 1e-3}  # By the size of an entry.
+_SHARE_OF_USUAL = 1e-4
 
 
 class Choice(NamedTuple):
@@ -41,13 +49,17 @@ class Problem:
     alphas: FloatArray | None  # None for a grid scaled to the kernel
     diagonal: FloatArray  # (n,), of K
     groups: IntArray  # (n,): samples of one label are left out together
-    scored: BoolArray  # (n,): the samples whose errors judge a ridge
+    scored: BoolArray  # (n,): the samples whose errors count in choosing a ridge
     keeps_left_out: bool = False  # Whether a direct solver is to give `Solution.left_out`.
 
     @cached_property
     def scaling(self) -> Scaling:
         given = self.alphas if self.alpha is None else self.alpha
-        ridge = self._scored_level if given is None else max(given.min(), given.max() / _GRID[-1])
+        ridge = (
+            self._mean_scored_diagonal
+            if given is None
+            else max(given.min(), given.max() / _GRID[-1])
+        )
         return Scaling.of(self.diagonal, self.weights, ridge)
 
     def candidates(self) -> FloatArray:
@@ -57,7 +69,7 @@ class Problem:
         return self._for_each_target(self._grid() if self.alphas is None else self.alphas)
 
     def choose(self, errors_of: Callable[[FloatArray], FloatArray]) -> Choice:
-        """Find the best candidate. If it is at an end of the user's own, look past that end."""
+        """Find the best candidate. If it is at an end of `alphas`, also try the grid beyond."""
         candidates = self.candidates()
         errors = errors_of(candidates)
         best = int(errors.argmin())
@@ -86,11 +98,11 @@ class Problem:
             return float(np.average(np.mean(residuals[rows] ** 2, axis=1), weights=weights))
 
     @property
-    def _scored_level(self) -> float:
+    def _mean_scored_diagonal(self) -> float:
         return float(np.mean((self.weights * np.abs(self.diagonal))[self.scored]))
 
     def _grid(self) -> FloatArray:
-        grid = _GRID * max(self._scored_level, self.scaling.level)
+        grid = _GRID * max(self._mean_scored_diagonal, self.scaling.level)
         return grid[grid > 2 * self.scaling.cutoff]
 
     def _for_each_target(self, grid: FloatArray) -> FloatArray:
@@ -134,7 +146,7 @@ def warn_singular(answer: str = "the least-squares solution") -> None:
 
 
 def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) -> float | None:
-    """The log density of y, summed over targets, at the amplitude that maximises it.
+    """The log marginal likelihood, summed over targets, at the amplitude that maximises it.
 
     `log_det` is that of K + α/w, and NaN where this is not positive definite.
     """
@@ -142,18 +154,6 @@ def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) 
         return None
     with np.errstate(divide="ignore"):  # A constant target has amplitude 0 and density inf.
         return float(-0.5 * np.sum(n * (1 + np.log(2 * np.pi * amplitude)) + log_det))
-
-
-# Samples that must be left out together, because one gives the others away.
-#
-# Groups are given as labels: one integer for each sample.
-
-_MOST_HELD_OUT = 10_000
-_SCANNED_ENTRIES = 2**18  # Stays in cache.
-# Two samples are one to the kernel if their squared distance is below the accuracy of its entries,
-# and also far below their usual distance from others.
-_ACCURACY = {8: 1e-12, 4: 1e-6, 2: 1e-3}  # By the size of an entry.
-_SHARE_OF_USUAL = 1e-4
 
 
 def merge_groups(*labellings: IntArray) -> IntArray:
@@ -197,7 +197,7 @@ def hold_out(
     rows = np.flatnonzero(weights)
     _, inverse, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
     if len(counts) < 2:
-        raise ValueError("A hold-out cannot choose alpha from 1 sample. Pass a number.")
+        raise InputError("A hold-out cannot choose alpha from 1 sample. Pass a number.")
     order = rng.permutation(len(counts))
     order = order[np.bincount(inverse, scored[rows])[order] > 0]
     room = max(min(len(rows) // 5, _MOST_HELD_OUT), counts[order].min())
@@ -211,7 +211,7 @@ def hold_out(
 
 
 def _interleaved(weights: FloatArray) -> IntArray:
-    """An order whose every beginning has its share of each decade of `weights`.
+    """A stratified order: every prefix has its share of each decade of `weights`.
 
     Otherwise a hold-out could miss the few samples that carry nearly all the weight.
     """

@@ -1,1 +1,1 @@
-"""How target functions are stored and evaluated. `rfkernels.targets` is the public face."""
+"""How target functions are stored and evaluated. `rfkernels.targets` is the public module."""

@@ -1,23 +1,23 @@
-"""The factors that targets are products of, and the Taylor tensors those products stand for.
+"""The factors of a monomial in a query and a key: projections, correlations and tensors.
 
 Each factor is homogeneous in the query and in the key. Its size is kept out of it, in a Decimal
 coefficient, so that no power of it overflows.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.parts import row_parts
 from rfkernels._runtime.memory import require_memory
-from rfkernels._targets.wide import ONE, dot, expanded_square, unit_dot
+from rfkernels._targets.sums import ONE, dot, expanded_square, unit_dot
 
 Degrees = tuple[int, int]  # In the query, and in the key.
+Side = Literal["query", "key"]
 
 _WORKSPACE = 2**21  # Numbers held at once while a tensor is evaluated.
 
@@ -26,7 +26,7 @@ _WORKSPACE = 2**21  # Numbers held at once while a tensor is evaluated.
 class Projection:
     """⟨direction, x⟩ for a unit direction, with x the query or the key."""
 
-    side: Literal["query", "key"]
+    side: Side
     direction: FloatArray
     exact: tuple[Decimal, ...]  # The same to all digits, since two targets may differ in the last.
 
@@ -91,6 +91,11 @@ class Monomial(NamedTuple):
     product: Product
 
 
+def is_dot_product(factor: Factor) -> bool:
+    """Whether it is ⟨query, key⟩, with no matrix."""
+    return isinstance(factor, Correlation) and factor.matrix is None
+
+
 def degrees_of(product: Product) -> Degrees:
     r, s = (sum(factor.degrees[side] * power for factor, power in product) for side in (0, 1))
     return r, s
@@ -100,9 +105,7 @@ def contract(tensor: FloatArray, vectors: list[FloatArray]) -> FloatArray:
     """For each i, contract the tensor's axes in order with row i of each of `vectors`."""
     count, d = vectors[0].shape
     values = np.empty(count)
-    step = max(_WORKSPACE * d // tensor.size, 1)
-    for start in range(0, count, step):
-        rows = slice(start, start + step)
+    for rows in row_parts(count, tensor.size // d, _WORKSPACE):
         rest = vectors[0][rows] @ tensor.reshape(d, -1)
         for vector in vectors[1:]:
             rest = (vector[rows, None] @ rest.reshape(len(rest), d, -1))[:, 0]
@@ -119,7 +122,7 @@ class TaylorTensors:
     def __init__(self, d: int) -> None:
         self._d = d
         # Every degree of a series asks for the same few contractions.
-        self._contract: Callable[[Product, Product], Decimal] = functools.cache(self._contract_anew)
+        self._contract = functools.cache(self._contract_uncached)
 
     def inner(self, left: list[Monomial], right: list[Monomial]) -> list[Decimal]:
         """The products that add up to the inner product of two sums of monomials."""
@@ -144,24 +147,23 @@ class TaylorTensors:
         rest = self._overlap(_drop(first, shared), _drop(second, shared))
         return self._contract(((a, 1),), ((b, 1),)) ** shared * rest
 
-    def _contract_anew(self, first: Product, second: Product) -> Decimal:
-        if all(isinstance(f, Correlation) and f.matrix is None for f, _ in first + second):
+    def _contract_uncached(self, first: Product, second: Product) -> Decimal:
+        both = first + second
+        if all(is_dot_product(factor) for factor, _ in both):
             return Decimal(self._d)
-        if all(isinstance(f, Projection) and power == 1 for f, power in first + second):
-            return dot(*(f.exact for f, _ in first + second if isinstance(f, Projection)))
-        a, b = dense(first, self._d), dense(second, self._d)
+        if all(isinstance(factor, Projection) and power == 1 for factor, power in both):
+            return dot(*(factor.exact for factor, _ in both if isinstance(factor, Projection)))
         # Every factor has norm 1, but for the identity.
-        identities = sum(
-            p for f, p in first + second if isinstance(f, Correlation) and f.matrix is None
-        )
-        return unit_dot(a, b) * Decimal(self._d).sqrt() ** identities
+        identities = sum(power for factor, power in both if is_dot_product(factor))
+        cosine = unit_dot(dense(first, self._d), dense(second, self._d))
+        return cosine * Decimal(self._d).sqrt() ** identities
 
 
 def dense(product: Product, d: int) -> FloatArray:
     """The tensor as a matrix, with the query axes down and the key axes across."""
     what = f"A tensor of degrees {degrees_of(product)} at d={d}"
     require_memory(24 * d ** min(sum(degrees_of(product)), 64), what, "Lower d or the degree.")
-    entries: NDArray[Any] = np.ones((1, 1))
+    entries: RealArray = np.ones((1, 1))
     for factor, power in product:
         matrix = factor.dense(d).reshape(d ** factor.degrees[0], -1)
         for _ in range(power):

@@ -15,14 +15,13 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, check_real
 from rfkernels._targets import sums
-from rfkernels._targets.wide import DIGITS, ZERO, from_ratio, power, total
+from rfkernels._targets.sums import DIGITS, ZERO, from_ratio, total
+from rfkernels.exceptions import NumericalError, ParameterError
 
 Coefficients = Iterable[float | Fraction] | Callable[[int], float | Fraction]
 
-# A function of the degree is asked for this many coefficients.
-HORIZON = 2048
-
-_EPSILON = sys.float_info.epsilon
+MAX_TERMS = 2048  # A function of the degree is asked for this many coefficients.
+EPSILON = sys.float_info.epsilon
 _LIBRARIES_OF_FUNCTIONS = {"cmath", "jax", "math", "mpmath", "numpy", "torch"}
 
 
@@ -44,7 +43,7 @@ class Series:
 
     @property
     def size(self) -> Decimal:
-        """The largest of the first coefficients."""
+        """The largest absolute value among the first eight coefficients."""
         return max(map(abs, islice(self.coefficients.values(), 8)), default=ZERO)
 
     def scaled(self, factor: Decimal) -> Series:
@@ -54,7 +53,7 @@ class Series:
         """The series of g(factor * z)."""
         if factor == 1:
             return self
-        return self._with({k: a * power(factor, k) for k, a in self.coefficients.items()})
+        return self._with({k: a * factor**k if k else a for k, a in self.coefficients.items()})
 
     def shifted(self, degree: int) -> Series:
         """The series of z**degree * g(z)."""
@@ -62,19 +61,18 @@ class Series:
         return Series({k + degree: a for k, a in self.coefficients.items()}, known, self.rounding)
 
     def magnitudes(self) -> list[Decimal]:
-        """The size of each known term of an infinite series at z = 1."""
+        """The absolute value of each known coefficient of an infinite series."""
         return [abs(self.coefficients.get(k, ZERO)) for k in range(self.known or 0)]
 
     def __call__(self, z: FloatArray) -> FloatArray:
-        reach = float(np.abs(z).max(initial=0.0)) or 1.0
-        series = self.stretched(Decimal(reach)) if z.any() else self.stretched(ZERO)
+        radius = float(np.abs(z).max(initial=0.0)) or 1.0
+        series = self.stretched(Decimal(radius) if z.any() else ZERO)
         if not series.infinite:
-            return _horner(series.coefficients, z / reach)
+            return _horner(series.coefficients, z / radius)
 
         sizes = series.magnitudes()
-        size = total(sizes)
-        if sums.diverges(sizes) or sums.tail(sizes) > size * sums.NEGLIGIBLE:
-            raise ValueError(
+        if sums.diverges(sizes) or sums.tail(sizes) > total(sizes) * sums.NEGLIGIBLE:
+            raise NumericalError(
                 f"The target's power series does not converge on these tokens within the "
                 f"{self.known} coefficients that are known. Use shorter tokens, or pass a list of "
                 "coefficients to cut the series yourself."
@@ -83,17 +81,23 @@ class Series:
         lowest = min(series.coefficients)
         first = abs(series.coefficients[lowest])
         kept = {k: a for k, a in series.coefficients.items() if abs(a) > first.scaleb(-20)}
-        values, ratios = _horner(kept, z / reach), np.abs(z / reach)
+        values, ratios = _horner(kept, z / radius), np.abs(z / radius)
         term_sums = _horner({k: abs(a) for k, a in kept.items()}, ratios)
         # Near a zero of the function, digits are counted from the first term instead.
         scales = np.maximum(np.abs(values), float(first) * ratios**lowest)
-        if (cancelled := term_sums * _EPSILON > 1e-8 * scales).any():
-            raise ValueError(
+        if (cancelled := term_sums * EPSILON > 1e-8 * scales).any():
+            raise NumericalError(
                 f"The target's power series cancels on these tokens: its terms add up to "
                 f"{term_sums[cancelled].max():.1e} in size, which leaves fewer than 8 digits. "
                 "Use shorter tokens."
             )
         return values
+
+    def __str__(self) -> str:
+        first = islice(self.coefficients.items(), 3)
+        powers = [f"{float(a):.3g}" + {0: "", 1: " z"}.get(k, f" z^{k}") for k, a in first]
+        more = ["..."] * (self.infinite or len(self.coefficients) > 3)
+        return f"({' + '.join(powers + more).replace('+ -', '- ') or 0})"
 
     def _with(self, coefficients: dict[int, Decimal]) -> Series:
         kept = {k: a for k, a in coefficients.items() if a}
@@ -105,25 +109,27 @@ def read_series(a: Coefficients) -> Series:
         library = (getattr(a, "__module__", None) or "").partition(".")[0]
         if isinstance(a, np.ufunc) or library in _LIBRARIES_OF_FUNCTIONS:
             name = getattr(a, "__name__", "g")
-            raise ValueError(
+            raise ParameterError(
                 f"a must give the coefficient of each degree k, but {name} looks like the function "
                 f"g itself. Pass that to key_function, query_function or correlation_function. For "
-                f"the series of {name}(k) z**k, write lambda k: {name}(k)."
+                f"the series of {name}(k) z**k, write lambda k: {name}(k).",
+                argument="a",
             )
         return _read_function(a)
     if isinstance(a, str | bytes | dict | set) or not np.iterable(a):
-        raise ValueError(
-            f"a must be a list of coefficients or a function of the degree, got {a!r}."
+        raise ParameterError(
+            f"a must be a list of coefficients or a function of the degree, got {a!r}.",
+            argument="a",
         )
     read = {k: _read_number(value, f"a[{k}]") for k, value in enumerate(a)}
     return Series({k: value for k, value in read.items() if value})
 
 
 def _read_function(a: Callable[[int], float | Fraction]) -> Series:
-    """Read coefficients up to the horizon, or until the function's own floats give out."""
+    """Read `MAX_TERMS` coefficients, or stop where the function overflows or underflows."""
     coefficients: dict[int, Decimal] = {}
-    known, exact = HORIZON, True
-    for k in range(HORIZON):
+    known, exact = MAX_TERMS, True
+    for k in range(MAX_TERMS):
         try:
             with np.errstate(all="ignore"):
                 value = a(k)
@@ -132,7 +138,7 @@ def _read_function(a: Callable[[int], float | Fraction]) -> Series:
                 raise OverflowError
         except (OverflowError, ZeroDivisionError) as error:
             if not coefficients or (k <= 100 and isinstance(error, ZeroDivisionError)):
-                raise ValueError(f"a({k}) raised {error!r}.") from error
+                raise ParameterError(f"a({k}) raised {error!r}.", argument="a") from error
             known = k
             break
         if number := _read_number(value, f"a({k})"):
@@ -148,9 +154,9 @@ def _read_function(a: Callable[[int], float | Fraction]) -> Series:
         return Series({})
     if not exact and abs(coefficients[last]) < 1e-250:  # The zeros after this are underflow.
         known = last + 1
-    elif known == HORIZON and last < HORIZON - 64:
+    elif known == MAX_TERMS and last < MAX_TERMS - 64:
         return Series(coefficients)
-    return Series(coefficients, known) if exact else Series(coefficients, known, 2 * _EPSILON)
+    return Series(coefficients, known) if exact else Series(coefficients, known, 2 * EPSILON)
 
 
 def _read_number(value: object, name: str) -> Decimal:

@@ -1,18 +1,31 @@
-"""The class of every target: a sum of terms, averaged over the keys."""
+"""`Target`, a sum of terms averaged over the keys, and its construction from users' arguments."""
 
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, check_real, first_non_finite
+from rfkernels._base.checks import (
+    FloatArray,
+    check_count,
+    check_integer,
+    check_real,
+    first_non_finite,
+    real_array,
+)
+from rfkernels._base.parts import owners_of, row_parts
 from rfkernels._base.sequences import Sequences, as_sequences
 from rfkernels._targets import sums
-from rfkernels._targets.terms import Term, constant_term
-from rfkernels._targets.wide import wide_arithmetic
+from rfkernels._targets.factors import Correlation, Monomial, Projection, Side, Tensor
+from rfkernels._targets.series import Series
+from rfkernels._targets.sums import ONE, ZERO, dot, high_precision
+from rfkernels._targets.terms import HermiteTerm, SeriesTerm, Term, constant_term, is_polynomial
+from rfkernels.exceptions import InputError, ParameterError
 
 _WORKSPACE = 2**21  # Coordinates of tokens evaluated at once.
 
@@ -41,9 +54,9 @@ class Target:
     d: int | None
     _terms: tuple[Term, ...]
 
-    __array_ufunc__ = None  # A NumPy number times a target is ours to answer.
+    __array_ufunc__ = None  # So that NumPy leaves `number * target` to `__rmul__`.
 
-    @wide_arithmetic
+    @high_precision()
     def __call__(self, X: object) -> FloatArray:
         """Evaluate the target. Tokens are taken as they are, whatever their norm.
 
@@ -60,11 +73,10 @@ class Target:
         tokens, offsets = sequences.tokens, sequences.offsets
         values, parts = np.zeros((2, len(sequences)))
         may_cancel = any(term.size > sums.LARGE_COEFFICIENT for term in self._terms)
-        step = _WORKSPACE // max(tokens.shape[1], 1) + 2
         with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(tokens), step):
-                rows = np.arange(start, min(start + step, len(tokens)))
-                owners = np.searchsorted(offsets, rows, side="right") - 1
+            for part in row_parts(len(tokens), tokens.shape[1], _WORKSPACE):
+                rows = np.arange(part.start, part.stop)
+                owners = owners_of(offsets, rows)
                 is_key = rows != offsets[owners]
                 owners = owners[is_key]
                 queries, keys = tokens[offsets[owners]], tokens[rows[is_key]]
@@ -80,7 +92,7 @@ class Target:
             sums.require_digits(Decimal(np.abs(values).max()), Decimal(parts.max()), "its value")
         return values / (sequences.lengths - 1)
 
-    @wide_arithmetic
+    @high_precision()
     def __add__(self, other: Target | float) -> Target:
         if isinstance(other, numbers.Real):
             constant = Decimal(check_real(other, "A number that is added to a target"))
@@ -89,8 +101,7 @@ class Target:
             return NotImplemented
         return Target(shared_dimension(self, other, "add", "to"), self._terms + other._terms)
 
-    def __radd__(self, other: float) -> Target:
-        return self.__add__(other)
+    __radd__ = __add__
 
     def __sub__(self, other: Target | float) -> Target:
         if not isinstance(other, Target | numbers.Real):
@@ -103,7 +114,7 @@ class Target:
     def __neg__(self) -> Target:
         return self * -1
 
-    @wide_arithmetic
+    @high_precision()
     def __mul__(self, factor: float) -> Target:
         if isinstance(factor, Target):
             raise TypeError(
@@ -112,8 +123,8 @@ class Target:
             )
         if not isinstance(factor, numbers.Real):
             return NotImplemented
-        wide = Decimal(check_real(factor, "A target's factor"))
-        return Target(self.d, tuple(term.scaled(wide) for term in self._terms))
+        scale = Decimal(check_real(factor, "A target's factor"))
+        return Target(self.d, tuple(term.scaled(scale) for term in self._terms))
 
     __rmul__ = __mul__
 
@@ -130,16 +141,129 @@ class Target:
         sequences = as_sequences(X)
         n, _, d = sequences.shape
         if n and self.d not in (None, d):
-            raise ValueError(f"X has tokens of dimension d={d}, but the target has d={self.d}.")
+            raise InputError(
+                f"X has tokens of dimension d={d}, but the target has d={self.d}.", argument="X"
+            )
         if n and sequences.lengths.min() < 2:
-            raise ValueError(
+            raise InputError(
                 f"Sequence {np.argmin(sequences.lengths)} of X has no keys: a target takes its "
-                "first token as the query, and needs at least one more."
+                "first token as the query, and needs at least one more.",
+                argument="X",
+                sample=int(np.argmin(sequences.lengths)),
             )
         return sequences
 
 
 def shared_dimension(f: Target, g: Target, verb: str, preposition: str) -> int | None:
     if f.d and g.d and f.d != g.d:
-        raise ValueError(f"Cannot {verb} a target with d={f.d} {preposition} one with d={g.d}.")
+        raise ParameterError(f"Cannot {verb} a target with d={f.d} {preposition} one with d={g.d}.")
     return f.d or g.d
+
+
+def one_power(exponent: object, name: str) -> Series:
+    return Series({check_integer(exponent, name, minimum=0): ONE})
+
+
+def projection_target(side: Side, beta: ArrayLike, g: Callable[[Decimal], Series]) -> Target:
+    """A function of ⟨beta, x⟩. `g` takes |beta|, and gives its series in ⟨beta, x⟩ / |beta|."""
+    vector = real_array(beta, "beta")
+    if vector.ndim != 1 or vector.size == 0:
+        raise InputError(f"beta must have shape (d,), got {vector.shape}.", argument="beta")
+    direction, exact = _split_size(vector)[1], [Decimal(x) for x in vector.tolist()]
+    size = dot(exact, exact).sqrt()
+    unit = tuple(x / size for x in exact) if size else tuple(map(Decimal, direction.tolist()))
+    return Target(len(vector), (SeriesTerm(g(size), Projection(side, direction, unit)),))
+
+
+def correlation_target(
+    series: Series, d: int | None, S: ArrayLike | None, G: Target | None, G_name: str
+) -> Target:
+    monomials = [Monomial(ONE, ())] if G is None else _monomials(G)
+    dimensions = {"d": check_count(d, "d"), G_name: None if G is None else G.d}
+    correlation = Correlation(None)
+    if S is not None:
+        matrix = real_array(S, "S")
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
+            raise InputError(f"S must have shape (d, d), got {matrix.shape}.", argument="S")
+        dimensions["S"] = len(matrix)
+        if np.array_equal(matrix, matrix[0, 0] * np.eye(len(matrix))):
+            series = series.stretched(Decimal(matrix[0, 0]))
+        else:
+            size, unit = _split_size(matrix)
+            series, correlation = series.stretched(size), Correlation(unit)
+    given = {name: size for name, size in dimensions.items() if size is not None}
+    if len(set(given.values())) > 1:
+        found = ", ".join(f"{name} gives {size}" for name, size in given.items())
+        raise ParameterError(f"The dimension of the tokens is inconsistent: {found}.")
+    terms = tuple(SeriesTerm(series.scaled(a), correlation, product) for a, product in monomials)
+    return Target(next(iter(given.values()), None), terms)
+
+
+def taylor_term(degrees: object, tensor: ArrayLike, d: int) -> SeriesTerm:
+    if not isinstance(degrees, tuple) or len(degrees) != 2:
+        raise ParameterError(
+            f"Each key of tensors must be a pair of degrees (r, s), got {degrees!r}.",
+            argument="tensors",
+        )
+    r, s = (check_integer(degree, f"Each degree in {degrees}", minimum=0) for degree in degrees)
+    entries = _read_tensor(tensor, f"tensors[{r}, {s}]", d, r + s)
+    if r + s == 0:
+        return constant_term(Decimal(entries.item()))
+    size, unit = _split_size(entries)
+    return SeriesTerm(Series({1: ONE}).scaled(size), Tensor(unit, (r, s)))
+
+
+def hermite_term(degree: object, tensor: ArrayLike, d: int) -> HermiteTerm:
+    order = check_integer(degree, "Each key of tensors", minimum=0)
+    size, unit = _split_size(_read_tensor(tensor, f"tensors[{order}]", d + 1, 2 * order + 1))
+    return HermiteTerm(size, order, unit)
+
+
+def tensor_target(tensors: object, d: int, read_term: Callable[..., Term]) -> Target:
+    """The sum of ``read_term(degree, tensor, d)`` over the items of `tensors`."""
+    d = check_integer(d, "d", minimum=1)
+    if not isinstance(tensors, Mapping):
+        raise ParameterError(
+            f"tensors must be a dict keyed by degree, got {type(tensors).__name__}.",
+            argument="tensors",
+        )
+    return Target(d, tuple(read_term(*item, d) for item in tensors.items()))
+
+
+def _monomials(G: object) -> list[Monomial]:
+    if not isinstance(G, Target):
+        raise ParameterError(
+            f"G must be a polynomial target, got {type(G).__name__}. For a tensor, write "
+            "targets.taylor({(r, s): tensor}, d=d).",
+            argument="G",
+        )
+    monomials: list[Monomial] = []
+    for term in G._terms:
+        if not is_polynomial(term):
+            raise ParameterError(
+                "G must be a polynomial target, without infinite or Hermite series. "
+                "targets.product multiplies any two.",
+                argument="G",
+            )
+        monomials += term.monomials()
+    return monomials
+
+
+def _read_tensor(tensor: ArrayLike, name: str, length: int, axes: int) -> FloatArray:
+    entries = real_array(tensor, name)
+    if entries.ndim != axes or any(size != length for size in entries.shape):
+        raise InputError(
+            f"{name} must have {axes} axes of length {length}, got {entries.shape}.",
+            argument="tensors",
+        )
+    return entries
+
+
+def _split_size(array: FloatArray) -> tuple[Decimal, FloatArray]:
+    """The Frobenius norm, and a copy divided by it."""
+    largest = float(np.abs(array).max())
+    if largest == 0:
+        return ZERO, np.full(array.shape, array.size**-0.5)
+    scaled = np.ascontiguousarray(array / largest)
+    norm = float(np.linalg.norm(scaled))
+    return Decimal(largest) * Decimal(norm), scaled / norm

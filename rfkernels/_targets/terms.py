@@ -1,21 +1,33 @@
-"""The kinds of summand in a target, each a function of one query and one key."""
+"""The terms of a target, each a function of one query and one key, and their products."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from itertools import islice
+from typing import TypeGuard
 
 import numpy as np
 from scipy import special
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._targets.factors import Correlation, Factor, Monomial, Product, contract
-from rfkernels._targets.function import Function
+from rfkernels._targets.factors import (
+    Correlation,
+    Factor,
+    Monomial,
+    Product,
+    Projection,
+    Tensor,
+    contract,
+    degrees_of,
+    dense,
+    is_dot_product,
+)
+from rfkernels._targets.function import combined, lacks_series
 from rfkernels._targets.series import Series
-from rfkernels._targets.wide import ONE
+from rfkernels._targets.sums import ONE
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,22 +52,13 @@ class SeriesTerm:
         return self.series.size
 
     def __str__(self) -> str:
-        if isinstance(self.series, Function):
-            return f"{self.series.name}{' G' * bool(self.cofactor)} at z = {self.argument}"
-        known = self.series.coefficients
-        powers = [
-            f"{float(a):.3g}" + {0: "", 1: " z"}.get(k, f" z^{k}")
-            for k, a in islice(known.items(), 3)
-        ]
-        more = ["..."] * (self.series.infinite or len(known) > 3)
-        series = " + ".join(powers + more).replace("+ -", "- ") or "0"
-        return f"({series}){' G' * bool(self.cofactor)} at z = {self.argument}"
+        return f"{self.series}{' G' * bool(self.cofactor)} at z = {self.argument}"
 
     def scaled(self, factor: Decimal) -> SeriesTerm:
         return replace(self, series=self.series.scaled(factor))
 
     def product(self, k: int) -> Product:
-        """What the series' coefficient of degree k multiplies."""
+        """The factors of the monomial of degree k in the argument."""
         return ((self.argument, k), *self.cofactor) if k else self.cofactor
 
     def monomials(self) -> Iterator[Monomial]:
@@ -122,10 +125,10 @@ def constant_term(value: Decimal) -> SeriesTerm:
     return SeriesTerm(Series({0: ONE}).scaled(value), Correlation(None))
 
 
-def leaves_of(term: Term) -> list[tuple[Series, Factor]]:
-    """The functions whose product is the term, but for Hermite ones, with their arguments."""
+def series_factors(term: Term) -> list[tuple[Series, Factor]]:
+    """The term as a product of series, each with its argument. Hermite factors are left out."""
     if isinstance(term, ProductTerm):
-        return [leaf for factor in term.factors for leaf in leaves_of(factor)]
+        return [leaf for factor in term.factors for leaf in series_factors(factor)]
     if isinstance(term, HermiteTerm):
         return []
     powers = [(Series({power: ONE}), factor) for factor, power in term.cofactor]
@@ -137,4 +140,85 @@ def factors_of(term: Term) -> tuple[Term, ...]:
 
 
 def has_infinite_series(*terms: Term) -> bool:
-    return any(series.infinite for term in terms for series, _ in leaves_of(term))
+    return any(series.infinite for term in terms for series, _ in series_factors(term))
+
+
+def multiply(first: Term, second: Term, d: int | None) -> list[Term]:
+    """The terms of the product. They are `SeriesTerm`s where possible, which have exact norms."""
+    if (joint := _as_one_function(np.multiply, first, second)) is not None:
+        return [joint]
+    # A series of the correlation can take any polynomial as its cofactor.
+    base, multiplier = sorted((first, second), key=_rank)
+    if not is_polynomial(multiplier):
+        return [ProductTerm(factors_of(base) + factors_of(multiplier))]
+    monomials = list(multiplier.monomials())
+    if not any(product for _, product in monomials):
+        return [base.scaled(a) for a, _ in monomials]
+    if isinstance(base, SeriesTerm) and isinstance(base.argument, Correlation):
+        bases = [base]
+    elif is_polynomial(base):
+        bases = [SeriesTerm(Series({0: a}), Correlation(None), own) for a, own in base.monomials()]
+    else:
+        return [ProductTerm((*factors_of(base), multiplier))]
+    terms: list[Term] = []
+    for each, (a, product) in itertools.product(bases, monomials):
+        factors = each.cofactor + product if base is first else product + each.cofactor
+        terms.append(SeriesTerm(each.series.scaled(a), each.argument, _canonical(factors, d or 1)))
+    return terms
+
+
+def merge_functions(terms: Sequence[AnalyticTerm]) -> list[AnalyticTerm]:
+    """Add up functions of one argument, whose high harmonics are otherwise not known to cancel."""
+    kept: list[AnalyticTerm] = []
+    for term in terms:
+        for place, other in enumerate(kept):
+            is_pair = all(lacks_series(series_factors(each)[0][0]) for each in (term, other))
+            if is_pair and (joint := _as_one_function(np.add, other, term)) is not None:
+                kept[place] = joint
+                break
+        else:
+            kept.append(term)
+    return kept
+
+
+def _as_one_function(operation: np.ufunc, first: Term, second: Term) -> SeriesTerm | None:
+    if not (isinstance(first, SeriesTerm) and isinstance(second, SeriesTerm)):
+        return None
+    is_plain = _is_same(first.argument, second.argument) and not first.cofactor + second.cofactor
+    if is_plain and (lacks_series(first.series) or lacks_series(second.series)):
+        return SeriesTerm(combined(operation, first.series, second.series), first.argument)
+    return None
+
+
+def _is_same(first: Factor, second: Factor) -> bool:
+    if isinstance(first, Projection) and isinstance(second, Projection):
+        return first.side == second.side and np.array_equal(first.direction, second.direction)
+    return is_dot_product(first) and is_dot_product(second)
+
+
+def is_polynomial(term: Term) -> TypeGuard[SeriesTerm]:
+    return isinstance(term, SeriesTerm) and not term.series.infinite
+
+
+def _rank(term: Term) -> tuple[bool, int]:
+    """Of two terms, the one that ranks higher is multiplied into the other."""
+    if not isinstance(term, SeriesTerm):
+        return False, 0
+    is_constant = not (term.series.degree or term.cofactor)
+    kind = 2 if is_constant else 0 if isinstance(term.argument, Correlation) else 1
+    return not term.series.infinite, kind
+
+
+def _canonical(product: Product, d: int) -> Product:
+    """Put factors in the order that `Product` demands."""
+    correlations = tuple(item for item in product if isinstance(item[0], Correlation))
+    others = tuple(item for item in product if not isinstance(item[0], Correlation))
+    if len(others) > 1 and any(isinstance(factor, Tensor) for factor, _ in others):
+        degrees = degrees_of(others)
+        return (*correlations, (Tensor(dense(others, d).reshape((d,) * sum(degrees)), degrees), 1))
+    joined: list[tuple[Factor, int]] = []
+    for factor, power in sorted(others, key=lambda item: item[0].degrees[1]):
+        if joined and _is_same(joined[-1][0], factor):
+            power += joined.pop()[1]
+        joined.append((factor, power))
+    return (*correlations, *joined)

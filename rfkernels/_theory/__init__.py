@@ -1,1 +1,1 @@
-"""How hard a target is for a kernel: complexity, RKHS norms, spectra and learning curves."""
+"""Complexities, RKHS norms, spectra and learning curves."""

@@ -17,7 +17,6 @@ from rfkernels._kernels.combined import ScaledKernel
 from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._kernels.tangent import TangentKernel
 from rfkernels._targets.function import Function, lacks_series
-from rfkernels._targets.products import gathered
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
 from rfkernels._targets.terms import (
@@ -26,8 +25,10 @@ from rfkernels._targets.terms import (
     ProductTerm,
     SeriesTerm,
     factors_of,
-    leaves_of,
+    merge_functions,
+    series_factors,
 )
+from rfkernels.exceptions import ParameterError, UnsupportedError
 
 Family = Literal["attention", "exp", "mlp", "biased"]
 
@@ -54,9 +55,10 @@ class Model(NamedTuple):
 
 def check_target(f: object) -> Target:
     if not isinstance(f, Target):
-        raise ValueError(
+        raise ParameterError(
             f"f must be a target from rfkernels.targets, got {f!r:.60}. "
-            "key_function and its like make one of a function."
+            "key_function and its like make one of a function.",
+            argument="f",
         )
     return f
 
@@ -64,20 +66,22 @@ def check_target(f: object) -> Target:
 def dimension_of(f: object, *, minimum: int) -> int:
     d = check_target(f).d
     if d is None:
-        raise ValueError("The result depends on the dimension of the tokens: give the target d=.")
+        raise ParameterError(
+            "The result depends on the dimension of the tokens: give the target d=.", argument="f"
+        )
     return check_integer(d, "The target's dimension d", minimum=minimum)
 
 
 def analytic_terms(f: Target, caller: str) -> list[AnalyticTerm]:
     if any(isinstance(factor, HermiteTerm) for term in f._terms for factor in factors_of(term)):
-        raise ValueError(
+        raise UnsupportedError(
             f"{caller} assumes a power series or a function, but f has Hermite terms. On their "
             f"own, those have a complexity under BiasedAttentionKernel(1.0). {USE_LOWER_BOUND}"
         )
-    for series, _ in (leaf for term in f._terms for leaf in leaves_of(term)):
+    for series, _ in (leaf for term in f._terms for leaf in series_factors(term)):
         if isinstance(series, Function):
             series.require_unchanged()
-    return gathered([term for term in f._terms if not isinstance(term, HermiteTerm)])
+    return merge_functions([term for term in f._terms if not isinstance(term, HermiteTerm)])
 
 
 def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
@@ -85,13 +89,13 @@ def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
     terms = []
     for term in analytic_terms(f, caller):
         if isinstance(term, ProductTerm):
-            raise ValueError(
+            raise UnsupportedError(
                 f"{caller} assumes one power series in each term, but f has {term}. Cut the "
                 "series to lists of coefficients, or use rkhs_norm."
             )
         if isinstance(g := term.series, Function):
             if lacks_series(g):
-                raise ValueError(
+                raise UnsupportedError(
                     f"{caller} needs Taylor coefficients, and those of {g.name} cannot be derived "
                     "reliably: g must be analytic, and take complex arrays, as np.tanh does. Pass "
                     "them to key_series or its like, or use rkhs_norm."
@@ -107,7 +111,7 @@ def model_of(
     """Tell which model `kernel` is, or say which assumption it breaks."""
 
     def refusal(assumption: str) -> ValueError:
-        return ValueError(f"{caller} assumes {assumption}, but got {kernel!r}. {alternative}")
+        return UnsupportedError(f"{caller} assumes {assumption}, but got {kernel!r}. {alternative}")
 
     layer, scale, tangent = check_kernel(kernel), 1.0, False
     while type(layer) is ScaledKernel:
@@ -151,11 +155,14 @@ def family_of(kernel: Kernel, d: int, caller: str) -> Family:
         assumption = "bias=1 or bias=0"
     else:
         return model.family
-    raise ValueError(f"{caller} assumes {assumption}, but got {kernel!r}. {USE_LOWER_BOUND}")
+    raise UnsupportedError(f"{caller} assumes {assumption}, but got {kernel!r}. {USE_LOWER_BOUND}")
 
 
 def check_keys(n_keys: object, family: Family) -> int:
     """The number of keys, which is one unless it is given."""
     if n_keys is None and family == "mlp":
-        raise ValueError("The result for MLPKernel depends on the number of keys: pass n_keys=.")
+        raise ParameterError(
+            "The result for MLPKernel depends on the number of keys: pass n_keys=.",
+            argument="n_keys",
+        )
     return 1 if n_keys is None else check_integer(n_keys, "n_keys", minimum=1)

@@ -1,14 +1,14 @@
-"""What one Gram matrix tells about any kernel, on any data."""
+"""Norm bounds, eigenvalues and effective dimensions from the Gram matrix of any kernel."""
 
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
+from scipy.linalg import lapack
 
 from rfkernels._base.checks import (
     FloatArray,
@@ -20,9 +20,10 @@ from rfkernels._base.checks import (
 )
 from rfkernels._base.samples import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
-from rfkernels._solvers.arrays import Scaling, cholesky
+from rfkernels._runtime.memory import require_memory
+from rfkernels._solvers.arrays import LARGEST_EIGH, Scaling, cholesky, eigh, rounding_level
 from rfkernels._targets.target import Target
-from rfkernels._theory.decompositions import graded_eigenvalues, require_room, require_semidefinite
+from rfkernels.exceptions import InputError, NumericalError, UnsupportedError
 
 _LARGEST_MATRIX = 46_340  # Beyond this, the count of entries overflows LAPACK's 32-bit integers.
 
@@ -57,25 +58,25 @@ def rkhs_norm_lower_bound(
     >>> round(rk.rkhs_norm_lower_bound(f, kernel, X), 2), round(rk.rkhs_norm(f, kernel), 2)
     (2.89, 2.89)
     """
-    data = read_data(kernel, X)
-    y = data.values(f, X, "f")
+    data = GramSource(kernel, X)
+    y = data.values(f, "f")
     if not y.any():
         return 0.0
     gram = data.gram()
     diagonal = gram.diagonal().copy()
     if not gram.any():
         return math.inf
-    # A sample far larger than the others has rounding errors of its own, and keeps them to itself.
-    sizes = Scaling.of(diagonal, np.ones(len(y)))
-    for share in data.roundings:
+    # A sample far larger than the others has larger rounding errors, and gets a larger ridge.
+    scaling = Scaling.of(diagonal, np.ones(len(y)))
+    for rounding in data.roundings:
         factor = gram.copy().T
-        np.fill_diagonal(factor, diagonal + share * sizes.trace / sizes.factors)
+        np.fill_diagonal(factor, diagonal + rounding * scaling.trace / scaling.factors)
         try:
             cholesky(factor)
         except linalg.LinAlgError:
             continue
         return float(linalg.norm(linalg.solve_triangular(factor, y, trans="T")))
-    raise ValueError(
+    raise NumericalError(
         "The Gram matrix gives no bound: it is too inaccurate, or no kernel's. If it was computed "
         "in float32, pass it in that type."
     )
@@ -102,7 +103,7 @@ def empirical_spectrum(kernel: Kernel | str, X: object) -> FloatArray:
     >>> rk.empirical_spectrum(rk.AttentionKernel(), X)[:2].round(2).tolist()
     [0.23, 0.01]
     """
-    data = read_data(kernel, X)
+    data = GramSource(kernel, X)
     return _eigenvalues(data)[0] / max(len(data), 1)
 
 
@@ -135,7 +136,7 @@ def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> flo
     0.25
     """
     ridge = check_real(alpha, "alpha", minimum=0, exclusive=True)
-    eigenvalues, noise = _eigenvalues(read_data(kernel, X))
+    eigenvalues, noise = _eigenvalues(GramSource(kernel, X))
     fitted = eigenvalues / (eigenvalues + ridge)
     dimension, certain = float(fitted.sum()), float(fitted[eigenvalues > noise].sum())
     if certain < 0.99 * dimension:
@@ -148,71 +149,107 @@ def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> flo
     return dimension
 
 
-@dataclass(frozen=True)
 class GramSource:
-    """A kernel with its samples, or else a matrix."""
+    """A kernel with its validated samples, or else a precomputed matrix."""
 
-    kernel: Kernel | None
     samples: Any
+
+    def __init__(self, kernel: Kernel | str, X: object) -> None:
+        self.kernel, self.X = None if is_precomputed(kernel) else check_kernel(kernel), X
+        self.samples = numeric_array(X, "X") if self.kernel is None else read(self.kernel, X)
+        if self.kernel is None and self.samples.ndim != 2:
+            raise InputError(
+                f"A precomputed X must have shape (n, n), got {self.samples.shape}.", argument="X"
+            )
+        require_room(len(self), 2, _LARGEST_MATRIX)
+        if self.kernel is None and len(self):
+            check_gram(real_array(self.samples, "X"))
+        # The typical relative error of an entry, and the worst that the kernels allow.
+        is_single = self.kernel is None and self.samples.dtype == np.float32
+        self.roundings = (1e-7, 1e-5) if is_single else (4e-15, 1e-12)
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def gram(self) -> FloatArray:
-        """A matrix that may be overwritten."""
+        """The Gram matrix, which the caller may overwrite."""
         if self.kernel is None:
             return np.array(self.samples, dtype=np.float64, order="C")
         return self.kernel(self.samples)
 
-    def values(self, given: Any, X: object, name: str, most_axes: int = 1) -> FloatArray:
+    def values(self, given: Any, name: str, most_axes: int = 1) -> FloatArray:
         """Read a value for each sample, or call the function that gives them."""
         if callable(given) and self.kernel is None:
-            raise ValueError(
-                f"With a precomputed matrix, {name} must be the values on its samples."
+            raise InputError(
+                f"With a precomputed matrix, {name} must be the values on its samples.",
+                argument=name,
             )
         if callable(given):
-            given, name = given(self.samples if isinstance(given, Target) else X), f"{name}(X)"
-        array, n = real_array(by_rows(given, X, name), name), len(self)
+            given, name = given(self.samples if isinstance(given, Target) else self.X), f"{name}(X)"
+        array, n = real_array(by_rows(given, self.X, name), name), len(self)
         if array.shape == (n, 1):
             return array[:, 0]
         if array.shape[:1] != (n,) or array.ndim > most_axes or 0 in array.shape[1:]:
-            raise ValueError(
-                f"{name} must have a value for each of {n} samples, got {array.shape}."
+            raise InputError(
+                f"{name} must have a value for each of {n} samples, got {array.shape}.",
+                argument=name,
             )
         return array
 
-    @property
-    def roundings(self) -> tuple[float, float]:
-        """The typical relative error of an entry, and the worst that the kernels allow."""
-        is_single = self.kernel is None and self.samples.dtype == np.float32
-        return (1e-7, 1e-5) if is_single else (4e-15, 1e-12)
-
-
-def read_data(kernel: Kernel | str, X: object) -> GramSource:
-    if is_precomputed(kernel):
-        data = GramSource(None, numeric_array(X, "X"))
-        if data.samples.ndim != 2:
-            raise ValueError(f"A precomputed X must have shape (n, n), got {data.samples.shape}.")
-    else:
-        checked = check_kernel(kernel)
-        data = GramSource(checked, read(checked, X))
-    require_room(len(data), 2, _LARGEST_MATRIX)
-    if data.kernel is None and len(data):
-        check_gram(real_array(data.samples, "X"))
-    return data
-
 
 def _eigenvalues(data: GramSource) -> tuple[FloatArray, float]:
-    """Those of the Gram matrix, falling, and the size that rounding alone can give one."""
+    """The Gram matrix's eigenvalues in descending order, and their rounding error."""
     if not (n := len(data)):
         return np.empty(0), 0.0
     gram = data.gram()
-    sizes = Scaling.of(gram.diagonal(), np.ones(n))
+    scaling = Scaling.of(gram.diagonal(), np.ones(n))
     # The entries' errors add up as a random matrix's do, and the solver has its own.
-    noise = sizes.trace * (2 * data.roundings[0] / math.sqrt(n) + 1e-15)
-    if sizes.heavy.any():
-        return graded_eigenvalues(gram), noise
+    noise = scaling.trace * (2 * data.roundings[0] / math.sqrt(n) + 1e-15)
+    if scaling.heavy.any():
+        values = graded_eigh(gram, vectors=False)[0]
+        return np.pad(values, (0, n - len(values))), noise
     # The transpose is the same matrix in the order in which LAPACK can overwrite it.
-    rising = linalg.eigvalsh(gram.T, overwrite_a=True, check_finite=False)
-    require_semidefinite(rising)
-    return np.maximum(rising[::-1], 0), noise
+    ascending = linalg.eigvalsh(gram.T, overwrite_a=True, check_finite=False)
+    require_semidefinite(ascending)
+    return np.maximum(ascending[::-1], 0), noise
+
+
+def require_room(n: int, copies: int, largest: int = LARGEST_EIGH) -> None:
+    """Check that LAPACK and memory allow a decomposition with `copies` matrices of side `n`."""
+    remedy = "Use a subsample of X."
+    if n > largest:
+        raise UnsupportedError(
+            f"X has {n:,} samples, but LAPACK takes {largest:,}. {remedy}", argument="X"
+        )
+    require_memory(copies * 8 * n * n, f"Decomposing a {n:,} x {n:,} Gram matrix", remedy)
+
+
+def require_semidefinite(ascending: FloatArray) -> None:
+    if len(ascending) and ascending[0] < -1e-4 * ascending[-1]:
+        raise InputError(
+            f"The matrix is no kernel's: it has an eigenvalue of {ascending[0]:.3g}, where the "
+            f"largest is {ascending[-1]:.3g}. It may hold distances, and not inner products."
+        )
+
+
+def graded_eigh(gram: FloatArray, *, vectors: bool) -> tuple[FloatArray, FloatArray, FloatArray]:
+    """The positive eigenvalues of a badly scaled matrix, to relative accuracy. Overwrites `gram`.
+
+    They are the squared singular values of a factor, by Jacobi's method. With `vectors`, the
+    eigenvectors follow twice: as they are, and in a form for products with kernel values, where a
+    large sample would magnify the rounding of its row.
+    """
+    require_room(len(gram), 8 if vectors else 5)
+    lengths = np.sqrt(np.abs(gram.diagonal()))[:, np.newaxis]
+    lengths[lengths == 0] = lengths[lengths > 0].min()
+    gram /= lengths
+    gram /= lengths.T
+    values, basis = eigh(gram.T)
+    require_semidefinite(values)
+    first = np.searchsorted(values, rounding_level(values[-1]))
+    roots, basis, job = np.sqrt(values[first:]), basis[:, first:], 0 if vectors else 3
+    singular, left, right, work, _, _ = lapack.dgejsv(
+        lengths * basis * roots, joba=2, jobu=job, jobv=job, jobr=0, jobp=1
+    )
+    singular *= work[0] / work[1]
+    return singular**2, left, (basis / lengths / roots) @ right * singular if vectors else right

@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, stats
-from scipy.optimize import brentq
 from scipy.sparse.linalg import LinearOperator, cg, gmres
 
 from rfkernels._base.checks import FloatArray, IntArray, check_real, real_array
@@ -29,10 +28,11 @@ from rfkernels._base.parts import offsets_of, owners_of, positions_of
 from rfkernels._kernels.base import Kernel
 from rfkernels._solvers.arrays import cholesky, eigh, inner_products
 from rfkernels._targets.target import Target
-from rfkernels._theory.decompositions import require_room, require_semidefinite
-from rfkernels._theory.empirical import read_data
+from rfkernels._theory.empirical import GramSource, require_room, require_semidefinite
+from rfkernels._theory.spectra import effective_ridge
+from rfkernels.exceptions import InputError, ParameterError
 
-_HARDLY_LEARNED = 0.05  # Modes this far below the ridges act only through their diagonal.
+_UNLEARNED = 0.05  # Modes this far below the ridges act only through their diagonal.
 _MOST_ROUNDS = 60
 
 
@@ -75,14 +75,17 @@ def empirical_learning_curve(
     [1.3, 0.7]
     """
     ridge, counts = check_real(alpha, "alpha", minimum=0), real_array(sizes, "sizes")
-    data = read_data(kernel, X)
-    m, targets = len(data), data.values(y, X, "y", most_axes=2)
+    data = GramSource(kernel, X)
+    m, targets = len(data), data.values(y, "y", most_axes=2)
     if m < 2:
-        raise ValueError(f"X needs a sample to train on and one to test on, but has {m}.")
+        raise InputError(
+            f"X needs a sample to train on and one to test on, but has {m}.", argument="X"
+        )
     if (wrong := (counts < 1) | (counts > m - 1)).any():
-        raise ValueError(
+        raise ParameterError(
             f"Each size must be from 1 to {m - 1:,}, to leave some of the {m:,} samples for "
-            f"testing; got {counts[wrong].flat[0]:g}."
+            f"testing; got {counts[wrong].flat[0]:g}.",
+            argument="sizes",
         )
     require_room(m, 6)
     subsets = _Subsets(data.gram(), targets.reshape(m, -1), ridge, data.roundings[0])
@@ -90,6 +93,8 @@ def empirical_learning_curve(
 
 
 class _Subsets:
+    """The mean test error of training on a random subset. Identical samples form one point."""
+
     def __init__(self, gram: FloatArray, labels: FloatArray, ridge: float, rounding: float) -> None:
         unit = float(np.abs(gram.diagonal()).max()) or 1.0
         gram /= unit
@@ -99,14 +104,14 @@ class _Subsets:
         self._gram = gram[np.ix_(points, points)]
         self._targets = np.array([np.bincount(owners, y) / self._counts for y in labels.T])
         scatter = np.mean((labels - self._targets.T[owners]) ** 2, axis=1)
-        self._scatter = np.bincount(owners, scatter) / self._counts  # Of a point's labels.
+        self._label_variance = np.bincount(owners, scatter) / self._counts  # Of a point's labels.
 
         # A smaller ridge is lost in the rounding, and with a larger one the kernel is.
         least = max(1e-13 * float(np.median(gram.diagonal())), 1e-100)
         self._ridge = min(max(ridge / unit, least), 1e30)
-        # On one scale, small samples have their modes near the top too.
-        self._sizes = np.abs(self._gram.diagonal()) + self._ridge
-        roots = np.sqrt(self._sizes)[:, np.newaxis]
+        # Scaled to a unit diagonal, small samples have their modes near the top too.
+        self._diagonal = np.abs(self._gram.diagonal()) + self._ridge
+        roots = np.sqrt(self._diagonal)[:, np.newaxis]
         values, self._modes = eigh((self._gram / roots / roots.T).T)
         require_semidefinite(values)
         self._values = np.maximum(values, 0)
@@ -114,79 +119,76 @@ class _Subsets:
 
     def error(self, share: float) -> float:
         draws = _Draws(self._counts, share, self._ridge)
-        level = self._common_level(float(np.mean(1 - (1 - share) ** self._counts)))
-        first = int(np.searchsorted(self._values, _HARDLY_LEARNED * level))
+        # Start from ridges that are one multiple of the points' diagonal entries.
+        seen = float(np.mean(1 - (1 - share) ** self._counts))
+        ridge = float(np.mean(self._ridge / self._diagonal / self._counts))
+        equal = np.full(len(self._values), 1 / len(self._values))
+        level = max(effective_ridge(self._values, equal, ridge, seen), 1e-13)
+        first = int(np.searchsorted(self._values, _UNLEARNED * level))
         modes, rest = self._modes[:, first:], self._modes[:, :first]
-        unlearned, new = np.einsum("ij,ij->i", rest, rest), level * self._sizes
+        unlearned, new = np.einsum("ij,ij->i", rest, rest), level * self._diagonal
         for _ in range(_MOST_ROUNDS):
             ridges = new
-            inverse = _Inverse(modes, ridges + unlearned)
-            variances = np.maximum(1 / inverse.diagonal - ridges, 1e-30 * self._sizes)
-            new = np.maximum(draws.ridges(variances), 1e-13 * self._sizes)
+            inverse = _Woodbury(modes, ridges + unlearned)
+            variances = np.maximum(1 / inverse.diagonal - ridges, 1e-30 * self._diagonal)
+            new = np.maximum(draws.ridges(variances), 1e-13 * self._diagonal)
             if np.abs(np.log(new / ridges)).mean() < 1e-3:
                 break
 
         residuals = [self._solve(ridges, inverse, y) / inverse.diagonal for y in self._targets]
-        wobble, label_noise = draws.fluctuations(variances)
+        gain_variance, label_noise = draws.fluctuations(variances)
         errors = np.mean(np.square(residuals), axis=0)
-        errors += inverse.spread(label_noise * self._scatter)
+        errors += inverse.spread(label_noise * self._label_variance)
         if unit := np.abs(errors * inverse.diagonal).mean():
             # In these units no sample's equation outweighs the others, however large it is.
             units = unit / inverse.diagonal
-            spread = _operator(lambda E: E - inverse.spread(wobble * units * E) / units, len(units))
+            weights = gain_variance * units
+            spread = _operator(lambda E: E - inverse.spread(weights * E) / units, len(units))
             relative, failed = gmres(spread, errors / units, atol=0, maxiter=10)
             if failed or relative.mean() < 0:
                 return math.inf
             errors = units * relative
         kept, label_noise = draws.held_out(variances)
-        return float(np.average(kept * errors + label_noise * self._scatter, weights=self._counts))
+        return float(
+            np.average(kept * errors + label_noise * self._label_variance, weights=self._counts)
+        )
 
-    def _common_level(self, share: float) -> float:
-        """The ridges if they were one multiple of the points' sizes."""
-        own = np.mean(self._ridge / self._sizes / self._counts)
-
-        def excess(log_k: float) -> float:
-            k = math.exp(log_k)
-            return float(np.mean(self._values / (self._values + k)) + own / k - share)
-
-        return max(math.exp(brentq(excess, math.log(own) - 1, math.log(4 / share))), 1e-13)
-
-    def _solve(self, ridges: FloatArray, rough: "_Inverse", y: FloatArray) -> FloatArray:
+    def _solve(self, ridges: FloatArray, preconditioner: "_Woodbury", y: FloatArray) -> FloatArray:
         system = _operator(lambda x: self._gram @ x + ridges * x, len(y))
-        x = np.zeros(len(y))
+        x, inverse = np.zeros(len(y)), _operator(preconditioner, len(y))
         for _ in range(2):  # Each gains five digits.
-            x += cg(system, y - system @ x, atol=0, maxiter=100, M=_operator(rough, len(y)))[0]
+            x += cg(system, y - system @ x, atol=0, maxiter=100, M=inverse)[0]
         return x
 
 
 class _Draws:
-    """Means over the number of copies of each point that are trained on."""
+    """Expectations over the binomial number of copies of each point in the training set."""
 
     def __init__(self, counts: IntArray, share: float, ridge: float) -> None:
         offsets = offsets_of(counts + 1)
         self._owners = owners_of(offsets, np.arange(offsets[-1]))
         self._drawn, counts = positions_of(offsets), counts[self._owners]
         self._ridge, self._others = ridge, np.maximum(counts - 1, 1)
-        self._chances = stats.binom.pmf(self._drawn, counts, share)
-        self._chances_of_others = stats.binom.pmf(self._drawn, counts - 1, share)
+        self._pmf = stats.binom.pmf(self._drawn, counts, share)
+        self._pmf_of_others = stats.binom.pmf(self._drawn, counts - 1, share)
         # The variance of the mean of the labels drawn, over that of the labels.
         self._noise = (counts - self._drawn) / (np.maximum(self._drawn, 1) * self._others)
 
     def ridges(self, variances: FloatArray) -> FloatArray:
-        gains, misses = self._gains(variances)
-        return variances * self._mean(misses) / self._mean(gains)
+        gains, complements = self._gains(variances)
+        return variances * self._mean(complements) / self._mean(gains)
 
     def fluctuations(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
-        """How much a point seems to vary to the others: by its error, and by its labels."""
+        """The variance that each point adds to the others: from its error, and from its labels."""
         gains, _ = self._gains(variances)
         gains /= self._mean(gains)[self._owners]
         return self._mean((gains - 1) ** 2), self._mean(gains**2 * self._noise)
 
     def held_out(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
-        """A held-out copy's error: as a multiple of the point's, and of its labels' scatter."""
-        gains, misses = self._gains(variances)
-        parts = misses**2, 1 + 2 * gains / self._others + gains**2 * self._noise
-        kept, noise = (np.bincount(self._owners, self._chances_of_others * x) for x in parts)
+        """The weights of a point's error and of its label variance in a held-out copy's error."""
+        gains, complements = self._gains(variances)
+        parts = complements**2, 1 + 2 * gains / self._others + gains**2 * self._noise
+        kept, noise = (np.bincount(self._owners, self._pmf_of_others * x) for x in parts)
         return np.asarray(kept, dtype=float), np.asarray(noise, dtype=float)
 
     def _gains(self, variances: FloatArray) -> tuple[FloatArray, FloatArray]:
@@ -194,10 +196,10 @@ class _Draws:
         return evidence / (evidence + self._ridge), self._ridge / (evidence + self._ridge)
 
     def _mean(self, values: FloatArray) -> FloatArray:
-        return np.asarray(np.bincount(self._owners, self._chances * values), dtype=float)
+        return np.asarray(np.bincount(self._owners, self._pmf * values), dtype=float)
 
 
-class _Inverse:
+class _Woodbury:
     """A, the inverse of ``modes @ modes.T + diag(ridges)``: a diagonal minus a low rank."""
 
     def __init__(self, modes: FloatArray, ridges: FloatArray) -> None:

@@ -1,4 +1,4 @@
-"""The predictions of a wide layer in the course of its training."""
+"""The predictions of a kernel model during gradient flow on the squared loss."""
 
 import warnings
 
@@ -14,7 +14,8 @@ from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 from rfkernels._runtime.memory import allocate
 from rfkernels._solvers.arrays import Scaling, eigh, rounding_level
-from rfkernels._theory.decompositions import Modes, graded_modes, require_room
+from rfkernels._theory.empirical import graded_eigh, require_room
+from rfkernels.exceptions import InputError, ParameterError
 
 _NEGLIGIBLE = 1e-6  # As a share of y.
 _EARLY = 0.01  # Of the time in which an eigenvalue at the level of rounding decays.
@@ -68,53 +69,60 @@ def gradient_flow(
     new = read_against(kernel, X_new, train, "X_new")
     n, labels = len(train), real_array(by_rows(y, train, "y"), "y")
     if n == 0 or labels.shape[:1] != (n,):
-        raise ValueError(
-            f"y needs a row for each of X's {n} sequences, but has shape {labels.shape}."
+        raise InputError(
+            f"y needs a row for each of X's {n} sequences, but has shape {labels.shape}.",
+            argument="y",
         )
-    moments = numeric_array(times, "times").astype(np.float64)
-    if moments.ndim > 1 or not (moments >= 0).all():
-        raise ValueError(f"times must be a number or a list of numbers, at least 0; got {times!r}.")
+    instants = numeric_array(times, "times").astype(np.float64)
+    if instants.ndim > 1 or not (instants >= 0).all():
+        raise ParameterError(
+            f"times must be a number or a list of numbers, at least 0; got {times!r}.",
+            argument="times",
+        )
     require_room(n, 4)
 
     x = bind(kernel, train)
     x_new = bind(kernel, new, "X_new", x.choices)
-    (rates, modes, readout), cutoff = _decompose(x, moments.max(initial=0))
+    rates, modes, readout, cutoff = _decompose(x, instants.max(initial=0))
     columns = labels.reshape(n, -1)
     projected, visible = modes.T @ columns, rates > cutoff
-    if (moments > _EARLY / cutoff).any():
+    if (instants > _EARLY / cutoff).any():
         lost = np.abs(columns - modes @ (visible[:, np.newaxis] * projected)).max(axis=0)
         if (lost > _NEGLIGIBLE * np.abs(columns).max(axis=0)).any():
-            _warn(
+            warnings.warn(
                 f"The Gram matrix is singular to rounding, so after time {_EARLY / cutoff:.1g} the "
                 "predictions lose digits, and tend to those of a least-squares fit. Repeated "
-                "sequences do this, and so does a kernel of few features."
+                "sequences do this, and so does a kernel of few features.",
+                linalg.LinAlgWarning,
+                stacklevel=2,
             )
-    gains = _gains(rates, moments.ravel(), cutoff)
-    shape = moments.size, len(new), projected.shape[1]
+    gains = _gains(rates, instants.ravel(), cutoff)
+    shape = instants.size, len(new), projected.shape[1]
     predictions = allocate(shape, "array of predictions", "Ask for fewer times.")
     for part in row_parts(len(new), n):
         seen = gram_matrix(x_new[part], x, progress="auto") @ readout
         for at_time, gain in zip(predictions, gains, strict=True):
             at_time[part] = seen @ (gain[:, np.newaxis] * projected)
-    return predictions.reshape(*moments.shape, len(new), *labels.shape[1:])
+    return predictions.reshape(*instants.shape, len(new), *labels.shape[1:])
 
 
-def _decompose(x: Batch, latest: float) -> tuple[Modes, float]:
-    """The Gram matrix's modes, and the size below which rounding hides an eigenvalue."""
+def _decompose(x: Batch, latest: float) -> tuple[FloatArray, FloatArray, FloatArray, float]:
+    """The eigendecomposition as `graded_eigh` gives it, and the eigenvalues' rounding level."""
     gram = gram_matrix(x, progress="auto")
     diagonal = gram.diagonal().copy()
-    sizes, cutoff = Scaling.of(diagonal, np.ones(len(x))), rounding_level(float(diagonal.sum()))
+    scaling, cutoff = Scaling.of(diagonal, np.ones(len(x))), rounding_level(float(diagonal.sum()))
     # The graded routine is far slower, so it waits for a time at which the usual one would fail.
-    if latest <= _EARLY / cutoff or not sizes.heavy.any():
+    if latest <= _EARLY / cutoff or not scaling.heavy.any():
         values, vectors = eigh(gram.T)
-        return Modes(values, vectors, vectors), cutoff
-    _warn(
+        return values, vectors, vectors, cutoff
+    warnings.warn(
         f"Sample {diagonal.argmax()} of X is far larger than the rest: its kernel value with "
-        f"itself is {diagonal.max():.3g}, where {sizes.level:.3g} is usual. Predictions for its "
+        f"itself is {diagonal.max():.3g}, where {scaling.level:.3g} is usual. Predictions for its "
         f"like are unreliable. {x.advice.uneven}",
-        stacklevel=4,
+        linalg.LinAlgWarning,
+        stacklevel=3,
     )
-    return graded_modes(gram), sizes.cutoff
+    return *graded_eigh(gram, vectors=True), scaling.cutoff
 
 
 def _gains(rates: FloatArray, times: FloatArray, cutoff: float) -> FloatArray:
@@ -126,7 +134,3 @@ def _gains(rates: FloatArray, times: FloatArray, cutoff: float) -> FloatArray:
     # No prediction sees the null space, but a long time would magnify its rounding errors.
     gains[(t > 1 / cutoff) & (rates <= cutoff)] = 0
     return gains
-
-
-def _warn(message: str, stacklevel: int = 3) -> None:
-    warnings.warn(message, linalg.LinAlgWarning, stacklevel=stacklevel)

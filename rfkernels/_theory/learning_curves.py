@@ -1,20 +1,19 @@
 """The test error of ridge regression, predicted from the spectrum without training."""
 
 import functools
-import math
 from typing import NamedTuple, NotRequired, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from rfkernels._base.checks import FloatArray, check_integer, check_real, real_array
 from rfkernels._kernels.base import Kernel
+from rfkernels._targets.sums import ONE, ZERO, high_precision, to_float
 from rfkernels._targets.target import Target
-from rfkernels._targets.wide import ONE, ZERO, to_float, wide_arithmetic
-from rfkernels._theory import assumptions
-from rfkernels._theory.mean_square import MeanSquare
-from rfkernels._theory.spectra import spectrum_of
+from rfkernels._theory.assumptions import analytic_terms, dimension_of, model_of
+from rfkernels._theory.energies import MeanSquare
+from rfkernels._theory.spectra import effective_ridge, spectrum_of
+from rfkernels.exceptions import ParameterError, UnsupportedError
 
 _DEGREES_TRIED = (8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_SAMPLES = 10**60
@@ -83,7 +82,7 @@ def predict_test_error(
     """
     sizes = real_array(n, "n")
     if (sizes < 1).any():
-        raise ValueError(f"n must be at least 1, got {sizes.min():g}.")
+        raise ParameterError(f"n must be at least 1, got {sizes.min():g}.", argument="n")
     curve = _Curve(f, kernel, n_keys, alpha, noise_variance, standardize, "predict_test_error")
     errors = np.array([curve(size) for size in sizes.flat]).reshape(sizes.shape)
     return errors if errors.ndim else float(errors)
@@ -126,9 +125,10 @@ def samples_needed(
     goal = check_real(error, "error", minimum=0, exclusive=True)
     curve = _Curve(f, kernel, n_keys, alpha, noise_variance, standardize, "samples_needed")
     if goal <= noise_variance:
-        raise ValueError(
+        raise ParameterError(
             f"error={error!r} cannot be reached: the test error includes the noise on the test "
-            f"labels, so it stays above noise_variance={noise_variance!r}."
+            f"labels, so it stays above noise_variance={noise_variance!r}.",
+            argument="error",
         )
     too_few, enough = 0, 1
     while curve(enough) > goal:
@@ -142,7 +142,7 @@ def samples_needed(
 
 
 class _Modes(NamedTuple):
-    """The spectrum and the target up to some degree, and what that leaves out."""
+    """The eigenvalues and the target's energies up to some degree, and the sums of the rest."""
 
     eigenvalues: FloatArray
     multiplicities: FloatArray
@@ -155,7 +155,7 @@ class _Modes(NamedTuple):
 class _Curve:
     """The predicted error as a function of n."""
 
-    @wide_arithmetic
+    @high_precision()
     def __init__(
         self,
         f: Target,
@@ -166,47 +166,45 @@ class _Curve:
         standardize: bool,
         caller: str,
     ) -> None:
-        self._d = assumptions.dimension_of(f, minimum=2)
+        self._d = dimension_of(f, minimum=2)
         alternative = "empirical_learning_curve predicts that of KernelRidge for any kernel."
-        self._model = assumptions.model_of(
-            kernel, self._d, ("attention", "exp"), caller, alternative
-        )
+        self._model = model_of(kernel, self._d, ("attention", "exp"), caller, alternative)
         self._n_keys = check_integer(n_keys, "n_keys", minimum=1)
         self._alpha = check_real(alpha, "alpha", minimum=0)
         self._noise = check_real(noise_variance, "noise_variance", minimum=0)
         self._modes = functools.cache(self._build_modes)
 
-        whole = MeanSquare.of(assumptions.analytic_terms(f, caller), self._d, self._n_keys)
+        whole = MeanSquare(analytic_terms(f, caller), self._d, self._n_keys)
         scale = ONE
         if standardize:
             constant = whole.energies.pop((0, 0), ZERO)
             if (scale := whole.total) <= constant.scaleb(-28):
-                raise ValueError("The target is constant, so it cannot be standardized.")
+                raise ParameterError("The target is constant, so it cannot be standardized.")
         self._energies = {p: to_float(e / scale, "An energy") for p, e in whole.energies.items()}
-        self._beyond = to_float(whole.beyond / scale, "An energy")
+        self._tail = to_float(whole.tail / scale, "An energy")
 
     def __call__(self, n: float) -> float:
         for max_degree in _DEGREES_TRIED:
             modes = self._modes(max_degree)
             ridge = self._alpha + modes.trace_left
-            threshold = _threshold(modes, ridge, float(n))
+            threshold = effective_ridge(modes.eigenvalues, modes.multiplicities, ridge, float(n))
             # Modes this far below the threshold are not learned, and act as a ridge.
             margin = 1e-2 if max_degree == _DEGREES_TRIED[-1] else 1e-6
             if modes.edge <= margin * threshold and threshold > 0:
                 learned = modes.eigenvalues / (modes.eigenvalues + threshold)
                 missed = threshold / (modes.eigenvalues + threshold)
                 # n − Σ m L², written without the subtraction.
-                spare = modes.multiplicities @ (learned * missed) + ridge / threshold
+                slack = modes.multiplicities @ (learned * missed) + ridge / threshold
                 bias = modes.energies @ missed**2 + modes.energy_left
-                return float(n / spare * (bias + self._noise))
-        raise ValueError(
+                return float(n / slack * (bias + self._noise))
+        raise UnsupportedError(
             f"At d={self._d}, n={n:.3g} sequences learn harmonics of too high a degree for the "
             f"spectrum, which is computed up to degree {_DEGREES_TRIED[-1]}."
         )
 
     def _build_modes(self, max_degree: int) -> _Modes:
         spectrum = spectrum_of(self._model, self._d, self._n_keys, max_degree)
-        table, energy_left = np.zeros((max_degree + 1, max_degree + 1)), self._beyond
+        table, energy_left = np.zeros((max_degree + 1, max_degree + 1)), self._tail
         for pair, energy in self._energies.items():
             if max(pair) <= max_degree:
                 table[pair] = energy
@@ -221,19 +219,3 @@ class _Curve:
             trace_left if trace_left > 1e-13 * spectrum.trace else 0.0,  # Else it is rounding.
             energy_left,
         )
-
-
-def _threshold(modes: _Modes, ridge: float, n: float) -> float:
-    """The eigenvalue k at which a mode is half learned: n = Σ m λ / (λ + k) + ridge / k.
-
-    It is 0 if these modes are too few to take up n samples.
-    """
-
-    def excess(log_k: float) -> float:
-        k = math.exp(log_k)
-        learned = modes.eigenvalues / (modes.eigenvalues + k)
-        return float(modes.multiplicities @ learned + ridge / k - n)
-
-    highest = math.log(2 * (modes.multiplicities @ modes.eigenvalues + ridge) / n)
-    lowest = math.log(ridge / n / 2) if ridge / n > 1e-290 else -660.0
-    return math.exp(brentq(excess, lowest, highest, xtol=1e-14)) if excess(lowest) > 0 else 0.0

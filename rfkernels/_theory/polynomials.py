@@ -19,8 +19,8 @@ from scipy.sparse.linalg import splu
 from rfkernels._base.checks import FloatArray
 from rfkernels._runtime.memory import require_memory
 from rfkernels._targets.factors import Degrees, Factor, Monomial, Product, degrees_of
-from rfkernels._targets.wide import from_log
-from rfkernels._theory.sphere import log_power_harmonic
+from rfkernels._targets.sums import from_log
+from rfkernels._theory.gegenbauer import log_power_coefficient
 
 _Sparse = Any
 
@@ -34,7 +34,7 @@ class Polynomials:
         self._squaring = functools.cache(self._build_squaring)
 
     def require_room(self, degrees: set[Degrees]) -> None:
-        """Refuse at once if the harmonics of blocks of these degrees cannot be held."""
+        """Raise a MemoryError if blocks of these degrees and their harmonics would not fit."""
         r, s = max(degrees, key=self._size)
         top = max(map(max, degrees))
         blocks = sum(self._size(pair) for pair in degrees) + 4 * self._size((r, s))
@@ -48,12 +48,13 @@ class Polynomials:
             "such tensor, nor do functions of <x_0, x_i> times a polynomial in one token.",
         )
 
-    def block(self, product: Product) -> FloatArray:
-        """Write out a product of factors."""
-        return next(self._blocks([product]))
+    def power_parts(self, factor: Factor, power: int) -> Iterator[tuple[int, FloatArray]]:
+        """The harmonic components of a power of a factor in one token, highest degree first."""
+        block = next(self._blocks([((factor, power),)])).reshape(-1, 1)
+        return self._harmonic_parts({power * max(factor.degrees): block})
 
-    def harmonic_parts(self, blocks: dict[int, FloatArray]) -> Iterator[tuple[int, FloatArray]]:
-        """Split the sum of `blocks`, by degree along their rows, on the sphere. Uses them up."""
+    def _harmonic_parts(self, blocks: dict[int, FloatArray]) -> Iterator[tuple[int, FloatArray]]:
+        """The harmonic components, along the rows, of blocks keyed by degree. Empties `blocks`."""
         while blocks:
             r = max(blocks)
             part = blocks.pop(r)
@@ -77,23 +78,23 @@ class Polynomials:
 
         by_query_degree: dict[int, dict[int, FloatArray]] = {}
         for s, blocks in by_key_degree.items():
-            for a, part in self.harmonic_parts(blocks):
+            for a, part in self._harmonic_parts(blocks):
                 by_query_degree.setdefault(a, {})[s] = part.T
         return {
             (a, b): (scale * self.root_mean_square(part, (a, b))) ** 2
             for a, blocks in by_query_degree.items()
-            for b, part in self.harmonic_parts(blocks)
+            for b, part in self._harmonic_parts(blocks)
         }
 
     def root_mean_square(self, harmonic: FloatArray, degrees: Degrees) -> Decimal:
-        log_weight = log_power_harmonic(degrees, degrees, self._d).sum() / 2
+        log_weight = log_power_coefficient(degrees, degrees, self._d).sum() / 2
         return Decimal(float(np.linalg.norm(harmonic))) * from_log(log_weight)
 
     def _size(self, degrees: Degrees) -> int:
         return math.prod(math.comb(degree + self._d - 1, degree) for degree in degrees)
 
     def _blocks(self, products: list[Product]) -> Iterator[FloatArray]:
-        """Write out products, each from the one before where it extends that, as in a series."""
+        """Expand each product, reusing the previous one where it is a prefix, as in a series."""
         done: list[Factor] = []
         block, degrees = np.ones((1, 1)), (0, 0)
         for product in products:
@@ -137,7 +138,7 @@ class Polynomials:
         return self._raising(r) @ spread
 
     def _build_raising(self, r: int) -> _Sparse:
-        """Column m * d + j is monomial m of degree r times x_j."""
+        """Multiplication by coordinates: column m * d + j is monomial m of degree r times x_j."""
         d = self._d
         monomials = np.array(
             list(itertools.combinations_with_replacement(range(d), r)), dtype=np.int64

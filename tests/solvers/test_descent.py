@@ -5,7 +5,7 @@ import pytest
 
 import rfkernels as rk
 from rfkernels._solvers import decomposition, direct
-from rfkernels._solvers.direct import Guide, descend
+from rfkernels._solvers.direct import GCV, descend
 
 X = rk.datasets.sphere_sequences(300, n_keys=3, d=4)
 SIGNAL, NOISE = 6 * (X[:, 1:, 0] ** 2).mean(axis=1), np.random.default_rng(0).normal(size=(6, 300))
@@ -69,12 +69,12 @@ def test_what_cannot_be_trusted_is_declined():
     valley = 1 + 1e-3 * (np.arange(25.0) - 8) ** 2
     hidden = np.r_[valley[:-1], 0.5]
 
-    def walk(guide, errors, is_whole=True):
-        return descend(Guide(guide, is_whole), {12: errors[12]}, errors.__getitem__)
+    def walk(gcv, errors, is_resolved=True):
+        return descend(GCV(gcv, is_resolved), {12: errors[12]}, errors.__getitem__)
 
     assert walk(valley, np.roll(valley, 2)) == 10
     assert walk(valley, valley**4) is None
     assert walk(hidden, valley) is None
-    assert walk(valley, hidden, is_whole=False) is None
+    assert walk(valley, hidden, is_resolved=False) is None
     assert walk(valley, 1 - 6e-4 * np.arange(25.0)) is None
     assert walk(valley, np.full(25, np.inf)) is None

@@ -10,7 +10,7 @@ from scipy import special
 
 import rfkernels as rk
 from rfkernels import targets
-from rfkernels._theory import biased_norms, norms
+from rfkernels._theory import norms
 
 ATTENTION, EXP, Biased = rk.AttentionKernel(), rk.ExpAttentionKernel(), rk.BiasedAttentionKernel
 
@@ -151,7 +151,7 @@ def test_the_size_of_the_target_scales_out(kernel):
 
 @pytest.mark.parametrize(("bias", "error"), [(4, 0), (12, 0.1)])
 def test_what_has_not_settled_is_an_error_with_the_last_values(bias, error, monkeypatch):
-    monkeypatch.setattr(biased_norms, "_MOST_WORK", 3e8)
+    monkeypatch.setattr(norms, "_MOST_WORK", 3e8)
     with pytest.raises(ValueError, match=r"not settled.*\d up to degree.*larger error"):
         rk.rkhs_norm(cubic(8), Biased(bias), error=error)
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from rfkernels import targets
-from rfkernels._targets.wide import wide_arithmetic
+from rfkernels._targets.sums import high_precision
 from rfkernels._theory.energies import EnergySum
-from rfkernels._theory.mlp_eigenvalues import _log_scaled_harmonics, log_mlp_eigenvalues
-from rfkernels._theory.sphere import log_rising
+from rfkernels._theory.gegenbauer import log_rising
+from rfkernels._theory.spectra import _log_exp_coefficients, log_mlp_eigenvalues
 
 
 @pytest.mark.parametrize("x", [0.5, 99.5, 100, 1e4, 1e15])
@@ -22,7 +22,7 @@ def test_log_rising(x, n):
 @pytest.mark.parametrize("d", [2, 3, 4000])
 def test_harmonics_of_the_exponential(d):
     w = np.array([1e-12, 1, 2000])
-    logs = _log_scaled_harmonics(w, d, 40)
+    logs = _log_exp_coefficients(w, d, 40)
     for a in (0, 40):
         expected = [
             mpmath.log((x / 2) ** a / mpmath.rf(d / 2, a) * mpmath.hyp0f1(a + d / 2, x**2 / 4)) - x
@@ -37,6 +37,6 @@ def test_a_kink_in_the_terms_is_not_divergence():
 
     def shares(can_diverge):
         norm = EnergySum("", 16, lambda a, b: -log_mlp_eigenvalues(a, b, 16, 16), can_diverge)
-        return wide_arithmetic(norm.shares)(list(f._terms))
+        return high_precision()(norm.shares)(list(f._terms))
 
     assert shares(can_diverge=True) == shares(can_diverge=False)

@@ -4,12 +4,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._gram.batch import Batch
-from rfkernels._kernels.activations.relu_by_token import ReLUByToken
-from rfkernels._kernels.activations.relu_self_attention import (
-    KAPPA_POWERS,
-    TANGENT_POWERS,
-    SelfAttention,
-)
+from rfkernels._kernels.activations.relu_self_attention import ReLUSelfAttention
 from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
@@ -148,18 +143,14 @@ class ReLU(Rectifier):
         assert not law.bias.any(), "A bias needs ShiftedReLU."
         if tokens.cross or not tokens.shares_keys:
             return super().bind(tokens, law, name, dtype)
-        if tokens.causal or tokens.places is not None:
-            return ReLUByToken.of(tokens, law.variance, False, self.advice, name, dtype)
-        return SelfAttention.of(tokens, law.variance, KAPPA_POWERS, self.advice, name, dtype)
+        return ReLUSelfAttention.of(tokens, law.variance, False, self.advice, name, dtype)
 
     def bind_tangent(
         self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType
     ) -> Batch:
         if tokens.cross or not tokens.shares_keys:
             return super().bind_tangent(tokens, law, name, dtype)
-        if tokens.causal or tokens.places is not None:
-            return ReLUByToken.of(tokens, law.variance, True, self.advice, name, dtype)
-        return SelfAttention.of(tokens, law.variance, TANGENT_POWERS, self.advice, name, dtype)
+        return ReLUSelfAttention.of(tokens, law.variance, True, self.advice, name, dtype)
 
 
 class AttentionKernel(AttentionBase, sampled=True):

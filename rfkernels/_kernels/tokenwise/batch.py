@@ -1,4 +1,4 @@
-"""The batch that reads its entries off token matrices: single tokens, or means over them."""
+"""The base of batches whose entries are single cells, or means, of token matrices."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -11,36 +11,37 @@ from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
 from rfkernels._base.parts import Selection, cut, owners_of, positions_of, select_contexts
 from rfkernels._gram.batch import Advice, Batch
 from rfkernels._gram.matrix import fill_in_order
-from rfkernels._kernels.tokenwise.stacks import Stack, stacks_of
+from rfkernels._kernels.tokenwise.stacks import Stack, aligned_empty, clear, stacks_of
 from rfkernels._runtime.progress import Progress
 from rfkernels._simd.jit import jit
-from rfkernels._simd.products import padded_zeros
-from rfkernels._simd.vectors import LANES, filled, fma, load, store
+from rfkernels._simd.vectors import LANES, fma, load, store
 
 _TILE_TOKENS = 1024
 _LONGEST_RUN = 2048  # A tile takes a sequence's rows together, up to this many.
 _PANEL_ENTRIES = 2**18
 
 
-class Readout(NamedTuple):
-    """Terms of samples, by rising token. A sample is the sum of its terms' weighted tokens."""
+class Pooling(NamedTuple):
+    """Samples as weighted sums of tokens: a sparse matrix's entries, sorted by token."""
 
     samples: IntArray
     tokens: IntArray
     weights: FloatArray
 
     def between(self, start: int, stop: int) -> Self:
+        """The terms of the tokens start:stop, numbered from `start`."""
         terms = slice(*self.tokens.searchsorted((start, stop)))
         return type(self)(self.samples[terms], self.tokens[terms] - start, self.weights[terms])
 
     def in_stack(self, stack: Stack, n_tokens: int) -> Self:
+        """The terms of a stack's tokens, numbered by slot."""
         slots = stack.slots(n_tokens)[self.tokens]
         return type(self)(self.samples[slots >= 0], slots[slots >= 0], self.weights[slots >= 0])
 
 
 @dataclass
 class TokenBatch(Batch):
-    """A subclass computes token matrices, in float64 whatever the type of the result."""
+    """A batch whose subclass computes token matrices, in float64 whatever the result's type."""
 
     units: FloatArray  # The packed tokens' directions.
     offsets: IntArray
@@ -100,11 +101,15 @@ class TokenBatch(Batch):
         return np.lexsort((self.places, lengths[owners]))
 
     def _against(self, other: Self, stacks: list[Stack]) -> FloatArray:
-        out, rows, columns = np.zeros((len(self), len(other))), self._readout(), other._readout()
+        """The block with `other` in the columns, laid out in these stacks."""
+        out, rows, columns = np.zeros((len(self), len(other))), self._pooling(), other._pooling()
         for stack in stacks:
-            slots = columns.in_stack(stack, len(other.units))
+            slots, sums = (
+                columns.in_stack(stack, len(other.units)),
+                aligned_empty(len(stack.tokens)),
+            )
             for top, matrix in self._matrices(other, stack):
-                _collect(matrix, rows.between(top, top + len(matrix)), slots, out)
+                _add_to_entries(matrix, rows.between(top, top + len(matrix)), slots, sums, out)
                 del matrix  # So that the next can take its place.
         return out
 
@@ -112,14 +117,14 @@ class TokenBatch(Batch):
         """Runs of sequences whose matrices against `stack` stay in cache together."""
         return cut(np.diff(self.offsets) * len(stack.tokens) / _PANEL_ENTRIES, 1.0, len(self.units))
 
-    def _readout(self) -> Readout:
+    def _pooling(self) -> Pooling:
         if self.places is not None:
             samples = np.argsort(self.places, kind="stable")
             tokens = self.places[samples]
-            return Readout(samples, tokens, self._token_scales()[tokens])
+            return Pooling(samples, tokens, self._token_scales()[tokens])
         lengths = np.diff(self.offsets)
         samples = np.repeat(np.arange(len(lengths)), lengths)
-        return Readout(samples, np.arange(len(samples)), self._token_scales() / lengths[samples])
+        return Pooling(samples, np.arange(len(samples)), self._token_scales() / lengths[samples])
 
 
 def visible_counts(offsets: IntArray, causal: bool) -> IntArray:
@@ -129,7 +134,7 @@ def visible_counts(offsets: IntArray, causal: bool) -> IntArray:
 
 
 def _as_slice(rising: IntArray) -> Selection:
-    """Consecutive sequences need no copy."""
+    """The indices as a slice if they are consecutive, which saves a copy."""
     is_run = len(rising) and rising[-1] - rising[0] == len(rising) - 1
     return slice(int(rising[0]), int(rising[-1]) + 1) if is_run else rising
 
@@ -139,8 +144,11 @@ def _n_slots(stacks: list[Stack]) -> int:
 
 
 @jit
-def _collect(matrix: FloatArray, rows: Readout, columns: Readout, out: FloatArray) -> None:
-    sums = padded_zeros(matrix, 1, matrix.shape[1])[0]
+def _add_to_entries(
+    matrix: FloatArray, rows: Pooling, columns: Pooling, sums: FloatArray, out: FloatArray
+) -> None:
+    """Add a token matrix's share to the entries in `out`. `sums` is room for one row."""
+    clear(sums)
     for term in range(len(rows.samples)):
         sample, row, weight = rows.samples[term], rows.tokens[term], rows.weights[term]
         for slot in range(0, len(sums), LANES):
@@ -151,5 +159,4 @@ def _collect(matrix: FloatArray, rows: Readout, columns: Readout, out: FloatArra
         for k in range(len(columns.samples)):  # Unsigned, to skip the test for a negative index.
             share = columns.weights[k] * sums[np.uint64(columns.tokens[k])]
             entries[np.uint64(columns.samples[k])] += share
-        for slot in range(0, len(sums), LANES):
-            store(sums, slot, filled(sums, 0.0))
+        clear(sums)

@@ -1,10 +1,11 @@
-"""Lay sequences out in vector lanes, so that running sums along them need no shuffles.
+"""The layout of sequences in vector lanes, in which running sums need no shuffles.
 
 Token matrices have a row for each token of some sequences, and a column for each *slot* of a
 stack. The 16 slots of one vector hold the same position of 16 short sequences, or else of 16
 consecutive pieces of one long sequence.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,25 +15,27 @@ from rfkernels._base.parts import offsets_of
 from rfkernels._simd.functions import PARALLEL_GAP
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import dot_products
-from rfkernels._simd.vectors import LANES, VECTOR_BYTES, Vector, load, store, where
+from rfkernels._simd.vectors import LANES, VECTOR_BYTES, Vector, filled, load, store, where
 
 _LONGEST_STACKED = 96  # Two such sequences' matrix, 16 times over, still fits in cache.
 _COST_OF_SPLITTING = 3  # Of a vector of a short sequence's pieces, against one of a full stack.
 
 
 class Stack(NamedTuple):
+    """Up to 16 short sequences side by side in the lanes, or one long one in 16 pieces."""
+
     members: IntArray  # The numbers of its sequences.
     tokens: IntArray  # (slots,): rows of the packed tokens. Padding repeats a real one.
     real: BoolArray  # (slots,)
     is_split: bool  # Whether the lanes hold pieces of one sequence.
 
-    def lay(self, values: FloatArray) -> FloatArray:
+    def gather(self, values: FloatArray) -> FloatArray:
         """Put each token's values in its slot, and zeros in the padding."""
-        laid = values[self.tokens]
-        laid[~self.real] = 0
-        return laid
+        stacked = values[self.tokens]
+        stacked[~self.real] = 0
+        return stacked
 
-    def alone(self, offsets: IntArray) -> "Stack":
+    def renumbered(self, offsets: IntArray) -> "Stack":
         """The same stack in a batch of only its members, in their order."""
         starts = offsets[self.members]
         shifts = offsets_of(offsets[self.members + 1] - starts)[:-1] - starts
@@ -46,14 +49,15 @@ class Stack(NamedTuple):
         return slots
 
 
-def stacks_of(offsets: IntArray) -> list[Stack]:
+def stacks_of(offsets: IntArray, pooled: bool = False) -> list[Stack]:
     """Stack sequences of like length, and split those that are long or have too few like them."""
     lengths, stacks = np.diff(offsets), []
+    cost = _COST_OF_SPLITTING / (2 if pooled else 1)  # Totals need no running sums over pieces.
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         members, longest = waiting[:LANES], int(lengths[waiting[0]])
         pieces = -(-lengths[members] // LANES)
-        if is_split := bool(longest > min(_LONGEST_STACKED, _COST_OF_SPLITTING * pieces.sum())):
+        if is_split := bool(longest > min(_LONGEST_STACKED, cost * pieces.sum())):
             members = members[:1]
             positions = np.arange(LANES * pieces[0]).reshape(LANES, -1).T
         else:
@@ -66,38 +70,45 @@ def stacks_of(offsets: IntArray) -> list[Stack]:
     return stacks
 
 
-def token_matrices(count: int, n_rows: int, stack: Stack) -> FloatArray:
-    """Empty matrices whose vectors do not straddle cache lines.
+def aligned_empty(*shape: int) -> FloatArray:
+    """An uninitialised array whose vectors do not straddle cache lines.
 
-    They come in one piece, which malloc keeps for the next time. Several would go back to the
-    system, and faulting them in again can take as long as the work.
+    Ask for several matrices at once: malloc keeps one piece for the next time, while several would
+    go back to the system, and faulting them in again can take as long as the work.
     """
-    size = count * n_rows * len(stack.tokens)
-    flat = np.empty(size + LANES)
+    flat = np.empty(math.prod(shape) + LANES)
     skip = -flat.__array_interface__["data"][0] % VECTOR_BYTES // flat.itemsize
-    return flat[skip : skip + size].reshape(count, n_rows, -1)
+    return flat[skip : skip - LANES].reshape(shape)
 
 
-# Without a slope's singularity only rounding is removed, which depth would otherwise magnify.
+@inlined
+def clear(vectors: FloatArray) -> None:
+    for at in range(0, len(vectors), LANES):
+        store(vectors, at, filled(vectors, 0.0))
+
+
+# An NNGP has no singularity at +-1, so this only removes rounding that depth would magnify.
 _ROUNDING_GAP = 1e-14
 
 
-def gap_for(tangent: bool) -> float:
+def parallel_gap(tangent: bool) -> float:
     """How near a cosine must be to +-1 to count as that."""
     return PARALLEL_GAP if tangent else _ROUNDING_GAP
 
 
-def write_cosines(rows: FloatArray, laid: FloatArray, gap: float, out: FloatArray) -> None:
-    """Fill the token matrix of some unit tokens against those `laid` in a stack."""
-    _snap_all(dot_products(rows, laid, out).reshape(-1), gap)
+def write_cosines(rows: FloatArray, stacked: FloatArray, gap: float, out: FloatArray) -> None:
+    """Fill the token matrix of some unit tokens against the `stacked` ones."""
+    round_all_parallel(dot_products(rows, stacked, out), gap)
 
 
 @inlined
-def snapped(cosines: Vector, gap: float) -> Vector:
+def round_parallel(cosines: Vector, gap: float) -> Vector:
+    """Round the cosines that are within `gap` of +-1 to exactly that."""
     return where(cosines > 1 - gap, 1.0, where(cosines < gap - 1, -1.0, cosines))
 
 
 @jit
-def _snap_all(cosines: FloatArray, gap: float) -> None:
-    for at in range(0, len(cosines), LANES):
-        store(cosines, at, snapped(load(cosines, at), gap))
+def round_all_parallel(cosines: FloatArray, gap: float) -> None:
+    """`round_parallel` in place, on a token matrix."""
+    for at in range(0, cosines.size, LANES):
+        store(cosines, 0, at, round_parallel(load(cosines, 0, at), gap))

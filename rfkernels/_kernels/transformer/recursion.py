@@ -1,7 +1,7 @@
-"""The covariance and the tangent of two sequences' tokens, from one block to the next.
+"""The transformer's NNGP and NTK between two sequences' tokens, block by block.
 
-Both are kept divided by the tokens' own standard deviations. Those, and softmax's weights, come
-from a pass of each sequence against itself.
+Both are stored divided by the tokens' standard deviations. Those, and softmax's weights, come
+from running the recursion on each sequence against itself.
 """
 
 import math
@@ -18,9 +18,9 @@ from rfkernels._kernels.scales import overflow
 from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
 from rfkernels._kernels.tokenwise.stacks import (
     Stack,
-    gap_for,
+    aligned_empty,
+    parallel_gap,
     stacks_of,
-    token_matrices,
     write_cosines,
 )
 from rfkernels._kernels.tokenwise.sums import IDENTITY, RELU, Moments, attend, exp_moments
@@ -36,6 +36,8 @@ _LARGEST_EXP_SCALE = 25  # A branch has the size exp(score_scale^2).
 
 
 class Recursion(NamedTuple):
+    """The constants of the recursion for one architecture."""
+
     network: Architecture
     tangent: bool
     moments: Moments | None  # Of random attention.
@@ -55,75 +57,83 @@ class Recursion(NamedTuple):
         return cls(network, tangent, moments, network.attention_gain * scale)
 
 
-class Own(NamedTuple):
-    """What some sequences bring to one block, or along a first axis to every block."""
+class BlockWeights(NamedTuple):
+    """A block's weights that depend on one sequence alone. Cached, a first axis is the block."""
 
-    factors: FloatArray  # (tokens, 4), as in `steps`. Laid in a stack, (4, slots).
-    weights: FloatArray  # Softmax's, packed or laid. Empty for random attention.
+    factors: FloatArray  # (tokens, 4), as in `steps`. In a stack, (4, slots).
+    softmax: FloatArray  # Attention weights, packed or stacked. Empty for random attention.
 
-    def laid(self, offsets: IntArray, stack: Stack) -> Self:
-        weights = steps.lay_weights(self.weights, offsets, stack)
-        return type(self)(stack.lay(self.factors).T.copy(), weights)
+    def in_stack(self, offsets: IntArray, stack: Stack) -> Self:
+        weights = steps.gather_weights(self.softmax, offsets, stack)
+        return type(self)(stack.gather(self.factors).T.copy(), weights)
 
 
-def through_blocks(
+def propagate(
     recursion: Recursion,
     units: FloatArray,
     bounds: IntArray,
     stack: Stack,
-    laid: FloatArray,
-    blocks: Iterable[tuple[Own, Own]],
+    stacked: FloatArray,
+    blocks: Iterable[tuple[BlockWeights, BlockWeights]],
 ) -> FloatArray:
-    """The kernel between some sequences' tokens and those `laid` in a stack."""
-    state = token_matrices(1 + recursion.tangent, len(units), stack)
-    gap = gap_for(recursion.tangent)
-    write_cosines(units, laid, gap, state[0])
+    """The kernel between some sequences' tokens and the `stacked` ones, after every block."""
+    state = aligned_empty(1 + recursion.tangent, len(units), len(stacked))
+    gap = parallel_gap(recursion.tangent)
+    write_cosines(units, stacked, gap, state[0])
     state[1:] = state[0]
+    moments, causal = recursion.moments, recursion.network.causal
+    # Room for one sequence's sums and a spare, and for the tangent's series, which is the longest.
+    longest = 0 if moments is None and stack.is_split else np.diff(bounds).max()
+    sums = aligned_empty(len(state) + 1, longest, len(stacked))
+    work = np.empty(0) if moments is None else moments.tangent.workspace(len(stacked), causal)
     for x, y in blocks:
         checkpoint()
         # An array that has crossed a process may be read-only, which Numba would compile anew for.
         factors, weights = (np.require(each, None, ["C", "W"]) for each in x)
-        if recursion.moments is not None:
-            layout = recursion.network.causal, stack.is_split
-            steps.random_block(state, bounds, recursion.moments, *layout, factors, y.factors, gap)
-        elif stack.is_split:
-            sums = token_matrices(len(state), len(units), stack)
+        if moments is not None:
+            layout = causal, stack.is_split
+            steps.random_block(state, bounds, moments, *layout, factors, y.factors, gap, sums, work)
+        elif stack.is_split:  # BLAS takes all the rows at once.
+            sums = aligned_empty(*state.shape)
             for matrix, out in zip(state, sums, strict=True):
-                steps.mixed(matrix, bounds, weights, y.weights, True, out)
+                steps.softmax_branch(matrix, bounds, weights, y.softmax, True, out)
             steps.add_branches(state, 0, len(units), sums, factors, y.factors, gap)
         else:
-            steps.softmax_block(state, bounds, weights, y.weights, factors, y.factors, gap)
+            steps.softmax_block(state, bounds, weights, y.softmax, factors, y.factors, gap, sums)
     output: FloatArray = state[0]
     if recursion.tangent:
         output += state[1]
     return output
 
 
-def own_blocks(
+def block_weights(
     recursion: Recursion, units: FloatArray, norms: FloatArray, offsets: IntArray
-) -> Iterator[Own]:
-    """Take each sequence against itself, and yield what it brings to one block after another."""
-    squares = steps.square_offsets(offsets) * (recursion.moments is None)
+) -> Iterator[BlockWeights]:
+    """Yield the sequences' weights for one block after another."""
+    squares = square_offsets(offsets) * (recursion.moments is None)
     passes = []
     for stack in stacks_of(offsets):
         rows, cells = (select_rows(each, stack.members)[0] for each in (offsets, squares))
         bounds = offsets_of(np.diff(offsets)[stack.members])
-        blocks = _own_pass(recursion, units[rows], norms[rows], bounds, stack.alone(offsets))
+        blocks = _stack_weights(
+            recursion, units[rows], norms[rows], bounds, stack.renumbered(offsets)
+        )
         passes.append((rows, cells, blocks))
     for _ in range(recursion.network.depth):
-        own = Own(np.empty((len(units), steps.N_FACTORS)), np.empty(squares[-1]))
+        weights = BlockWeights(np.empty((len(units), N_FACTORS)), np.empty(squares[-1]))
         for rows, cells, blocks in passes:
-            own.factors[rows], own.weights[cells] = next(blocks)
-        yield own
+            weights.factors[rows], weights.softmax[cells] = next(blocks)
+        yield weights
 
 
-def _own_pass(
+def _stack_weights(
     recursion: Recursion, units: FloatArray, deviations: FloatArray, bounds: IntArray, stack: Stack
-) -> Iterator[Own]:
-    """A stack's members meet it as any others would, so that their rounding is the same."""
-    network, slots, gap = recursion.network, stack.slots(len(units)), gap_for(recursion.tangent)
-    state, sums = np.split(token_matrices(2, len(units), stack), 2)
-    write_cosines(units, stack.lay(units), gap, cosines := state[0])
+) -> Iterator[BlockWeights]:
+    """As `block_weights`, for one stack. It uses the loops of `propagate`, to round alike."""
+    network, gap = recursion.network, parallel_gap(recursion.tangent)
+    slots = stack.slots(len(units))
+    state, sums = np.split(aligned_empty(2, len(units), len(stack.tokens)), 2)
+    write_cosines(units, stack.gather(units), gap, cosines := state[0])
     gains, weights = np.full(len(units), recursion.gain), np.empty(0)
     if recursion.moments is not None:
         gains /= visible_counts(bounds, network.causal)
@@ -131,12 +141,14 @@ def _own_pass(
         checkpoint()
         if recursion.moments is None:
             scores = network.score_scale, network.causal
-            weights = steps.softmax_weights(cosines, bounds, slots, *scores)
-            laid = steps.lay_weights(weights, bounds, stack)
-            steps.mixed(cosines, bounds, weights, laid, stack.is_split, sums[0])
+            weights = np.zeros(square_offsets(bounds)[-1])
+            steps.softmax_weights(cosines, bounds, slots, *scores, weights)
+            stacked = steps.gather_weights(weights, bounds, stack)
+            steps.softmax_branch(cosines, bounds, weights, stacked, stack.is_split, sums[0])
         else:
             series = recursion.moments.plain
-            attend(cosines, cosines, bounds, series, network.causal, stack.is_split, sums[0])
+            work = series.workspace(len(stack.tokens), network.causal)
+            attend(cosines, cosines, bounds, series, network.causal, stack.is_split, work, sums[0])
         # A branch's variance is negative only by rounding.
         variances = np.maximum(sums[0, np.arange(len(units)), slots], 0)
         with np.errstate(all="ignore"):  # The batch reports overflow.
@@ -149,22 +161,24 @@ def _own_pass(
                 network.mlp_gain / after,
             )
         factors, deviations = np.column_stack(shares), after
-        yield Own(factors, weights)
-        steps.add_branches(state, 0, len(units), sums, factors, stack.lay(factors).T.copy(), gap)
+        yield BlockWeights(factors, weights)
+        steps.add_branches(state, 0, len(units), sums, factors, stack.gather(factors).T.copy(), gap)
 
 
-# A batch keeps its sequences' own passes if they take no more numbers than this, or than its
-# tokens. Otherwise each tile does, or else they run again beside every pair of sequences.
-_NUMBERS_KEPT = 2**22
+# A batch caches its `BlockWeights` if they take no more numbers than this, or than its tokens.
+# Otherwise each tile does, or else they are computed again for every pair of sequences.
+_NUMBERS_CACHED = 2**22
 _TOKENS_AT_ONCE = 1024
 _MATRICES_HELD = {False: 5, True: 20}  # At most, by a thread; by whether it is softmax.
 
 
 @dataclass
 class TransformerBatch(TokenBatch):
+    """Sequences bound to the infinite-width transformer's NNGP or NTK."""
+
     norms: FloatArray
     recursion: Recursion
-    kept: Own | None = None
+    cached: BlockWeights | None = None
 
     @classmethod
     def of(
@@ -180,59 +194,62 @@ class TransformerBatch(TokenBatch):
                 "Cut the sequences shorter, or set OMP_NUM_THREADS lower.",
             )
         norms = normalise(inputs.tokens)
-        return cls(*inputs, dtype, network.advice(samples), norms, recursion)._with_own_passes()
+        return cls(*inputs, dtype, network.advice(samples), norms, recursion)._with_cached_weights()
 
     def _of_sequences(self, selection: Selection) -> Self:
-        (rows, offsets), kept = select_rows(self.offsets, selection), self.kept
-        if kept is not None:
-            cells = select_rows(self._squares(), selection)[0]
-            kept = Own(kept.factors[:, rows], kept.weights[:, cells])
+        (rows, offsets), cached = select_rows(self.offsets, selection), self.cached
+        if cached is not None:
+            cells = select_rows(self._softmax_offsets(), selection)[0]
+            cached = BlockWeights(cached.factors[:, rows], cached.softmax[:, cells])
         return replace(
-            self, units=self.units[rows], norms=self.norms[rows], offsets=offsets, kept=kept
+            self, units=self.units[rows], norms=self.norms[rows], offsets=offsets, cached=cached
         )
 
     def block(self, other: Self) -> FloatArray:
-        x = self._with_own_passes()
+        x = self._with_cached_weights()
         with np.errstate(over="ignore", invalid="ignore"):
-            block = TokenBatch.block(x, x if other is self else other._with_own_passes())
+            block = TokenBatch.block(x, x if other is self else other._with_cached_weights())
             if not np.isfinite(block.astype(self.dtype, copy=False)).all():
                 raise overflow(self.dtype, self.advice.overflow)
         return block
 
     def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
         columns = other._of_sequences(stack.members)
-        laid, own_stack = stack.lay(other.units), stack.alone(other.offsets)
+        stacked, own_stack = stack.gather(other.units), stack.renumbered(other.offsets)
 
-        def slot_blocks() -> Iterator[Own]:
-            return (own.laid(columns.offsets, own_stack) for own in columns._blocks())
+        def slot_blocks() -> Iterator[BlockWeights]:
+            return (weights.in_stack(columns.offsets, own_stack) for weights in columns._blocks())
 
-        once = None if columns.kept is None else list(slot_blocks())
+        once = None if columns.cached is None else list(slot_blocks())
         for panel in self._panels(stack):
             rows = self if panel == slice(0, len(self.offsets) - 1) else self._of_sequences(panel)
             blocks = zip(rows._blocks(), once or slot_blocks(), strict=True)
-            matrix = through_blocks(self.recursion, rows.units, rows.offsets, stack, laid, blocks)
+            matrix = propagate(self.recursion, rows.units, rows.offsets, stack, stacked, blocks)
             yield int(self.offsets[panel.start]), matrix
 
-    def _squares(self) -> IntArray:
+    def _softmax_offsets(self) -> IntArray:
+        """Where each sequence's softmax weights start. Random attention has none."""
         return square_offsets(self.offsets) * (self.recursion.moments is None)
 
-    def _blocks(self) -> Iterable[Own]:
-        if self.kept is None:
-            return own_blocks(self.recursion, self.units, self.norms, self.offsets)
-        return map(Own, *self.kept)
+    def _blocks(self) -> Iterable[BlockWeights]:
+        if self.cached is None:
+            return block_weights(self.recursion, self.units, self.norms, self.offsets)
+        return map(BlockWeights, *self.cached)
 
-    def _with_own_passes(self) -> Self:
-        depth, squares = self.recursion.network.depth, self._squares()
+    def _with_cached_weights(self) -> Self:
+        """The batch with its `BlockWeights` computed, if they are small enough to keep."""
+        depth, squares = self.recursion.network.depth, self._softmax_offsets()
         size = depth * (N_FACTORS * len(self.units) + int(squares[-1]))
-        if self.kept is not None or size > max(_NUMBERS_KEPT, self.units.size):
+        if self.cached is not None or size > max(_NUMBERS_CACHED, self.units.size):
             return self
-        kept = Own(np.empty((depth, len(self.units), N_FACTORS)), np.empty((depth, squares[-1])))
+        factors = np.empty((depth, len(self.units), N_FACTORS))
+        cached = BlockWeights(factors, np.empty((depth, squares[-1])))
         lengths = np.diff(self.offsets)
         by_length = np.argsort(lengths, kind="stable")
         with single_threaded_blas():
             for part in cut(lengths[by_length] / _TOKENS_AT_ONCE, 1.0, LANES):
                 some = by_length[part]
                 rows, cells = (select_rows(each, some)[0] for each in (self.offsets, squares))
-                for block, own in enumerate(self._of_sequences(some)._blocks()):
-                    kept.factors[block, rows], kept.weights[block, cells] = own
-        return replace(self, kept=kept)
+                for block, weights in enumerate(self._of_sequences(some)._blocks()):
+                    cached.factors[block, rows], cached.softmax[block, cells] = weights
+        return replace(self, cached=cached)

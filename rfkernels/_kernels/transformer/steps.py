@@ -1,4 +1,4 @@
-"""One block of the recursion, compiled.
+"""The compiled loops for one transformer block of the NNGP and NTK recursion.
 
 The *state* of some sequences against a stack has the shape (1 or 2, rows, slots): the tokens'
 covariance and perhaps their tangent, both divided by the tokens' standard deviations. Adding a
@@ -15,20 +15,20 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import offsets_of, owners_of, row_parts
 from rfkernels._kernels.sampling.layer import MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
-from rfkernels._kernels.tokenwise.stacks import Stack, snapped
-from rfkernels._kernels.tokenwise.sums import Moments, attend_one
+from rfkernels._kernels.tokenwise.stacks import Stack, round_parallel
+from rfkernels._kernels.tokenwise.sums import Moments, attend
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.coefficients import ANGLE_64, OUTER_KAPPA
 from rfkernels._simd.functions import four_kappa, polynomial
 from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.products import multiply, padded_zeros
+from rfkernels._simd.products import multiply
 from rfkernels._simd.vectors import LANES, Vector, absolute, filled, fma, load, sqrt, store, where
 
 _KAPPA = OUTER_KAPPA[-1][1]
 _NEARLY_ZERO = 1e-30
 
-# The share that the stream keeps and the one that a branch gets, for attention and for the MLP.
-_KEPT, _ATTENDED, _KEPT_AGAIN, _FROM_MLP, N_FACTORS = range(5)
+# A token's factors for the skip connection and the branch, of attention and then of the MLP.
+_SKIP, _ATTENTION, _MLP_SKIP, _MLP, N_FACTORS = range(5)
 
 
 @jit
@@ -41,21 +41,21 @@ def random_block(
     rows: FloatArray,
     slots: FloatArray,
     gap: float,
+    sums: FloatArray,
+    work: FloatArray,
 ) -> None:
-    """Take one sequence after another through a block, while its matrices are in cache."""
-    sums = _workspace(state, bounds, 2 * len(state) - 1)
+    """Apply a block with random attention, one sequence at a time so that it stays in cache."""
     for i in range(len(bounds) - 1):
-        top, bottom = bounds[i], bounds[i + 1]
-        cosines, count = state[0, top:bottom], bottom - top
+        top, bottom, one = bounds[i], bounds[i + 1], bounds[i : i + 2]
         if len(state) == 2:
-            _avoid_zeros(cosines)
-        attend_one(cosines, cosines, moments.plain, causal, is_split, sums[0, :count])
+            _avoid_zeros(state[0, top:bottom])
+        attend(state[0], state[0], one, moments.plain, causal, is_split, work, sums[0])
         if len(state) == 2:
-            tangents, slopes = state[1, top:bottom], sums[0 if moments.is_linear else 2, :count]
-            attend_one(cosines, tangents, moments.tangent, causal, is_split, sums[1, :count])
+            attend(state[0], state[1], one, moments.tangent, causal, is_split, work, sums[1])
             if not moments.is_linear:
-                attend_one(cosines, cosines, moments.slope, causal, is_split, slopes)
-            _add_score_terms(sums[1, :count], slopes, cosines, tangents)
+                attend(state[0], state[0], one, moments.slope, causal, is_split, work, sums[2])
+            branch, slopes = sums[1, : bottom - top], sums[0 if moments.is_linear else 2]
+            _add_score_terms(branch, slopes, state[0, top:], state[1, top:])
         add_branches(state, top, bottom, sums, rows, slots, gap)
 
 
@@ -64,20 +64,23 @@ def softmax_block(
     state: FloatArray,
     bounds: IntArray,
     weights: FloatArray,
-    laid: FloatArray,
+    stacked: FloatArray,
     rows: FloatArray,
     slots: FloatArray,
     gap: float,
+    sums: FloatArray,
 ) -> None:
-    """As `random_block`, for a stack that is not split."""
-    sums, at = _workspace(state, bounds, len(state) + 1), 0
+    """Apply a block with softmax attention, against a stack that is not split."""
+    at = 0
     for i in range(len(bounds) - 1):
         top, bottom = bounds[i], bounds[i + 1]
-        own = weights[at : at + (bottom - top) ** 2].reshape(bottom - top, -1)
+        square = weights[at : at + (bottom - top) ** 2].reshape(bottom - top, -1)
         for k in range(len(state)):
-            mix_short(own, state[k, top:bottom], laid, sums[-1, : len(own)], sums[k])
+            unsplit_softmax_branch(
+                square, state[k, top:bottom], stacked, sums[-1, : len(square)], sums[k]
+            )
         add_branches(state, top, bottom, sums, rows, slots, gap)
-        at += own.size
+        at += square.size
 
 
 @jit
@@ -90,32 +93,27 @@ def add_branches(
     slots: FloatArray,
     gap: float,
 ) -> None:
-    """Finish the rows top:bottom, which `sums` holds. Factors are (rows, 4) and (4, slots)."""
+    """Add the attention branch in `sums`, and then the MLP, to the state's rows top:bottom.
+
+    The factors have the shapes (rows, 4) and (4, slots).
+    """
     for row in range(top, bottom):
-        own = rows[row]
+        factors = rows[row]
         for slot in range(0, state.shape[2], LANES):
-            kept = load(slots, _KEPT, slot) * own[_KEPT]
-            added = load(slots, _ATTENDED, slot) * own[_ATTENDED]
-            kept_again = load(slots, _KEPT_AGAIN, slot) * own[_KEPT_AGAIN]
-            from_mlp = load(slots, _FROM_MLP, slot) * (own[_FROM_MLP] / 2)
+            skip = load(slots, _SKIP, slot) * factors[_SKIP]
+            added = load(slots, _ATTENTION, slot) * factors[_ATTENTION]
+            mlp_skip = load(slots, _MLP_SKIP, slot) * factors[_MLP_SKIP]
+            from_mlp = load(slots, _MLP, slot) * (factors[_MLP] / 2)
 
             a = load(sums, 0, row - top, slot)
-            c = snapped(fma(a, added, load(state, 0, row, slot) * kept), gap)
+            c = round_parallel(fma(a, added, load(state, 0, row, slot) * skip), gap)
             mlp = four_kappa(c, _KAPPA)
             if len(state) == 2:
                 branch = fma(a, 2.0, load(sums, 1, row - top, slot))
-                p = fma(branch, added, load(state, 1, row, slot) * kept)
+                p = fma(branch, added, load(state, 1, row, slot) * skip)
                 through_mlp = fma(_four_kappa_slope(c), c + p, mlp)
-                store(state, 1, row, slot, fma(through_mlp, from_mlp, p * kept_again))
-            store(state, 0, row, slot, snapped(fma(mlp, from_mlp, c * kept_again), gap))
-
-
-@jit
-def _workspace(state: FloatArray, bounds: IntArray, count: int) -> FloatArray:
-    longest = 0
-    for i in range(len(bounds) - 1):
-        longest = max(longest, bounds[i + 1] - bounds[i])
-    return padded_zeros(state[0], count * longest, state.shape[2]).reshape(count, longest, -1)
+                store(state, 1, row, slot, fma(through_mlp, from_mlp, p * mlp_skip))
+            store(state, 0, row, slot, round_parallel(fma(mlp, from_mlp, c * mlp_skip), gap))
 
 
 @inlined
@@ -130,7 +128,7 @@ def _avoid_zeros(cosines: FloatArray) -> None:
 def _add_score_terms(
     branch: FloatArray, slopes: FloatArray, cosines: FloatArray, tangents: FloatArray
 ) -> None:
-    """Add the terms of the query and key matrices, and of the query's own past."""
+    """Add the terms of the query and key matrices, and of the query's own tangent."""
     for at in range(0, branch.size, LANES):
         factor = load(tangents, 0, at) / load(cosines, 0, at) + 2.0
         store(branch, 0, at, fma(load(slopes, 0, at), factor, load(branch, 0, at)))
@@ -149,7 +147,9 @@ def _four_kappa_slope(rho: Vector) -> Vector:
 # The branch of a token matrix M is then W M W'^T. The square matrices W of some sequences are
 # packed end to end, row by row.
 
-_FAINTEST = -230.0  # The logarithm of a weight. Products of two smaller ones could be denormal.
+_MIN_LOG_WEIGHT = (
+    -230.0
+)  # The logarithm of a weight. Products of two smaller ones could be denormal.
 
 
 def square_offsets(offsets: IntArray) -> IntArray:
@@ -159,25 +159,29 @@ def square_offsets(offsets: IntArray) -> IntArray:
 
 @jit
 def softmax_weights(
-    cosines: FloatArray, bounds: IntArray, slots: IntArray, scale: float, causal: bool
-) -> FloatArray:
-    """The W of the sequences in the rows, whose own tokens are also in these `slots`."""
-    weights, at = np.zeros(np.sum((bounds[1:] - bounds[:-1]) ** 2)), 0
+    cosines: FloatArray,
+    bounds: IntArray,
+    slots: IntArray,
+    scale: float,
+    causal: bool,
+    weights: FloatArray,
+) -> None:
+    """Write into zeros the W of the sequences in the rows, whose tokens are also in `slots`."""
+    at = 0
     for i in range(len(bounds) - 1):
         start, stop = bounds[i], bounds[i + 1]
         for row in range(start, stop):
             count, total = (row + 1 if causal else stop) - start, 0.0
             for key in range(count):  # The largest cosine is the token's own 1.
                 exponent = scale * (cosines[row, slots[start + key]] - 1)
-                weights[at + key] = math.exp(max(exponent, _FAINTEST))
+                weights[at + key] = math.exp(max(exponent, _MIN_LOG_WEIGHT))
                 total += weights[at + key]
             for key in range(count):
                 weights[at + key] /= total
             at += stop - start
-    return weights
 
 
-def lay_weights(weights: FloatArray, offsets: IntArray, stack: Stack) -> FloatArray:
+def gather_weights(weights: FloatArray, offsets: IntArray, stack: Stack) -> FloatArray:
     """A stack's W: (slots, slots) if it is split, and else (queries, keys x lanes)."""
     if not weights.size:  # Random attention has none.
         return weights
@@ -186,28 +190,30 @@ def lay_weights(weights: FloatArray, offsets: IntArray, stack: Stack) -> FloatAr
     starts = square_offsets(offsets)[owners] + positions * np.diff(offsets)[owners]
     lanes = 1 if stack.is_split else LANES
     places = starts.reshape(-1, 1, lanes) + positions.reshape(-1, lanes)
-    laid: FloatArray = weights[places.reshape(len(places), -1)]
-    return laid
+    stacked: FloatArray = weights[places.reshape(len(places), -1)]
+    return stacked
 
 
-def mixed(
+def softmax_branch(
     matrix: FloatArray,
     bounds: IntArray,
     weights: FloatArray,
-    laid: FloatArray,
+    stacked: FloatArray,
     is_split: bool,
     out: FloatArray,
 ) -> None:
-    """Write W M W'^T, from the packed `weights` of the rows and those `laid` in the stack."""
+    """Write W M W'^T, from the packed `weights` of the rows and the `stacked` ones."""
     by_slots = np.empty_like(matrix)
     if is_split:
-        _long_product(matrix, laid.T, by_slots)
+        _long_product(matrix, stacked.T, by_slots)
     for start, (top, bottom) in zip(square_offsets(bounds), pairwise(bounds), strict=False):
-        own = weights[start : start + (bottom - top) ** 2].reshape(bottom - top, -1)
+        square = weights[start : start + (bottom - top) ** 2].reshape(bottom - top, -1)
         if is_split:
-            _long_product(own, by_slots[top:bottom], out[top:bottom])
+            _long_product(square, by_slots[top:bottom], out[top:bottom])
         else:
-            mix_short(own, matrix[top:bottom], laid, by_slots[top:bottom], out[top:bottom])
+            unsplit_softmax_branch(
+                square, matrix[top:bottom], stacked, by_slots[top:bottom], out[top:bottom]
+            )
 
 
 def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
@@ -217,19 +223,19 @@ def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
 
 
 @jit
-def mix_short(
-    weights: FloatArray, matrix: FloatArray, laid: FloatArray, spare: FloatArray, out: FloatArray
+def unsplit_softmax_branch(
+    weights: FloatArray, matrix: FloatArray, stacked: FloatArray, spare: FloatArray, out: FloatArray
 ) -> None:
     """Write W M W'^T for one sequence, against a stack that is not split."""
     # Two rows and two queries share their loads. An odd last one is done twice.
-    for left in range(0, len(laid), 2):
-        right = min(left + 1, len(laid) - 1)
+    for left in range(0, len(stacked), 2):
+        right = min(left + 1, len(stacked) - 1)
         for top in range(0, len(matrix), 2):
             bottom = min(top + 1, len(matrix) - 1)
             a = b = c = d = filled(matrix, 0.0)
             for key in range(0, matrix.shape[1], LANES):
                 upper, lower = load(matrix, top, key), load(matrix, bottom, key)
-                first, second = load(laid, left, key), load(laid, right, key)
+                first, second = load(stacked, left, key), load(stacked, right, key)
                 a, b = fma(upper, first, a), fma(upper, second, b)
                 c, d = fma(lower, first, c), fma(lower, second, d)
             store(spare, top, left * LANES, a)

@@ -11,7 +11,7 @@ from sklearn.base import clone
 
 import rfkernels as rk
 from rfkernels._gram import matrix as tiles
-from rfkernels._kernels.activations import relu_by_token
+from rfkernels._kernels.activations import relu_self_attention
 from rfkernels._kernels.tokenwise import batch, stacks
 
 RELU = rk.AttentionKernel(weight_variance=0.7, offset=0.5)
@@ -92,19 +92,31 @@ def test_relu_in_every_layout(kernel, causal, monkeypatch):
     X, every = untidy([*range(2, 20), 5, 5, 70]), self_attention(kernel, causal)
     tokens, expected = rk.PerToken(X), kernel(copies(X, causal))
     rows = np.random.default_rng(0).integers(len(tokens), size=200)
+    pooled = means(X) @ expected @ means(X).T
     for module, name, value in [
         (stacks, "_COST_OF_SPLITTING", 100),
         (tiles, "_LONGEST_SIDE", 50),
         (batch, "_LONGEST_RUN", 30),
         (batch, "_PANEL_ENTRIES", 2000),
-        (relu_by_token, "_ENTRIES_HELD", 800),
+        (relu_self_attention, "_POOLED_PANEL", 500),
+        (relu_self_attention, "_ENTRIES_HELD", 800),
         (stacks, "_LONGEST_STACKED", 0),
-        (relu_by_token, "_ENTRIES_HELD", 2**21),
+        (relu_self_attention, "_ENTRIES_HELD", 2**21),
     ]:
         monkeypatch.setattr(module, name, value)
         assert_close(every(tokens), expected, 1e-12)
         assert_close(every(tokens[rows]), expected[np.ix_(rows, rows)], 1e-12)
-        assert_close(every(X), means(X) @ expected @ means(X).T, 1e-12)
+        assert_close(every(X), pooled, 1e-12)
+        assert_close(every(X[3:5], X), pooled[3:5], 1e-12)
+        assert_close(every.diag(X), pooled.diagonal(), 1e-12)
+
+
+def test_a_mean_over_queries_may_hold_a_token_that_would_overflow_alone():
+    x, kernel = np.ones((1000, 2)), rk.AttentionKernel(query="all", offset=0, weight_variance=1)
+    x[0, 0] = 1e53  # Its one term is kappa(1) 1e318, and the mean is over 1e12 terms.
+    assert kernel([x]).item() == pytest.approx(5e305, rel=1e-12)
+    with pytest.raises(ValueError, match="overflows"):
+        kernel([x * 3])
 
 
 @pytest.mark.parametrize("kernel", LAYERS[:2], ids=repr)
@@ -120,9 +132,11 @@ def test_shuffled_rows_share_their_work(monkeypatch, tmp_path):
         rk.PerToken(np.random.default_rng(0).normal(size=(128, 16, 2))),
         self_attention(RELU, False),
     )
-    cells, attend = [], relu_by_token.sums.attend
+    cells, attend = [], relu_self_attention.sums.attend
     monkeypatch.setattr(
-        relu_by_token.sums, "attend", lambda c, *rest: (cells.append(c.size), attend(c, *rest))
+        relu_self_attention.sums,
+        "attend",
+        lambda c, *rest: (cells.append(c.size), attend(c, *rest)),
     )
     shuffled = tokens[np.random.default_rng(0).permutation(2048)]
     kernel(shuffled, shuffled)

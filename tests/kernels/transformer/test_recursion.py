@@ -131,7 +131,7 @@ def test_pooling(attention, pooling):
 @every_attention
 @causal_or_not
 @pytest.mark.slow
-def test_every_layout_and_every_keeping_of_own_passes(attention, causal, monkeypatch):
+def test_every_layout_and_every_way_of_caching_block_weights(attention, causal, monkeypatch):
     X = ragged([*range(1, 20), 5, 5, 33, 40])
     kernel, tokens = (
         rk.TransformerKernel(2, attention=attention, causal=causal).ntk(),
@@ -141,7 +141,7 @@ def test_every_layout_and_every_keeping_of_own_passes(attention, causal, monkeyp
     stacked, pooled = kernel(tokens), kernel(X)
     last = twin.gram(kernel, X[5:6], X[-2:], per_token=True)
     assert_close(stacked[15:21, -73:], last, 1e-12)
-    monkeypatch.setattr(exact, "_NUMBERS_KEPT", 0)
+    monkeypatch.setattr(exact, "_NUMBERS_CACHED", 0)
     assert_close(kernel(tokens), stacked, 1e-12)
     monkeypatch.setattr(stacks, "_LONGEST_STACKED", 0)
     assert_close(kernel(tokens), stacked, 1e-12)

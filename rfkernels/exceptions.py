@@ -28,7 +28,11 @@ __all__ = [
 class _WithFields(Exception):
     def __init__(self, message: str, *, argument: str | None = None, sample: int | None = None):
         super().__init__(message)
-        self.argument, self.sample = argument, None if sample is None else int(sample)
+        # A composed message knows the sample that it names.
+        self.argument: str | None = argument or getattr(message, "argument", None)
+        self.sample: int | None = (
+            getattr(message, "sample", None) if sample is None else int(sample)
+        )
 
 
 class InputError(_WithFields, ValueError):
@@ -52,7 +56,7 @@ class FileError(_WithFields, ValueError):
 
 
 class DataWarning(_WithFields, UserWarning):
-    """The data are likely not what their owner means, as with padding that has no mask."""
+    """The data or settings are likely not what is meant, as with padding that has no mask."""
 
 
 class AccuracyWarning(_WithFields, UserWarning):

@@ -1,4 +1,4 @@
-"""Checks on arguments. Each returns a clean value, or raises a ValueError that names it."""
+"""Checks on arguments. Each returns a clean value, or raises an error that names the argument."""
 
 import importlib
 import math
@@ -11,16 +11,34 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rfkernels._base.messages import compose
+from rfkernels.exceptions import InputError, ParameterError
+
 FloatArray = NDArray[np.float64]
 IntArray = NDArray[np.int64]
 BoolArray = NDArray[np.bool_]
 RealArray = NDArray[Any]  # float64 or float32, whichever the caller chose.
 FloatType = np.dtype[np.floating[Any]]
 
+_ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
+_SIDE_OF_A_TILE = 256
+
+
+def must_be(name: str, wanted: str, value: object) -> ParameterError:
+    """The error for a setting that is not what is `wanted`."""
+    message = compose("{} must be {}, got {!r}.", name, wanted, value)
+    return ParameterError(message, argument=name if name.isidentifier() else None)
+
+
+def bad_input(name: str, fault: str) -> InputError:
+    """The error for an array, or a sample of one, whose name is followed by its `fault`."""
+    message = compose("{} {}", name, fault)
+    return InputError(message, argument=name if name.isidentifier() else None)
+
 
 def check_integer(value: object, name: str, *, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+        raise must_be(name, f"an integer of at least {minimum}", value)
     return int(value)
 
 
@@ -33,23 +51,22 @@ def check_real(
     value: object, name: str, *, minimum: float | None = None, exclusive: bool = False
 ) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite real number, got {value!r}.")
+        raise must_be(name, "a finite real number", value)
     number = float(value)
     if minimum is not None and (number < minimum or (exclusive and number == minimum)):
-        relation = "greater than" if exclusive else "at least"
-        raise ValueError(f"{name} must be {relation} {minimum:g}, got {value!r}.")
+        raise must_be(name, f"{'greater than' if exclusive else 'at least'} {minimum:g}", value)
     return number
 
 
 def check_flag(value: object, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
+        raise must_be(name, "True or False", value)
     return bool(value)
 
 
 def check_choice(value: object, name: str, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+        raise must_be(name, f"one of {', '.join(map(repr, choices))}", value)
     return value
 
 
@@ -57,39 +74,41 @@ def check_dtype(dtype: DTypeLike) -> FloatType:
     with suppress(TypeError):
         if (checked := np.dtype(dtype)) in (np.float64, np.float32):
             return cast(FloatType, checked)
-    raise ValueError(f"dtype must be float64 or float32, got {dtype!r}.")
+    raise must_be("dtype", "float64 or float32", dtype)
 
 
 def numeric_array(value: Any, name: str) -> NDArray[Any]:
     """View `value` as an array of real numbers of any type, finite or not. Missing is NaN."""
     if hasattr(value, "toarray"):
-        raise ValueError(f"{name} is sparse, which is not supported: pass {name}.toarray().")
+        raise bad_input(name, f"is sparse, which is not supported: pass {name}.toarray().")
     if isinstance(value, Iterator | Mapping):
         whole = f"{name}.values()" if isinstance(value, Mapping) else f"list({name})"
-        kind = type(value).__name__
-        raise ValueError(f"{name} must hold real numbers, but is a {kind}: pass {whole}.")
+        raise bad_input(
+            name, f"must hold real numbers, but is a {type(value).__name__}: pass {whole}."
+        )
     if np.ma.is_masked(value):
-        raise ValueError(
-            f"{name} has masked entries, which would be read as data. Drop what is missing, "
-            "or for padding use Sequences.from_padded(tokens, mask)."
+        raise bad_input(
+            name,
+            "has masked entries, which would be read as data. Drop what is missing, "
+            "or for padding use Sequences.from_padded(tokens, mask).",
         )
     try:
         array = np.asarray(unwrap(value))
         if holds_objects(array) and len(array) and np.ndim(array[0]):  # As Parquet's lists come.
             array = np.array(array.tolist())
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+        raise bad_input(name, f"is not a rectangular array of numbers: {error}") from None
     if array.dtype == object and array.ndim:
         items = [np.nan if is_missing(item) else item for item in array.flat]
         if all(isinstance(item, numbers.Real) for item in items):
             return np.array(items, dtype=np.float64).reshape(array.shape)
     if array.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: {name} must hold real numbers.")
+        raise InputError(compose("Complex data not supported: {} must hold real numbers.", name))
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float64):  # bfloat16, and the like.
         return array.astype(np.float64)
     if array.dtype.kind not in "biuf":
         found = "text" if array.dtype.kind in "SUT" else f"values of type {array.dtype}"
-        raise ValueError(f"{name} must hold real numbers, but holds {found}.")
+        raise bad_input(name, f"must hold real numbers, but holds {found}.")
     return array
 
 
@@ -100,8 +119,32 @@ def real_array(value: object, name: str) -> FloatArray:
         index = f"[{', '.join(map(str, position))}]" if position else ""
         missing = " or missing" if np.isnan(array[position]) else ""
         found = f"{name}{index} is {spell(array[position])}{missing}"
-        raise ValueError(f"{found}; every value must be finite.")
+        raise InputError(f"{found}; every value must be finite.", argument=name)
     return array
+
+
+def is_precomputed(kernel: object) -> bool:
+    return isinstance(kernel, str) and kernel == "precomputed"
+
+
+def check_gram(matrix: NDArray[Any]) -> None:
+    """Refuse a precomputed matrix that is not symmetric. A memory map is read by tiles."""
+    if matrix.shape[0] != matrix.shape[1]:
+        raise InputError(
+            f"A precomputed Gram matrix must be square, got shape {matrix.shape}.", argument="X"
+        )
+    tolerance = _ASYMMETRY * max(matrix.max(), -matrix.min())
+    parts = [slice(i, i + _SIDE_OF_A_TILE) for i in range(0, len(matrix), _SIDE_OF_A_TILE)]
+    for k, rows in enumerate(parts):
+        for columns in parts[k:]:
+            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
+            if unequal.any():
+                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
+                raise InputError(
+                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
+                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}.",
+                    argument="X",
+                )
 
 
 def first_non_finite(array: NDArray[Any]) -> tuple[int, ...] | None:
@@ -125,7 +168,9 @@ def unwrap(X: Any) -> Any:
         # NumPy reads no tensor that tracks gradients, is in bfloat16 or lies on a GPU. Apple's has
         # no float64, so the move comes first.
         tensor = X.detach().cpu()
-        return tensor if tensor.is_complex() else tensor.double()
+        X = tensor if tensor.is_complex() else tensor.double()
+        with suppress(TypeError, ValueError):
+            return np.asarray(X)
     if hasattr(X, "to_list") or hasattr(X, "to_pylist"):  # A column, or a ragged array.
         with suppress(TypeError, ValueError):
             return np.asarray(X)
@@ -133,6 +178,22 @@ def unwrap(X: Any) -> Any:
     is_array = hasattr(X, "__array__") or hasattr(X, "shape")
     in_order = isinstance(X, Iterable) and not isinstance(X, Iterator | Mapping | Set)
     return list(X) if in_order and not is_array else X
+
+
+def unwrap_batch(X: Any) -> Any:
+    """Unwrap X and each sequence in it, after which looking at them converts nothing again."""
+    return [unwrap(item) for item in X] if isinstance(X := unwrap(X), list | tuple) else X
+
+
+def items_of(values: Any) -> list[Any] | None:
+    """The entries along the first axis, or None if `values` has none in an order."""
+    if hasattr(values, "columns"):  # A frame, which would go by its columns.
+        table = values.to_numpy()
+        values = table[:, 0] if table.shape[1] == 1 and table.dtype == object else table
+    values = unwrap(values)
+    if isinstance(values, str | bytes | Mapping | Set) or getattr(values, "ndim", 1) == 0:
+        return None
+    return list(values) if hasattr(values, "__len__") else None
 
 
 def holds_objects(X: object) -> bool:
@@ -170,27 +231,3 @@ def require(module_name: str, extra: str) -> ModuleType:
             f"This needs {module_name.partition('.')[0]}, from the {extra!r} extra of rfkernels. "
             f'In a clone of rfkernels, run: pip install ".[{extra}]"'
         ) from error
-
-
-_ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
-_SIDE_OF_A_TILE = 256
-
-
-def is_precomputed(kernel: object) -> bool:
-    return isinstance(kernel, str) and kernel == "precomputed"
-
-
-def check_gram(matrix: NDArray[Any]) -> None:
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(f"A precomputed Gram matrix must be square, got shape {matrix.shape}.")
-    tolerance = _ASYMMETRY * max(matrix.max(), -matrix.min())
-    parts = [slice(i, i + _SIDE_OF_A_TILE) for i in range(0, len(matrix), _SIDE_OF_A_TILE)]
-    for k, rows in enumerate(parts):
-        for columns in parts[k:]:
-            unequal = np.abs(matrix[rows, columns] - matrix[columns, rows].T) > tolerance
-            if unequal.any():
-                i, j = np.argwhere(unequal)[0] + (rows.start, columns.start)
-                raise ValueError(
-                    f"A precomputed Gram matrix must be symmetric, but X[{i}, {j}] is "
-                    f"{matrix[i, j]:g} and X[{j}, {i}] is {matrix[j, i]:g}."
-                )

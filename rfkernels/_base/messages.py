@@ -1,10 +1,28 @@
 """Messages that have one wording for Python and another for the command line."""
 
+from collections.abc import Callable
+from typing import SupportsInt
+
+from rfkernels.exceptions import InputError
+
 
 class Message(str):
     """The Python wording. An f-string keeps only that, so join messages with `compose`."""
 
-    shell: str
+    shell: str  # A template, if there are `parts`.
+    parts: tuple[object, ...] = ()
+    argument: str | None = None
+    sample: int | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return worded, (str(self), in_shell(self))  # Its parts need not be picklable.
+
+
+class SampleName(Message):
+    """The words that name a sample. The command line adds the id that its user knows."""
+
+    sample: int
+    is_token: bool
 
 
 def worded(python: str, shell: str) -> Message:
@@ -22,12 +40,49 @@ def option(name: str, value: object) -> Message:
     return worded(f"{name}={repr(value) if isinstance(value, str) else spelt}", f"--{flag} {spelt}")
 
 
+def qualified(argument: str, condition: str) -> Message:
+    """Such as "n_jobs, unless None,": the name for a check that applies only to some values."""
+    name = compose("{}, {},", argument, condition)
+    name.argument = argument
+    return name
+
+
+def sample_name(
+    number: SupportsInt, batch: str | None = None, word: str = "sequence", *, is_token: bool = False
+) -> SampleName:
+    """Such as "sequence 3 of X". An error whose message has it gets `sample` and `argument`."""
+    shell = f"{word} {number} of {batch}" if batch else f"{word} {number}"
+    name = SampleName(shell + " (a PerToken, so that is its row)" * is_token)
+    name.shell, name.argument, name.sample, name.is_token = shell, batch, int(number), is_token
+    return name
+
+
 def compose(template: str, *parts: object) -> Message:
-    """``template.format(*parts)`` in both wordings. Users' text must go in `parts`."""
-    return worded(template.format(*parts), template.format(*map(in_shell, parts)))
+    """``template.format(*parts)`` in both wordings. Users' text must go in `parts`.
+
+    It takes its fields from the first message or error among the parts that has any.
+    """
+    message = worded(template.format(*parts), template if parts else template.format())
+    message.parts = parts
+    for part in reversed(parts):
+        fields = getattr(part, "argument", None), getattr(part, "sample", None)
+        if isinstance(part, Message | Exception) and fields != (None, None):
+            message.argument, message.sample = fields
+    return message
 
 
-def in_shell(part: object) -> object:
+def restated(
+    error: ValueError, message: str, category: type[ValueError] = InputError
+) -> ValueError:
+    """An error like `error` with a longer message. Another library's gets `category`."""
+    return (type(error) if hasattr(error, "argument") else category)(message)
+
+
+def in_shell(part: object, name: Callable[[SampleName], str] | None = None) -> object:
     """The command line's wording of a message, error or warning. Other values stay as they are."""
     text = part.args[0] if isinstance(part, BaseException) and part.args else part
-    return text.shell if isinstance(text, Message) else part
+    if not isinstance(text, Message):
+        return part
+    if name and isinstance(text, SampleName):
+        return name(text)
+    return text.shell.format(*(in_shell(p, name) for p in text.parts)) if text.parts else text.shell

@@ -1,4 +1,4 @@
-"""Take arrays apart: into pieces of bounded size, or by the sequences packed in them."""
+"""Index arithmetic: blocks of bounded size, and the rows of packed sequences."""
 
 import operator
 from typing import Any, cast
@@ -14,7 +14,7 @@ _BLOCK_ENTRIES = 2**22
 
 
 def along_samples(key: Any, refusal: str) -> int | Selection:
-    """What `key` takes from the first axis of a batch, which has no other."""
+    """The index along a batch's one axis. Any other index raises `refusal`."""
     if isinstance(key, tuple) and len(key) == 2 and key[1] is Ellipsis:
         key = key[0]  # scikit-learn splits data with X[indices, ...].
     if key is None or isinstance(key, tuple):

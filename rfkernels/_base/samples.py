@@ -1,22 +1,23 @@
-"""What the kinds of batch have in common: packed sequences, and the part that each token plays."""
+"""The other kinds of batch, `CrossSequences` and `PerToken`, and what all kinds share."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Set
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rfkernels._base.checks import (
     BoolArray,
     IntArray,
+    bad_input,
     holds_objects,
     is_missing,
+    items_of,
     numeric_array,
     unwrap,
 )
+from rfkernels._base.messages import sample_name
 from rfkernels._base.parts import (
     Selection,
     along_samples,
@@ -34,6 +35,9 @@ from rfkernels._base.sequences import (
     from_packed,
     with_columns,
 )
+from rfkernels.exceptions import InputError, PerformanceWarning
+
+_MOST_PIECES = 3  # Into which an average sequence's rows may fall. Work grows with their square.
 
 
 class CrossSequences:
@@ -66,22 +70,18 @@ class CrossSequences:
     def __init__(self, queries: object, keys: object) -> None:
         queries, keys = _read_queries(queries), as_sequences(keys, "keys")
         if len(queries) != len(keys):
-            shared = (
-                " For many queries on one set of keys, write CrossSequences([queries], [keys])."
-            )
-            raise ValueError(
-                f"queries has {len(queries)} samples, but keys has {len(keys)}."
-                + shared * (len(keys) == 1)
-            )
+            hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
+            fault = f"has {len(queries)} samples, but keys has {len(keys)}."
+            raise bad_input("queries", fault + hint * (len(keys) == 1))
         if len(keys) and queries.shape[2] != keys.shape[2]:
-            raise ValueError(
+            raise InputError(
                 f"The queries have dimension d={queries.shape[2]}, but the keys d={keys.shape[2]}. "
                 "Pad the narrower ones with zeros, or project both to one dimension."
             )
         queries = with_columns(queries, column_names(keys), "queries", "keys")
         lengths = queries.lengths + keys.lengths
         tokens = np.empty((lengths.sum(), keys.shape[2]))
-        is_query = _leading(lengths, queries.lengths)
+        is_query = positions_of(offsets_of(lengths)) < np.repeat(queries.lengths, lengths)
         if len(keys):
             tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
         columns = column_names(keys) or column_names(queries)
@@ -113,7 +113,7 @@ class CrossSequences:
         return crossed(self._sequences[rows], self._n_queries[rows])
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise ValueError(
+        raise InputError(
             "CrossSequences are no array, and only kernels, their models and the transformers of "
             "tokens take them. Pass their .queries or .keys."
         )
@@ -140,35 +140,27 @@ def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
 
 def are_queries(sequences: Sequences, n_queries: IntArray) -> BoolArray:
     """Which of the packed tokens are queries."""
-    return _leading(sequences.lengths, n_queries)
-
-
-def _leading(lengths: IntArray, counts: IntArray) -> BoolArray:
-    return positions_of(offsets_of(lengths)) < np.repeat(counts, lengths)
-
-
-def _as_row(item: Any, values: NDArray[Any]) -> object:
-    """A row of a pandas frame keeps the names of its columns."""
-    return item.to_frame().T if hasattr(item, "iloc") else values[np.newaxis]
+    return positions_of(sequences.offsets) < np.repeat(n_queries, sequences.lengths)
 
 
 def _read_queries(queries: object) -> Sequences:
     items = unwrap(queries)
     if holds_objects(items):
-        arrays = [numeric_array(item, f"Sample {i} of queries") for i, item in enumerate(items)]
-        items = [_as_row(b, a) if a.ndim == 1 else b for a, b in zip(arrays, items, strict=True)]
+        items = list(items)
+        for i, item in enumerate(items):
+            array = numeric_array(item, sample_name(i, "queries", "Sample"))
+            if array.ndim == 1:  # A row of a pandas frame keeps the names of its columns.
+                items[i] = item.to_frame().T if hasattr(item, "iloc") else array[np.newaxis]
     elif not isinstance(items, Sequences) and (array := numeric_array(items, "queries")).ndim < 3:
         if array.ndim != 2:
-            raise ValueError(
+            raise InputError(
                 f"queries must have shape (n, d) or (n, m, d), got {array.shape}. For one sample, "
-                "write CrossSequences([query], [keys]); for one query in all, repeat it n times."
+                "write CrossSequences([query], [keys]); for one query in all, repeat it n times.",
+                argument="queries",
             )
         rows = np.array(array, dtype=np.float64, order="C")
         return from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
     return as_sequences(items, "queries")
-
-
-_BEARABLE_PIECES = 3  # Of an average sequence. The work grows with their square.
 
 
 class PerToken:
@@ -196,18 +188,13 @@ class PerToken:
 
     _sequences: Sequences
     _places: IntArray  # Each sample's row of the packed tokens.
-    _n_queries: IntArray | None = None  # As in `CrossSequences`.
+    _n_queries: IntArray | None  # As in `CrossSequences`.
 
     def __init__(self, X: object) -> None:
-        if isinstance(X, PerToken):
-            self._sequences, self._places = X._sequences, X._places
-            self._n_queries = X._n_queries
-        elif isinstance(X, CrossSequences):
-            self._sequences, self._n_queries = X._sequences, X._n_queries
-            self._places = np.flatnonzero(are_queries(X._sequences, X._n_queries))
-        else:
-            self._sequences = as_sequences(X)
-            self._places = np.arange(len(self._sequences.tokens))
+        self._sequences, places, self._n_queries = as_given(as_samples(X))
+        if places is None and self._n_queries is not None:
+            places = np.flatnonzero(are_queries(self._sequences, self._n_queries))
+        self._places = np.arange(len(self._sequences.tokens)) if places is None else places
 
     @property
     def groups(self) -> IntArray:
@@ -229,10 +216,10 @@ class PerToken:
                 "PerToken is indexed by a flat list or mask of rows. For one mask a sequence, "
                 "write tokens[np.concatenate(masks)]."
             )
-        return tokens_at(self._sequences, np.array(self._places[key], ndmin=1), self._n_queries)
+        return _tokens_at(self._sequences, np.array(self._places[key], ndmin=1), self._n_queries)
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise ValueError(
+        raise InputError(
             "a PerToken is no array, and only kernels, their models and the transformers of "
             "tokens take one. Pass the sequences themselves."
         )
@@ -243,7 +230,7 @@ class PerToken:
         return f"<PerToken: {len(self)} {rows} of {n_sequences} sequences, d={self.shape[1]}>"
 
 
-def tokens_at(sequences: Sequences, places: IntArray, n_queries: IntArray | None) -> PerToken:
+def _tokens_at(sequences: Sequences, places: IntArray, n_queries: IntArray | None) -> PerToken:
     """The samples at these rows of the packed tokens."""
     tokens = object.__new__(PerToken)
     tokens._sequences, tokens._places, tokens._n_queries = sequences, places, n_queries
@@ -259,29 +246,26 @@ def gathering_order(samples: object) -> IntArray | None:
 
 def warn_if_scattered(samples: object, name: str) -> None:
     """For matrices that are computed in the order of their rows."""
-    if isinstance(samples, PerToken) and _pieces(samples) > _BEARABLE_PIECES:
+    if isinstance(samples, PerToken) and _pieces(samples) > _MOST_PIECES:
         warnings.warn(
             f"The rows of each sequence lie apart in {name}, so on disk or in Dask they cannot "
             f"share their work. Pass {name}[np.argsort({name}.groups)] to save time.",
+            PerformanceWarning,
             stacklevel=3,
         )
 
 
 def _pieces(tokens: PerToken) -> float:
+    """The mean number of runs into which a sequence's rows fall."""
     groups = tokens.groups
     return np.count_nonzero(np.diff(groups, prepend=-1)) / max(len(np.unique(groups)), 1)
-
-
-def places_of(tokens: PerToken) -> IntArray:
-    """Each sample's row among the tokens of `sequences_of`."""
-    return tokens._places
 
 
 Samples: TypeAlias = Sequences | CrossSequences | PerToken
 
 
 class Contexts(NamedTuple):
-    """Any kind of batch, taken apart."""
+    """The parts of any kind of batch: its sequences, and which tokens are samples or queries."""
 
     sequences: Sequences
     places: IntArray | None = None  # If the samples are single tokens, their rows.
@@ -289,7 +273,7 @@ class Contexts(NamedTuple):
 
     def samples(self) -> Samples:
         if self.places is not None:
-            return tokens_at(self.sequences, self.places, self.n_queries)
+            return _tokens_at(self.sequences, self.places, self.n_queries)
         return self.sequences if self.n_queries is None else crossed(self.sequences, self.n_queries)
 
     def owners(self) -> IntArray:
@@ -362,57 +346,39 @@ def in_column_order(samples: Samples, wanted: Columns, name: str, other: str) ->
 
 def by_rows(values: Any, X: object, name: str) -> Any:
     """Flatten `values` if X is a `PerToken` and they are nested. Others are checked elsewhere."""
-    if not isinstance(X, PerToken) or not len(X) or (items := _items(values)) is None:
+    if not isinstance(X, PerToken) or not len(X) or (items := items_of(values)) is None:
         return values
     lengths = np.unique(X.groups, return_counts=True)[1]
-    parts = [_items(item) for item in items] if len(items) == len(lengths) else [None]
+    parts = [items_of(item) for item in items] if len(items) == len(lengths) else [None]
     # With one token a sequence, a table has a row for each either way.
     is_nested = all(part is not None and len(part) == 1 for part in parts)
-    in_order = (np.diff(places_of(X)) > 0).all()
+    in_order = (np.diff(X._places) > 0).all()
     if len(items) == len(X) and not (is_nested and in_order):
         return values
     if all(part is None for part in parts):
-        spread = f" To repeat one value along a sequence, write {name}[X.groups]."
-        raise ValueError(
+        hint = f" To repeat one value along a sequence, write {name}[X.groups]."
+        raise InputError(
             f"X has {len(X)} tokens in {len(lengths)} sequences, but {name} has length "
             f"{len(items)}. It needs an entry for each token, or an array for each sequence."
-            + spread
-            * (len(items) == len(lengths))
+            + hint
+            * (len(items) == len(lengths)),
+            argument=name,
         )
     if not in_order:
-        raise ValueError(
-            f"The rows of X are out of order, so {name} must be flat, and in the order of the rows."
-        )
+        fault = f"so {name} must be flat, and in the order of the rows"
+        raise InputError(f"The rows of X are out of order, {fault}.", argument=name)
     flat: list[Any] = []
     for number, (part, length) in enumerate(zip(parts, lengths, strict=True)):
         if part is None or len(part) != length:
             found = "is no array" if part is None else f"has {len(part)}"
-            raise ValueError(
-                f"Sequence {number} of X has {length} tokens, but {name}[{number}] {found}."
-            )
+            message = f"Sequence {number} of X has {length} tokens, but {name}[{number}] {found}."
+            raise InputError(message, argument=name, sample=number)
         if missing := [position for position, item in enumerate(part) if is_missing(item)]:
-            raise ValueError(
+            raise InputError(
                 f"{name}[{number}][{missing[0]}] is NaN or missing. Make {name} flat, and fit on "
-                f"X[known] and {name}[known]: the other tokens then stay as context."
+                f"X[known] and {name}[known]: the other tokens then stay as context.",
+                argument=name,
+                sample=number,
             )
         flat.extend(part)
     return flat
-
-
-def are_by_token(y: object, sequences: Sequences) -> bool:
-    """Whether labels that were given for whole sequences would fit their tokens."""
-    items = _items(y) or []
-    if len(items) != len(sequences):
-        return len(items) == len(sequences.tokens)
-    return np.array_equal([len(_items(item) or ()) for item in items], sequences.lengths)
-
-
-def _items(values: Any) -> list[Any] | None:
-    """The entries along the first axis, or None if `values` has none in an order."""
-    if hasattr(values, "columns"):  # A frame, which would go by its columns.
-        table = values.to_numpy()
-        values = table[:, 0] if table.shape[1] == 1 and table.dtype == object else table
-    values = unwrap(values)
-    if isinstance(values, str | bytes | Mapping | Set) or getattr(values, "ndim", 1) == 0:
-        return None
-    return list(values) if hasattr(values, "__len__") else None

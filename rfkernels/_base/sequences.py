@@ -1,4 +1,4 @@
-"""Turn every accepted input into one validated, packed form."""
+"""`Sequences`: the validated, packed form of any accepted input, with its columns' names."""
 
 from __future__ import annotations
 
@@ -14,46 +14,22 @@ from numpy.typing import ArrayLike, NDArray
 from rfkernels._base.checks import (
     FloatArray,
     IntArray,
+    bad_input,
     first_non_finite,
     holds_objects,
     is_table,
     numeric_array,
     spell,
-    unwrap,
+    unwrap_batch,
 )
-from rfkernels._base.parts import Selection, along_samples, offsets_of, select_rows
+from rfkernels._base.messages import compose, sample_name, worded
+from rfkernels._base.parts import Selection, along_samples, offsets_of, owners_of, select_rows
+from rfkernels.exceptions import DataWarning, InputError
 
 Columns = tuple[str, ...] | None
 
-
-def columns_of(frame: object) -> Columns:
-    names = getattr(frame, "column_names", None) or getattr(frame, "columns", None)
-    return None if names is None else tuple(map(str, names))
-
-
-def normalise_name(name: str) -> str:
-    """A name without what people do not see as part of it."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().lstrip("#").split())
-
-
-def column_order(found: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:
-    """The positions in `found` of the `wanted` columns, or None to take them as they are."""
-    if found is None or wanted is None or found == wanted or len(found) != len(wanted):
-        return None
-    for spelling in (str, normalise_name):
-        places = {spelling(column): place for place, column in enumerate(found)}
-        if sorted(places) == sorted(map(spelling, wanted)):
-            return [places[spelling(column)] for column in wanted]
-    difference = f"{name} has the columns {_few(found)}, but {other} has {_few(wanted)}"
-    if any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True)):
-        raise ValueError(f"{difference}. Give them the same names, or pass plain arrays.")
-    if tuple(map(str, range(len(found)))) not in (found, wanted):  # Those are no names.
-        warnings.warn(f"{difference}, so they are matched by position.", stacklevel=2)
-    return None
-
-
-def _few(names: tuple[str, ...]) -> str:
-    return f"[{', '.join(map(repr, names[:8]))}{', ...' * (len(names) > 8)}]"
+_LEAST_ODDS = 1000  # Against as many zero tokens lying all at one end by chance.
+_SHARE_AT_ONE_END = 0.9  # The other zero tokens may be unknown words.
 
 
 class Sequences:
@@ -117,11 +93,11 @@ class Sequences:
         """
         padded, flags = numeric_array(tokens, "tokens"), numeric_array(mask, "mask")
         if padded.ndim != 3:
-            raise ValueError(f"tokens must have shape (n, tokens, d), got {padded.shape}.")
+            raise bad_input("tokens", f"must have shape (n, tokens, d), got {padded.shape}.")
         if flags.shape != padded.shape[:2]:
-            raise ValueError(f"mask must have shape {padded.shape[:2]}, got {flags.shape}.")
+            raise bad_input("mask", f"must have shape {padded.shape[:2]}, got {flags.shape}.")
         if not np.isin(flags, (0, 1)).all():
-            raise ValueError("mask must hold only True and False, or 1 and 0.")
+            raise bad_input("mask", "must hold only True and False, or 1 and 0.")
         real = flags.astype(bool)
         kept = padded[real]
         if (position := first_non_finite(kept)) is not None:
@@ -169,7 +145,7 @@ def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False
     """Validate and copy any accepted input. A 2-D array is refused unless `rows_are_sequences`."""
     if isinstance(X, Sequences):
         return X
-    items = unwrap(X)
+    items = unwrap_batch(X)
     if holds_objects(items) and not is_table(items):
         sequences = _pack_list(list(items), name)
     else:
@@ -177,40 +153,8 @@ def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False
     n, length, d = sequences.shape
     # A kernel that takes one length only leaves its user no other way than to pad.
     if len(sequences.tokens) == n * length and not rows_are_sequences:
-        warn_if_padded(sequences.tokens.reshape(n, length, d), name)
+        _warn_if_padded(sequences.tokens.reshape(n, length, d), name)
     return sequences
-
-
-def column_names(sequences: Sequences) -> Columns:
-    return sequences._columns
-
-
-def with_columns(sequences: Sequences, wanted: Columns, name: str, other: str) -> Sequences:
-    """Put the tokens' coordinates in the order of `wanted`, the names that `other` has."""
-    order = column_order(sequences._columns, wanted, name, other)
-    if order is None:
-        return sequences
-    return _wrap(sequences.tokens.take(order, axis=1), sequences.offsets, wanted)
-
-
-def _pack_array(X: object, name: str, rows_are_sequences: bool) -> Sequences:
-    array = numeric_array(X, name)
-    if array.ndim == 2 and rows_are_sequences:
-        array = array[:, np.newaxis]
-    if array.ndim == 2:
-        raise ValueError(
-            f"{name} has shape {array.shape}, which is ambiguous. Write {name}[None] for one "
-            f"sequence of {len(array)} tokens, or {name}[:, None] for {len(array)} sequences of "
-            "one token."
-        )
-    if array.ndim != 3:
-        raise ValueError(
-            f"{name} must have shape (n, tokens, d), or be a list of (tokens, d) arrays; got shape "
-            f"{array.shape}. Reshape your data."
-        )
-    n, length, d = array.shape
-    tokens = np.array(array, dtype=np.float64, order="C").reshape(n * length, d)
-    return from_packed(tokens, np.full(n, length), name, columns_of(X))
 
 
 def from_packed(
@@ -219,19 +163,19 @@ def from_packed(
     """Validate (total, d) tokens, taking ownership of them. `lengths` must sum to the total."""
     offsets = offsets_of(lengths)
     if len(lengths) and lengths.min() < 1:
-        raise ValueError(f"Sequence {np.argmin(lengths)} of {name} has no tokens.")
+        raise bad_input(sample_name(np.argmin(lengths), name, "Sequence"), "has no tokens.")
     if len(lengths) and tokens.shape[1] == 0:
-        raise ValueError(f"The tokens of {name} have no coordinates: d must be at least 1.")
+        raise InputError(
+            f"The tokens of {name} have no coordinates: d must be at least 1.", argument=name
+        )
     tokens = np.ascontiguousarray(tokens, dtype=np.float64)
     if (position := first_non_finite(tokens)) is not None:
-        sequence = int(np.searchsorted(offsets, position[0], side="right")) - 1
+        sequence = int(owners_of(offsets, np.array(position[0])))
         token = position[0] - offsets[sequence]
         error = _not_finite(name, sequence, token, position[1], tokens[position])
         if np.isnan(tokens[position[0]]).all():
-            mask = f"~np.isnan({name}).all(axis=2)"
-            raise ValueError(
-                f"{error} If that is padding, pass Sequences.from_padded({name}, {mask})."
-            )
+            remedy = _masking(name, f"~np.isnan({name}).all(axis=2)")
+            raise InputError(compose("{} If that is padding, {}.", error, remedy))
         raise error
     return _wrap(tokens, offsets, columns)
 
@@ -244,59 +188,66 @@ def _wrap(tokens: FloatArray, offsets: IntArray, columns: Columns = None) -> Seq
     return sequences
 
 
+def _pack_array(X: object, name: str, rows_are_sequences: bool) -> Sequences:
+    array = numeric_array(X, name)
+    if array.ndim == 2 and rows_are_sequences:
+        array = array[:, np.newaxis]
+    if array.ndim == 2:
+        raise bad_input(
+            name,
+            f"has shape {array.shape}, which is ambiguous. Write {name}[None] for one "
+            f"sequence of {len(array)} tokens, or {name}[:, None] for {len(array)} sequences of "
+            "one token.",
+        )
+    if array.ndim != 3:
+        raise bad_input(
+            name,
+            f"must have shape (n, tokens, d), or be a list of (tokens, d) arrays; got shape "
+            f"{array.shape}. Reshape your data.",
+        )
+    n, length, d = array.shape
+    tokens = np.array(array, dtype=np.float64, order="C").reshape(n * length, d)
+    return from_packed(tokens, np.full(n, length), name, columns_of(X))
+
+
 def _pack_list(items: list[object], name: str) -> Sequences:
-    arrays = [numeric_array(item, f"Sequence {i} of {name}") for i, item in enumerate(items)]
-    for i, array in enumerate(arrays):
+    arrays: list[NDArray[Any]] = []
+    for i, item in enumerate(items):
+        own = sample_name(i, name, "Sequence")
+        arrays.append(array := numeric_array(item, own))
         if array.ndim > 0 and len(array) == 0:
-            raise ValueError(f"Sequence {i} of {name} has no tokens.")
+            raise bad_input(own, "has no tokens.")
         if array.ndim != 2:
-            series = (
-                f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {name}]."
-            )
-            raise ValueError(
-                f"Sequence {i} of {name} must have shape (tokens, d), got {array.shape}."
-                + series * (array.ndim == 1)
-            )
-        if array.shape[1] != arrays[0].shape[1]:
-            raise ValueError(
-                f"Sequence {i} of {name} has tokens of dimension d={array.shape[1]}, "
-                f"but sequence 0 has d={arrays[0].shape[1]}."
-            )
+            fault = f"must have shape (tokens, d), got {array.shape}."
+            hint = f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {name}]."
+            raise bad_input(own, fault + hint * (array.ndim == 1))
+        if (d := array.shape[1]) != (first := arrays[0].shape[1]):
+            raise bad_input(own, f"has tokens of dimension d={d}, but sequence 0 has d={first}.")
     names = [columns_of(item) for item in items]
     columns = next(filter(None, names), None)
     orders = {
-        each: column_order(each, columns, f"A frame of {name}", "the first")
+        each: _column_order(each, columns, f"A frame of {name}", "the first")
         for each in dict.fromkeys(names)
     }
-    arrays = [
-        a if orders[own] is None else a[:, orders[own]]
-        for a, own in zip(arrays, names, strict=True)
-    ]
+    arrays = [a[:, orders[own] or slice(None)] for a, own in zip(arrays, names, strict=True)]
     tokens = np.concatenate(arrays, dtype=np.float64) if arrays else np.empty((0, 0))
     lengths = np.array([len(array) for array in arrays], dtype=np.int64)
     return from_packed(tokens, lengths, name, columns)
 
 
-def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: float) -> ValueError:
-    return ValueError(
-        f"{name}[{sequence}, {token}, {coordinate}] is {spell(value)} "
-        f"(sequence {sequence}, token {token}); every value must be finite."
-    )
+def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: float) -> InputError:
+    found = f"{name}[{sequence}, {token}, {coordinate}] is {spell(value)}"
+    template = "{} ({}, token {}); every value must be finite."
+    return InputError(compose(template, found, sample_name(sequence), token), argument=name)
 
 
-def remember_columns(estimator: object, sequences: Sequences) -> None:
-    """Set or clear scikit-learn's `feature_names_in_`."""
-    vars(estimator).pop("feature_names_in_", None)
-    if sequences._columns is not None:
-        vars(estimator)["feature_names_in_"] = np.array(sequences._columns, dtype=object)
+def _masking(name: str, mask: str) -> str:
+    python = f"pass Sequences.from_padded({name}, {mask})"
+    return worded(python, "save a 'mask' or 'lengths' with them")
 
 
-_LEAST_ODDS = 1000  # Against as many zero tokens lying all at one end by chance.
-_MOST = 0.9  # The other zero tokens may be unknown words.
-
-
-def warn_if_padded(tokens: FloatArray, name: str) -> None:
-    """Judge an array of shape (n, tokens, d). Scattered blank tokens are data."""
+def _warn_if_padded(tokens: FloatArray, name: str) -> None:
+    """Warn if the zero tokens of an (n, tokens, d) array lie at one end. Others are data."""
     if tokens.size == 0 or (tokens[:, 0].any(axis=1) & tokens[:, -1].any(axis=1)).all():
         return
     real = np.asarray(tokens.any(axis=2))
@@ -304,12 +255,60 @@ def warn_if_padded(tokens: FloatArray, name: str) -> None:
     # A blank query throughout, first or last, is a design.
     real = real[:, 0 if real[:, 0].any() else 1 : None if real[:, -1].any() else -1]
     at_ends = [np.sum(~np.logical_or.accumulate(each, axis=1)) for each in (real, real[:, ::-1])]
-    at_one_end = max(at_ends) > _MOST * np.count_nonzero(~real)
+    at_one_end = max(at_ends) > _SHARE_AT_ONE_END * np.count_nonzero(~real)
     if at_one_end and max(at_ends) * np.log(real.shape[1]) > np.log(_LEAST_ODDS):
-        warnings.warn(
-            f"{np.count_nonzero(~real.all(axis=1)):,} of the sequences of {name} look padded with "
-            "zeros, which count as tokens. To leave them out, pass "
-            f"Sequences.from_padded({name}, {name}.any(axis=2)). If they are data, a mask that is "
-            "true everywhere says so.",
-            stacklevel=2,
+        message = compose(
+            "{:,} of the sequences of {} look padded with zeros, which count as tokens. To leave "
+            "them out, {}. If they are data, a mask that is true everywhere says so.",
+            *(np.count_nonzero(~real.all(axis=1)), name, _masking(name, f"{name}.any(axis=2)")),
         )
+        warnings.warn(DataWarning(message, argument=name), stacklevel=2)
+
+
+def columns_of(frame: object) -> Columns:
+    names = getattr(frame, "column_names", None) or getattr(frame, "columns", None)
+    return None if names is None else tuple(map(str, names))
+
+
+def normalise_name(name: str) -> str:
+    """A column's name without its letter case, extra spaces or leading #."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().lstrip("#").split())
+
+
+def _column_order(found: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:
+    """The positions in `found` of the `wanted` columns, or None to take them as they are."""
+    if found is None or wanted is None or found == wanted or len(found) != len(wanted):
+        return None
+    for spelling in (str, normalise_name):
+        places = {spelling(column): place for place, column in enumerate(found)}
+        if sorted(places) == sorted(map(spelling, wanted)):
+            return [places[spelling(column)] for column in wanted]
+    difference = f"{name} has the columns {_few(found)}, but {other} has {_few(wanted)}"
+    if any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True)):
+        raise InputError(f"{difference}. Give them the same names, or pass plain arrays.")
+    if tuple(map(str, range(len(found)))) not in (found, wanted):  # Those are no names.
+        warnings.warn(f"{difference}, so they are matched by position.", DataWarning, stacklevel=2)
+    return None
+
+
+def _few(names: tuple[str, ...]) -> str:
+    return f"[{', '.join(map(repr, names[:8]))}{', ...' * (len(names) > 8)}]"
+
+
+def column_names(sequences: Sequences) -> Columns:
+    return sequences._columns
+
+
+def with_columns(sequences: Sequences, wanted: Columns, name: str, other: str) -> Sequences:
+    """Put the tokens' coordinates in the order of `wanted`, the names that `other` has."""
+    order = _column_order(sequences._columns, wanted, name, other)
+    if order is None:
+        return sequences
+    return _wrap(sequences.tokens.take(order, axis=1), sequences.offsets, wanted)
+
+
+def remember_columns(estimator: object, sequences: Sequences) -> None:
+    """Set or clear scikit-learn's `feature_names_in_`."""
+    vars(estimator).pop("feature_names_in_", None)
+    if sequences._columns is not None:
+        vars(estimator)["feature_names_in_"] = np.array(sequences._columns, dtype=object)

@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rfkernels import __version__
-from rfkernels._cli.wording import with_flags
+from rfkernels._base.messages import in_shell
 from rfkernels._kernels import NAMED
 
 FAILED = 1
 MISUSED = 2
 INTERRUPTED = 130  # what a shell reports for a command ended by Ctrl-C
 
-_EXAMPLES = """\
+_MAIN = """\
+Exact infinite-width attention kernels.
+
 examples:
   rfkernels demo
   rfkernels fit molecules.csv --by molecule --label active -o model.npz
@@ -32,9 +34,8 @@ _FIT = """\
 Scale the features, choose a kernel and a ridge, and save the fitted model.
 
 DATA is a table with a row for each token (CSV, Parquet), or a file of arrays
-(.npz, .safetensors) that holds the labels too."""
+(.npz, .safetensors) that holds the labels too.
 
-_FIT_EXAMPLES = """\
 examples:
   rfkernels fit molecules.csv --by molecule --label active -o model.npz
   rfkernels fit musk.data --by 0 --label 168 --columns 2-167 -o model.npz
@@ -45,9 +46,8 @@ _PREDICT = """\
 Write a header, and then a row for each sequence: its id and its prediction.
 
 MODEL is what 'rfkernels fit' or rk.save wrote. Of a table, the columns that the
-model was fitted on are read, in whatever order they stand."""
+model was fitted on are read, in whatever order they stand.
 
-_PREDICT_EXAMPLES = """\
 examples:
   rfkernels predict model.npz new.csv --by molecule -o predictions.csv
   rfkernels predict model.npz new.csv --by molecule --probabilities -o predictions.xlsx
@@ -58,9 +58,8 @@ Write the Gram matrix of X, or of X against Y, to a .npy file.
 
 X and Y are tables with a row for each token (CSV, Parquet), or files of arrays
 (.npy, .npz, .safetensors). The output appears only when it is whole. To resume
-a stopped run, give the same command again."""
+a stopped run, give the same command again.
 
-_GRAM_EXAMPLES = """\
 examples:
   rfkernels gram train.npy -o gram.npy
   rfkernels gram molecules.csv --by molecule --label active -o gram.npy
@@ -76,18 +75,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _report(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _report(
+                f"warning: {in_shell(message)}"
+            )
             _run(arguments)
     except KeyboardInterrupt:
         _report("interrupted")
         return INTERRUPTED
     except OSError as error:
-        _report(
-            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
-        )
+        cause = f"{error.filename}: {error.strerror}" if error.filename else in_shell(error)
+        _report(f"error: {cause}")
         return FAILED
     except (ValueError, MemoryError, ImportError, RuntimeError) as error:
-        _report(f"error: {str(error) or type(error).__name__}")
+        _report(f"error: {str(in_shell(error)) or type(error).__name__}")
         return FAILED
     return 0
 
@@ -102,16 +102,17 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _report(message: str) -> None:
-    message = with_flags(message)
     # A message may quote a damaged file: keep it to one line and free of control characters.
     printable = "".join(character if character.isprintable() else " " for character in message)
     print("rfkernels:", *printable.split(), file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(formatter_class=layout, allow_abbrev=False, **settings)
+    def __init__(self, text: str, **settings: Any) -> None:
+        """The examples that end `text` are shown after the options."""
+        about, heading, examples = text.partition("examples:")
+        settings |= {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+        super().__init__(description=about, epilog=heading + examples, **settings)
 
     def error(self, message: str) -> NoReturn:
         """Say what is wrong in one line, where argparse would add the whole usage."""
@@ -120,29 +121,23 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    about = "Exact infinite-width attention kernels."
-    parser = _Parser(prog="rfkernels", description=about, epilog=_EXAMPLES)
-    commands = parser.add_subparsers(
-        title="commands", dest="command", metavar="COMMAND", required=True
+    parser = _Parser(_MAIN, prog="rfkernels")
+    commands: Any = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    commands.required, add = True, commands.add_parser
+    _add_demo(add("demo", text=_DEMO, help="classify handwritten digits with seven kernels"))
+    _add_fit(add("fit", text=_FIT, help="fit a model to labelled sequences, and save it"))
+    _add_predict(add("predict", text=_PREDICT, help="predict with a saved model"))
+    _add_gram(
+        add("gram", text=_GRAM, help="write the Gram matrix of token sequences to a .npy file")
     )
-    add = commands.add_parser
-    add(
-        "demo", help="classify handwritten digits with seven kernels", description=_DEMO
-    ).add_argument(
-        "--plot",
-        metavar="PATH",
-        default="rfkernels-demo.png",
-        help="where to save the plot, if Matplotlib is installed (default: %(default)s)",
-    )
-    summary = "fit a model to labelled sequences, and save it"
-    _add_fit(add("fit", help=summary, description=_FIT, epilog=_FIT_EXAMPLES))
-    summary = "predict with a saved model"
-    _add_predict(add("predict", help=summary, description=_PREDICT, epilog=_PREDICT_EXAMPLES))
-    summary = "write the Gram matrix of token sequences to a .npy file"
-    _add_gram(add("gram", help=summary, description=_GRAM, epilog=_GRAM_EXAMPLES))
     for each in (parser, *commands.choices.values()):
         each.add_argument("--version", action="version", version=f"rfkernels {__version__}")
     return parser
+
+
+def _add_demo(parser: argparse.ArgumentParser) -> None:
+    about = "where to save the plot, if Matplotlib is installed (default: %(default)s)"
+    parser.add_argument("--plot", metavar="PATH", default="rfkernels-demo.png", help=about)
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:
@@ -192,16 +187,10 @@ def _add_table_options(parser: argparse.ArgumentParser, label_help: str) -> None
     option = parser.add_argument_group("tables", about).add_argument
     option("--by", metavar="COLUMN", help="the column that tells which sequence a row belongs to")
     option("--label", metavar="COLUMN", help=label_help)
-    option(
-        "--columns",
-        nargs="+",
-        action="extend",
-        metavar="COLUMN",
-        help="the features, such as x,y,z or f1..f9 or 2-167 (default: all columns of numbers)",
-    )
-    option(
-        "--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns"
-    )
+    about = "the features, such as x,y,z or f1..f9 or 2-167 (default: all columns of numbers)"
+    option("--columns", nargs="+", action="extend", metavar="COLUMN", help=about)
+    about = "whether a row names the columns"
+    option("--header", action=argparse.BooleanOptionalAction, help=about)
     option("--delimiter", metavar="CHARACTER", help="between cells; or the word tab or space")
     option("--decimal", metavar="MARK", help="a point or a comma")
     option("--encoding", metavar="NAME", help="such as cp1250 or shift_jis")
@@ -212,28 +201,18 @@ def _add_kernel_options(parser: argparse.ArgumentParser, default: str) -> None:
     option = parser.add_argument_group("kernel").add_argument
     kernels = list(dict.fromkeys([default, *NAMED]))
     option("--kernel", choices=kernels, default=default, help="default: %(default)s")
-    option(
-        "--bias",
-        metavar="NUMBER|FILE",
-        help="a number, or a .npy file with a matrix (default: 1 for biased, else 0)",
-    )
+    about = "a number, or a .npy file with a matrix (default: 1 for biased, else 0)"
+    option("--bias", metavar="NUMBER|FILE", help=about)
     option("--weight-variance", type=float, metavar="V", help="default: 0.25")
     option("--offset", type=float, metavar="C", help="appended to every token (default: 1)")
     option("--query", choices=("first", "last", "mean", "all"), help="default: first")
-    option(
-        "--activation",
-        metavar="NAME",
-        help="for smooth: gelu (default), erf, sigmoid, silu, tanh or identity",
-    )
+    about = "for smooth: gelu (default), erf, sigmoid, silu, tanh or identity"
+    option("--activation", metavar="NAME", help=about)
     option("--tol", type=float, help="for smooth: the error of its series (default: 1e-12)")
     option("--gamma", type=float, help="for set: in exp(-gamma |s - t|^2) (default: 1)")
     option("--causal", action="store_true", default=None, help="no token sees a later one")
-    option(
-        "--ntk",
-        action="store_true",
-        default=None,
-        help="the neural tangent kernel of the same network",
-    )
+    about = "the neural tangent kernel of the same network"
+    option("--ntk", action="store_true", default=None, help=about)
 
     option = parser.add_argument_group("transformer").add_argument
     option("--depth", type=int, metavar="L", help="the number of blocks (default: 1)")
@@ -247,6 +226,5 @@ def _add_kernel_options(parser: argparse.ArgumentParser, default: str) -> None:
     option("--width", type=int, metavar="M", help="sample M heads (default: exact; softmax 4096)")
     option("--seed", type=int, help="which heads to sample (default: 0)")
     option("--head-dim", type=int, metavar="R", help="separate query and key matrices of rank R")
-    option(
-        "--heads", type=int, metavar="H", help="for a transformer, whose --width is its stream's"
-    )
+    about = "for a transformer, whose --width is its stream's"
+    option("--heads", type=int, metavar="H", help=about)

@@ -26,10 +26,12 @@ from rfkernels._estimators.selection import select_kernel
 from rfkernels._kernels.base import Kernel, takes_tables
 from rfkernels._preprocessing.tokens import StandardTokens
 from rfkernels._reading.request import listing
+from rfkernels.exceptions import InputError
+
+_MOST_NUMBERED_CLASSES = 20
 
 
 def run(arguments: argparse.Namespace) -> None:
-
     def report(topic: str, text: str) -> None:
         if not arguments.quiet:
             encoding = sys.stdout.encoding or "utf-8"  # A name that it lacks must not end the fit.
@@ -43,33 +45,31 @@ def run(arguments: argparse.Namespace) -> None:
     data = read_input(arguments.data, arguments, takes_tables(kernel), task=arguments.task)
     X, y, _ = data
     if y is None:
-        raise ValueError(f"{arguments.data}: name the column or the array of labels with --label")
+        raise InputError(f"{arguments.data}: name the column or the array of labels with --label")
     if (y == y[:1]).all():
-        raise ValueError(f"{arguments.data}: all labels are the same, so there is nothing to learn")
-    task, y = pose_task(y, arguments.task)
-    model = new_model(task, kernel, len(X), arguments)
-    report("Data", describe_data(X))
-    report("Features", describe_features(X, is_scaled=not arguments.no_scale))
-    report("Task", describe_task(task, y, is_guess=arguments.task is None))
+        raise InputError(f"{arguments.data}: all labels are the same, so there is nothing to learn")
+    task, y = _guess_task(y, arguments.task)
+    model = _new_model(task, kernel, len(X), arguments)
+    report("Data", _describe_data(X))
+    report("Features", _describe_features(X, is_scaled=not arguments.no_scale))
+    report("Task", _describe_task(task, y, is_guess=arguments.task is None))
 
     with naming_sequences(X=data):
         steps = [] if arguments.no_scale else [StandardTokens(length=1).fit(X)]
         X = steps[0].transform(X) if steps else X  # type: ignore[assignment]
         model = select_kernel(model, "auto", X, y) if kernel is None else model.fit(X, y)
     save(make_pipeline(*steps, model), arguments.output)
-    report("Kernel", describe_kernel(model))
+    among = f", chosen among {len(model.candidates_)}" if kernel is None else ""
+    report("Kernel", " ".join(repr(model.kernel_).split()) + among)
     report("Ridge", f"{model.alpha_:.3g}, with the {model.solver_} solver")
-    report("Error", describe_error(model, y))
+    report("Error", _describe_error(model, y))
     report("Saved", arguments.output)
 
 
-_MOST_NUMBERED_CLASSES = 20
-
-
-def pose_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
+def _guess_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
     """The task, guessed if need be, and the labels in the type that suits it."""
     if y.ndim > 1 and task != "regression":
-        raise ValueError(
+        raise InputError(
             f"the labels have shape {y.shape}, and fit takes one for each sequence. If they are "
             "several targets, say --task regression. Labels of tokens need rk.PerToken, in Python"
         )
@@ -95,7 +95,9 @@ def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
     return np.array([str(label).removesuffix(".0") for label in y])
 
 
-def new_model(task: str, kernel: Kernel | None, n: int, arguments: argparse.Namespace) -> RidgeBase:
+def _new_model(
+    task: str, kernel: Kernel | None, n: int, arguments: argparse.Namespace
+) -> RidgeBase:
     kind = KernelRidge if task == "regression" else KernelRidgeClassifier
     alpha = "auto" if arguments.alpha is None else arguments.alpha
     model = kind(kernel, alpha=alpha, solver=arguments.solver, n_jobs=arguments.n_jobs)
@@ -105,31 +107,26 @@ def new_model(task: str, kernel: Kernel | None, n: int, arguments: argparse.Name
     return model
 
 
-def describe_data(X: Sequences) -> str:
+def _describe_data(X: Sequences) -> str:
     least, most = X.lengths.min(initial=X.shape[1]), X.shape[1]
     lengths = f"{most:,}" if least == most else f"{least:,} to {most:,}"
     return f"{len(X):,} sequences of {lengths} token{'s' * (most != 1)}"
 
 
-def describe_features(X: Sequences, *, is_scaled: bool) -> str:
+def _describe_features(X: Sequences, *, is_scaled: bool) -> str:
     names = column_names(X)
     scaling = "standardised" if is_scaled else "not scaled"
     return f"{X.shape[2]:,}, {scaling}" + (f": {listing(names, 12)}" if names else "")
 
 
-def describe_task(task: str, y: NDArray[Any], *, is_guess: bool) -> str:
+def _describe_task(task: str, y: NDArray[Any], *, is_guess: bool) -> str:
     if task == "classification":
         classes = np.unique(y)
         task += f" into {len(classes):,} classes, {listing(classes)}"
     return task + " (guessed from the labels; --task overrides it)" * is_guess
 
 
-def describe_kernel(model: RidgeBase) -> str:
-    tried = len(getattr(model, "candidates_", ()))
-    return " ".join(repr(model.kernel_).split()) + f", chosen among {tried}" * (tried > 0)
-
-
-def describe_error(model: RidgeBase, y: NDArray[Any]) -> str:
+def _describe_error(model: RidgeBase, y: NDArray[Any]) -> str:
     method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
     squared = model.holdout_error_ if model.loo_error_ is None else model.loo_error_
     if squared is None:

@@ -6,17 +6,16 @@ from rfkernels._base.samples import PerToken
 from rfkernels._base.sequences import column_names
 from rfkernels._cli.inputs import build_kernel, check_output, naming_sequences, read_input
 from rfkernels._kernels.base import takes_tables, takes_tokens
+from rfkernels.exceptions import ParameterError
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Check what is cheap to check, then read the input and write the matrix."""
-
     check_output(arguments.output, arguments.X, arguments.Y, arguments.bias)
     kernel = build_kernel(arguments)
     if arguments.per_token and not takes_tokens(kernel):
-        raise ValueError("--per-token needs --query all or --kernel transformer")
+        raise ParameterError("--per-token needs --query all or --kernel transformer")
     if arguments.per_token and arguments.pooling:
-        raise ValueError("--pooling does not apply with --per-token")
+        raise ParameterError("--pooling does not apply with --per-token")
 
     data = {"X": read_input(arguments.X, arguments, takes_tables(kernel))}
     if arguments.Y is not None:

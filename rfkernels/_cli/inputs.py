@@ -3,15 +3,15 @@
 import argparse
 import inspect
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
 from rfkernels import _kernels as catalogue
-from rfkernels._base.checks import FloatArray, real_array
+from rfkernels._base.checks import real_array
+from rfkernels._base.messages import SampleName, in_shell, restated
 from rfkernels._base.sequences import Columns
 from rfkernels._io.arrays import UNNAMED, Headers, read_arrays
 from rfkernels._io.files import output_path
@@ -19,12 +19,17 @@ from rfkernels._kernels.base import Kernel
 from rfkernels._reading.archives import check_sizes
 from rfkernels._reading.request import LabelledSequences
 from rfkernels._reading.sources import make_request, naming, read_source
+from rfkernels.exceptions import (
+    FileError,
+    ParameterError,
+)
 
 _TYPED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
-_SEQUENCE = re.compile(
-    r"\b(?i:sequence|sample) (?P<number>\d+(?:,\d{3})*)(?: of (?P<input>[XY]))?"
-    r"(?P<is_token> \(a PerToken, so that is its row\))?"
+_PARAMETERS = (
+    *("bias", "weight_variance", "offset", "query", "activation", "tol", "gamma", "causal"),
+    *("depth", "attention", "score_scale", "attention_gain", "mlp_gain", "pooling"),
 )
+_SAMPLING = ("width", "seed", "head_dim", "heads")
 
 
 def read_input(
@@ -35,80 +40,53 @@ def read_input(
     task: str | None = "classification",  # Which takes any labels.
     known_columns: Columns = None,
 ) -> LabelledSequences:
-
-    request = make_request(
-        arguments.by,
-        arguments.label,
-        arguments.columns,
-        task,
-        arguments.header,
-        _TYPED_DELIMITERS.get(arguments.delimiter, arguments.delimiter),
-        arguments.decimal,
-        arguments.encoding,
-    )
+    columns = arguments.by, arguments.label, arguments.columns
+    delimiter = _TYPED_DELIMITERS.get(arguments.delimiter, arguments.delimiter)
+    dialect = arguments.header, delimiter, arguments.decimal, arguments.encoding
+    request = make_request(*columns, task, *dialect)
     request = replace(request, rows_are_sequences=rows_are_sequences, known_columns=known_columns)
     return read_source(path, request)
-
-
-def read_matrix(path: str) -> FloatArray:
-
-    def check(headers: Headers) -> None:
-        if UNNAMED not in headers:
-            raise ValueError("expected a .npy file with one matrix, found a .npz file")
-        check_sizes(headers)
-
-    with naming(path):
-        return real_array(read_arrays(path, "biuf", check)[UNNAMED], "bias")
 
 
 def check_output(output: str, *inputs: str | None) -> None:
     target = output_path(output)
     for source in inputs:
         if source and target.exists() and os.path.exists(source) and target.samefile(source):
-            raise ValueError(f"{output} is an input too; choose another output")
+            raise ParameterError(f"{output} is an input too; choose another output")
 
 
 @contextmanager
 def naming_sequences(**inputs: LabelledSequences) -> Iterator[None]:
     """Where a message gives the number of a sequence of X or Y, add the id that its user knows."""
 
-    def with_id(match: re.Match[str]) -> str:
-        if len(inputs) > 1 and not match["input"]:
-            return match[0]
-        name, number = match["input"] or "X", int(match["number"].replace(",", ""))
-        X, _, ids = inputs[name]
-        place = match[0]
-        if match["is_token"]:
+    def with_id(name: SampleName) -> str:
+        batch = name.argument or ("X" if len(inputs) == 1 else "")
+        if batch not in inputs:
+            return name.shell
+        (X, _, ids), number, place = inputs[batch], name.sample, name.shell
+        if name.is_token:
             number = int(X.offsets.searchsorted(number, side="right")) - 1
-            place = f"sequence {number} of {name}"
+            place = f"sequence {number} of {batch}"
         if number >= len(ids) or str(ids[number]) == str(number):
             return place
         return f"{place} (id {str(ids[number])[:40]!r})"
 
-    def named(message: object) -> str:
-        return _SEQUENCE.sub(with_id, str(message))
-
     show: Any = warnings.showwarning
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *rest, **more: show(named(message), *rest, **more)
+        warnings.showwarning = lambda text, *rest, **more: show(
+            in_shell(text, with_id), *rest, **more
+        )
         try:
             yield
         except ValueError as error:
-            raise ValueError(named(error)) from None
-
-
-_PARAMETERS = (
-    *("bias", "weight_variance", "offset", "query", "activation", "tol", "gamma", "causal"),
-    *("depth", "attention", "score_scale", "attention_gain", "mlp_gain", "pooling"),
-)
-_SAMPLING = ("width", "seed", "head_dim", "heads")
+            raise restated(error, str(in_shell(error, with_id))) from None
 
 
 def build_kernel(arguments: argparse.Namespace) -> Kernel:
     def call(function: Callable[..., Kernel], options: dict[str, Any]) -> Kernel:
         for name in options:
             if name not in inspect.signature(function).parameters:
-                raise ValueError(f"{_flag(name)} does not apply to --kernel {arguments.kernel}")
+                raise ParameterError(f"{_flag(name)} does not apply to --kernel {arguments.kernel}")
         if "bias" in options:
             options["bias"] = _read_bias(options["bias"])
         return function(**options)
@@ -119,9 +97,9 @@ def build_kernel(arguments: argparse.Namespace) -> Kernel:
         parameters, sampling = parameters | sampling, {}
     kernel: Any = call(kind, parameters)
     if arguments.kernel == "set" and (sampling or arguments.ntk):
-        raise ValueError(f"{_flag(next(iter(sampling), 'ntk'))} does not apply to --kernel set")
+        raise ParameterError(f"{_flag(next(iter(sampling), 'ntk'))} does not apply to --kernel set")
     if sampling and arguments.width is None:
-        raise ValueError(f"{_flag(next(iter(sampling)))} needs --width")
+        raise ParameterError(f"{_flag(next(iter(sampling)))} needs --width")
     if sampling:
         kernel = call(kernel.finite, sampling)
     return cast(Kernel, kernel.ntk() if arguments.ntk else kernel)
@@ -129,14 +107,21 @@ def build_kernel(arguments: argparse.Namespace) -> Kernel:
 
 def refuse_kernel_options(arguments: argparse.Namespace) -> None:
     for name in _given(arguments, *_PARAMETERS, *_SAMPLING, "ntk"):
-        raise ValueError(f"{_flag(name)} needs --kernel, to name the kernel that it applies to")
+        raise ParameterError(f"{_flag(name)} needs --kernel, to name the kernel that it applies to")
 
 
 def _read_bias(text: str) -> object:
-    try:
+    """A number, or the matrix in the file of this name."""
+
+    def check(headers: Headers) -> None:
+        if UNNAMED not in headers:
+            raise FileError("expected a .npy file with one matrix, found a .npz file")
+        check_sizes(headers)
+
+    with suppress(ValueError):
         return float(text)
-    except ValueError:
-        return read_matrix(text)
+    with naming(text):
+        return real_array(read_arrays(text, "biuf", check)[UNNAMED], "bias")
 
 
 def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,21 +21,31 @@ from rfkernels._estimators.saving import load
 from rfkernels._io.files import atomic_write
 from rfkernels._kernels.base import takes_tables
 from rfkernels._reading.request import listing, warn
+from rfkernels.exceptions import (
+    InputError,
+    UnsupportedError,
+)
+
+_OTHER_FORMATS = re.compile(r"\.(parquet|pq|npy|npz|xls|ods|json|gz|zip|feather)")
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_EXACT_IN_A_SHEET = 10**15
 
 
 def run(arguments: argparse.Namespace) -> None:
-
     if arguments.output in ("-", "/dev/stdout"):
         arguments.output = None
     if arguments.output is not None:
         check_output(arguments.output, arguments.model, arguments.data)
-        check_format(arguments.output)
+        _check_format(arguments.output)
     steps = _steps(load(arguments.model))
     model = steps[-1] if steps else None
     _check_model(model, arguments)
     kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
     if kernels == ["precomputed"]:
-        raise ValueError(f"{arguments.model} was fitted on a precomputed matrix. Use it in Python")
+        raise UnsupportedError(
+            f"{arguments.model} was fitted on a precomputed matrix. Use it in Python"
+        )
     for step in steps:
         if hasattr(step, "n_jobs"):
             step.n_jobs = arguments.n_jobs
@@ -48,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         known_columns=None if names is None else tuple(names),
     )
     if X.shape[2] != (d := _dimension(steps[0], default=X.shape[2])):
-        raise ValueError(
+        raise InputError(
             f"{arguments.data}: its tokens have {X.shape[2]} features, but the model was fitted on "
             f"{d}. In a table, --columns picks them and --label sets the labels aside"
         )
@@ -60,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         columns = _predictions(model, X, arguments)
     # Scoring can refuse the labels, and a failure must leave an earlier output as it was.
     score = _score(model, y, columns) if arguments.label and y is not None else None
-    write_table(arguments.output, {"id": ids, **columns})
+    _write_table(arguments.output, {"id": ids, **columns})
     if score:
         print(score, file=sys.stderr)
 
@@ -77,20 +88,25 @@ def _dimension(first_step: Any, default: int) -> int:
 
 
 def _check_model(model: Any, arguments: argparse.Namespace) -> None:
-
     if not hasattr(model, "predict"):
-        raise ValueError(f"{arguments.model} holds only transformers, and no model")
+        raise UnsupportedError(f"{arguments.model} holds only transformers, and no model")
     has_classes = hasattr(model, "classes_")
     if arguments.std and has_classes:
-        raise ValueError("--std is for regression. This model classifies: use --probabilities")
+        raise UnsupportedError(
+            "--std is for regression. This model classifies: use --probabilities"
+        )
     if arguments.probabilities and not has_classes:
-        raise ValueError("--probabilities is for classification. This is a regression: use --std")
+        raise UnsupportedError(
+            "--probabilities is for classification. This is a regression: use --std"
+        )
     if arguments.std and not isinstance(model, RidgeBase):
-        raise ValueError(f"--std is not available for a {type(model).__name__}")
+        raise UnsupportedError(f"--std is not available for a {type(model).__name__}")
     if arguments.std and model.solver_ not in ("direct", "primal"):
-        raise ValueError(f"--std needs a model fitted with --solver direct, not {model.solver_}")
+        raise UnsupportedError(
+            f"--std needs a model fitted with --solver direct, not {model.solver_}"
+        )
     if arguments.probabilities and not model.probability:
-        raise ValueError(
+        raise UnsupportedError(
             "--probabilities needs a model fitted with --solver direct, or in Python with "
             "probability=True"
         )
@@ -114,24 +130,28 @@ def _predictions(model: Any, X: Sequences, arguments: argparse.Namespace) -> dic
 
 
 def _score(model: Any, y: Any, columns: dict[str, Any]) -> str:
-
     found = np.column_stack([each for name, each in columns.items() if name.startswith("predict")])
     if found.size != y.size:
-        raise ValueError(f"the predictions have shape {found.shape}, but the labels {y.shape}")
+        raise InputError(f"the predictions have shape {found.shape}, but the labels {y.shape}")
     if not hasattr(model, "classes_"):
         error = np.sqrt(np.mean((found.ravel() - real_array(y, "labels").ravel()) ** 2))
         return f"Error: {error:.3g} root mean square, on {len(y):,} sequences"
     classes = model.classes_.tolist()
-    spellings = {_plainly(each): each for each in classes} | {str(each): each for each in classes}
-    truth = [spellings.get(str(each), spellings.get(_plainly(each))) for each in y.ravel().tolist()]
+    spellings = {_normalise_label(each): each for each in classes} | {
+        str(each): each for each in classes
+    }
+    truth = [
+        spellings.get(str(each), spellings.get(_normalise_label(each)))
+        for each in y.ravel().tolist()
+    ]
     missed = np.mean([a != b for a, b in zip(found.ravel().tolist(), truth, strict=True)])
     unknown = truth.count(None)
     note = f", of which {unknown:,} have a label that the model does not know" * (unknown > 0)
     return f"Error: {missed:.1%} misclassified, on {len(y):,} sequences{note}"
 
 
-def _plainly(label: object) -> object:
-    """Another file may spell the class True as TRUE, 1 or 1.0."""
+def _normalise_label(label: object) -> object:
+    """One value for the spellings of a class, such as True, TRUE, 1 and 1.0."""
     text = str(label).casefold()
     try:
         return float({"true": "1", "false": "0"}.get(text, text).replace(",", "."))
@@ -139,31 +159,14 @@ def _plainly(label: object) -> object:
         return text
 
 
-_OTHER_FORMATS = (
-    ".parquet",
-    ".pq",
-    ".npy",
-    ".npz",
-    ".xls",
-    ".ods",
-    ".json",
-    ".gz",
-    ".zip",
-    ".feather",
-)
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
-_EXACT_IN_A_SHEET = 10**15
-
-
-def check_format(path: str) -> None:
-    if _suffix(path) in _OTHER_FORMATS:
-        raise ValueError(f"{path}: predictions are written as .csv, .tsv or .xlsx")
+def _check_format(path: str) -> None:
+    if _OTHER_FORMATS.fullmatch(_suffix(path)):
+        raise UnsupportedError(f"{path}: predictions are written as .csv, .tsv or .xlsx")
     if _suffix(path) == ".xlsx":
         require("xlsxwriter", "tables")
 
 
-def write_table(path: str | None, columns: dict[str, Any]) -> None:
+def _write_table(path: str | None, columns: dict[str, Any]) -> None:
     """Write arrays of one length under their names, to a file or else to standard output."""
     if path is None:
         sys.stdout.buffer.write(_as_text(columns, ",").encode())
@@ -183,16 +186,16 @@ def _rows(columns: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 
 
 def _as_text(columns: dict[str, Any], delimiter: str) -> str:
+    """CSV in which a spreadsheet runs no text as a formula."""
+
     def guarded(cell: object) -> object:
         is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
         return f"'{cell}" if is_formula else cell
 
     text = io.StringIO()
-    plain = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer = partial(csv.writer, text, delimiter=delimiter, lineterminator="\n")
     # Where spreadsheets split at semicolons, "a;=1" would end in a formula.
-    quoted = csv.writer(
-        text, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC
-    )
+    plain, quoted = writer(), writer(quoting=csv.QUOTE_NONNUMERIC)
     for row in _rows(columns):
         splits = any(isinstance(cell, str) and re.search("[;,\t\r]", cell) for cell in row)
         (quoted if splits else plain).writerow(map(guarded, row))
@@ -207,14 +210,10 @@ def _write_workbook(file: BinaryIO, columns: dict[str, Any]) -> None:
             for j, cell in enumerate(row):
                 is_exact = type(cell) is int and abs(cell) < _EXACT_IN_A_SHEET
                 is_number = is_exact or isinstance(cell, float)
-                if (
-                    sheet.write_number(i, j, cell)
-                    if is_number
-                    else sheet.write_string(i, j, str(cell))
-                ):
-                    raise ValueError(
-                        f"row {i + 1} is past the limits of a spreadsheet. Write a .csv"
-                    )
+                write = sheet.write_number if is_number else sheet.write_string
+                if write(i, j, cell if is_number else str(cell)):
+                    message = f"row {i + 1} is past the limits of a spreadsheet. Write a .csv"
+                    raise UnsupportedError(message)
     file.write(content.getvalue())
 
 

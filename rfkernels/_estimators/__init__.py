@@ -1,1 +1,1 @@
-"""The scikit-learn estimators and their saved form."""
+"""The scikit-learn estimators, the choice of a kernel, and model files."""

@@ -1,10 +1,10 @@
-"""What the ridge regressor and the ridge classifier share."""
+"""The base classes of the estimators. `RidgeBase` is the ridge regressor's and classifier's."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,16 +12,43 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed
+from rfkernels._base.checks import (
+    FloatArray,
+    check_flag,
+    check_gram,
+    is_precomputed,
+)
+from rfkernels._base.messages import (
+    compose,
+    restated,
+)
 from rfkernels._base.samples import Samples, by_rows
 from rfkernels._estimators import inputs
 from rfkernels._estimators.fitted import Fitted, TrainingSet
 from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, solve
 from rfkernels._estimators.model_file import record_of, write_record
-from rfkernels._estimators.review import Review, warn
+from rfkernels._estimators.review import Report, Review, in_python, warn
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel, takes_tables
 from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
+from rfkernels.exceptions import (
+    PerformanceWarning,
+    UnsupportedError,
+)
+
+_LOST_CLIENT = (
+    "This model's client stayed behind when it was pickled or deep-copied, as n_jobs in a search "
+    "or cross-validation does, so it is fitted locally. Leave that n_jobs at 1, or set client "
+    "again."
+)
+
+
+class Labels(NamedTuple):
+    """The arguments of `fit` beside X, as they were given."""
+
+    y: object
+    sample_weight: object
+    groups: object
 
 
 @contextmanager
@@ -35,11 +62,6 @@ def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
         raise
 
 
-class _Given(NamedTuple):
-    weights: FloatArray  # Before any class's.
-    flat: bool  # Whether there is one target, without an axis of its own.
-
-
 class KernelEstimator(BaseEstimator):
     """An estimator whose `kernel` argument decides what input it takes."""
 
@@ -50,7 +72,7 @@ class KernelEstimator(BaseEstimator):
         if params.get("kernel", self.kernel) is None and any(
             name.startswith("kernel__") for name in params
         ):
-            params["kernel"] = inputs.own_kernel(None)
+            params["kernel"] = inputs.copy_kernel(None)
         if "client" in params:
             self.__dict__.pop("_lost_client", None)
         super().set_params(**params)
@@ -68,42 +90,27 @@ class KernelEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
 
+@dataclass(eq=False, repr=False)
 class RidgeBase(KernelEstimator, ABC):
     """Ridge regression on the targets that a subclass makes of y."""
 
-    candidates_: list[Any]  # Set by `select_kernel`.
+    kernel: Kernel | str | None = None
+    _: KW_ONLY
+    alpha: float | str | ArrayLike = "auto"
+    alphas: ArrayLike | None = None
+    fit_intercept: bool = True
+    solver: str = "auto"
+    rank: int | None = None
+    tol: float = 1e-8
+    max_iter: int | None = None
+    random_state: int | np.random.RandomState | None = 0
+    n_jobs: int | None = None
+    cache_dir: PathLike | None = None
+    client: Any = None
+    candidates_: list[Any] = field(init=False)  # Set by `select_kernel`.
 
     # With metadata routing, groups go to the splitter alone until the model requests them.
     __metadata_request__fit: ClassVar = {"groups": False}
-
-    def __init__(
-        self,
-        kernel: Kernel | str | None = None,
-        *,
-        alpha: float | str | ArrayLike = "auto",
-        alphas: ArrayLike | None = None,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        rank: int | None = None,
-        tol: float = 1e-8,
-        max_iter: int | None = None,
-        random_state: int | np.random.RandomState | None = 0,
-        n_jobs: int | None = None,
-        cache_dir: PathLike | None = None,
-        client: Any = None,
-    ) -> None:
-        self.kernel = kernel
-        self.alpha = alpha
-        self.alphas = alphas
-        self.fit_intercept = fit_intercept
-        self.solver = solver
-        self.rank = rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.n_jobs = n_jobs
-        self.cache_dir = cache_dir
-        self.client = client
 
     def fit(
         self,
@@ -132,84 +139,64 @@ class RidgeBase(KernelEstimator, ABC):
         -------
         self
         """
-        self._fit(X, y, sample_weight, groups, warn)
+        self._fit(X, Labels(y, sample_weight, groups), warn)
         return self
 
     def _fit(
-        self,
-        X: object,
-        y: object,
-        weight: object,
-        groups: object,
-        report: Callable[[str], object],
-        gram: FloatArray | None = None,
+        self, X: object, labels: Labels, report: Report, gram: FloatArray | None = None
     ) -> float:
-        """Fit, tell `report` what deserves a warning, and return `Outcome.comparable_error`.
-
-        `gram` is the kernel's matrix on X, if that is at hand.
-        """
+        """Fit, and return `Outcome.comparable_error`. `gram` is the matrix of X, if it is known."""
         options = replace(Options.of(self), gram=gram)
         if self.client is None and vars(self).get("_lost_client"):
-            report(
-                "This model's client stayed behind when it was pickled or deep-copied, as "
-                "n_jobs in a search or cross-validation does, so it is fitted locally. Leave that "
-                "n_jobs at 1, or set client again."
-            )
+            report(PerformanceWarning(_LOST_CLIENT, argument="client"))
         with all_or_nothing(self):
             self.__dict__.pop("candidates_", None)
-            data, task, given = self._read_task(
-                X, y, weight, groups, report, is_checked=gram is not None
-            )
+            inputs.require_y(self, labels.y)
+            data = self._read_training(X, lazy=gram is not None)
             training = data if isinstance(data, TrainingSet) else None
-            solver, solution, error = solve(data, task, options, Review(training, report))
-            if training is not None and len(solution.support) < len(given.weights):
-                training = training.subset(solution.support)
-            left_out, solution = solution.left_out, replace(solution, left_out=None)
-            fitted = Fitted(
-                solver, solution, task.weights, task.fit_intercept, given.flat, training
-            )
+            review = Review(training, report)
+            task, weights, flat = self._read_task(data, labels, review)
+            solver, solution, error = solve(data, task, options, review)
+            support, left_out = solution.support, solution.left_out
+            if training is not None and len(support) < len(training):
+                training = training.subset(support)
+            solution = replace(solution, left_out=None)
+            fitted = Fitted(solver, solution, task.weights, task.fit_intercept, flat, training)
             if left_out is not None:
-                targets = task.targets[solution.support]
-                self._calibrate(
-                    fitted, targets - left_out, targets, given.weights[solution.support]
-                )
+                targets = task.targets[support]
+                self._calibrate(fitted, targets - left_out, targets, weights[support])
             self._set_fitted(fitted)
         return error
 
+    def _read_training(self, X: object, *, lazy: bool) -> Data:
+        if is_precomputed(self.kernel):
+            return inputs.read_table(self, X, reset=True)
+        kernel = inputs.copy_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
+        return TrainingSet(kernel, inputs.read_samples(self, kernel, X, reset=True), lazy=lazy)
+
     def _read_task(
-        self,
-        X: object,
-        y: object,
-        weight: object,
-        groups: object,
-        report: Callable[[str], object],
-        *,
-        is_checked: bool,
-    ) -> tuple[Data, Task, _Given]:
-        """Read and check all that a fit is given."""
+        self, data: Data, labels: Labels, review: Review
+    ) -> tuple[Task, FloatArray, bool]:
+        """The task, the weights before any class's, and whether the targets have one axis."""
         intercept = check_flag(self.fit_intercept, "fit_intercept")
-        inputs.require_y(self, y)
-        y, weight = by_rows(y, X, "y"), by_rows(weight, X, "sample_weight")
-        groups = by_rows(groups, X, "groups")
-        data, n = self._read_training(X, is_checked)
-        review = Review(data if isinstance(data, TrainingSet) else None, report)
-        given = inputs.read_weights(weight, n)
+        X = data.samples if isinstance(data, TrainingSet) else data
+        y, weight, groups = (by_rows(each, X, name) for name, each in labels._asdict().items())
+        given = inputs.read_weights(weight, len(data))
         try:
             targets, weights = self._encode(y, given, review)
-        except ValueError as failure:
-            if review.suggests_tokens(y):
-                raise ValueError(f"{failure} To label each token, pass rk.PerToken(X).") from None
-            raise
-        if not isinstance(data, TrainingSet):
-            check_gram(data)
-        columns = targets.reshape(n, -1)
-        alpha, alphas = (
-            inputs.read_alpha(self.alpha, columns.shape[1]),
-            inputs.read_alphas(self.alphas),
-        )
-        labels = inputs.read_groups(groups, weights, choosing=alpha is None)
-        task = Task(columns, weights, intercept, alpha, alphas, labels, self._calibrates())
-        return data, task, _Given(given, targets.ndim == 1)
+        except ValueError as error:
+            if not review.suggests_tokens(y):
+                raise
+            message = compose("{} To label each token, {}.", error, in_python("rk.PerToken(X)"))
+            raise restated(error, message) from None
+        if isinstance(X, np.ndarray):  # After the labels, as scikit-learn's checks expect.
+            check_gram(X)
+        columns = targets.reshape(len(data), -1)
+        alpha = inputs.read_alpha(self.alpha, columns.shape[1])
+        alphas = inputs.read_alphas(self.alphas)
+        groups = inputs.read_groups(groups, weights, choosing=alpha is None)
+        task = Task(columns, weights, intercept, alpha, alphas, groups, self._calibrates())
+        return task, given, targets.ndim == 1
 
     def explain(self, X: object) -> list[FloatArray]:
         """Split each prediction exactly into the shares of its keys.
@@ -239,7 +226,7 @@ class RidgeBase(KernelEstimator, ABC):
         """
         self._require_fitted()
         if (training := self._fitted.training) is None:
-            raise ValueError("explain needs the keys, which a precomputed matrix lacks.")
+            raise UnsupportedError("explain needs the keys, which a precomputed matrix lacks.")
         require_mean_over_keys(training.kernel)
         new = training.matched(inputs.read_samples(self, training.kernel, X, reset=False))
         solution = self._fitted.solution
@@ -257,9 +244,10 @@ class RidgeBase(KernelEstimator, ABC):
             Used as it is. An existing file is replaced only once the new one is complete.
         """
         self._require_fitted()
-        name = type(self).__name__
-        if RidgeBase not in type(self).__bases__:
-            raise ValueError(f"Subclasses such as {name} cannot be saved. Use pickle.")
+        if RidgeBase not in (kind := type(self)).__bases__:
+            raise UnsupportedError(
+                f"Subclasses such as {kind.__name__} cannot be saved. Use pickle."
+            )
         Options.of(self)  # Never write what `load` would refuse.
         write_record(path, record_of(self))
 
@@ -289,14 +277,6 @@ class RidgeBase(KernelEstimator, ABC):
         self, fitted: Fitted, scores: FloatArray, targets: FloatArray, weights: FloatArray
     ) -> None:
         """Fit class probabilities to the leave-one-out scores, if `_calibrates` asked for them."""
-
-    def _read_training(self, X: object, is_checked: bool) -> tuple[Data, int]:
-        if is_precomputed(self.kernel):
-            matrix = inputs.read_table(self, X, reset=True)
-            return matrix, len(matrix)
-        kernel = inputs.own_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
-        samples = inputs.read_samples(self, kernel, X, reset=True)
-        return TrainingSet(kernel, samples, is_checked=is_checked), len(samples)
 
     def _read_new(self, X: object) -> Samples | NDArray[Any]:
         self._require_fitted()

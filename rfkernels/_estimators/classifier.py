@@ -1,6 +1,7 @@
 """Classification by kernel ridge regression, and the calibration of its probabilities."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,20 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray, check_flag, check_real
+from rfkernels._base.checks import (
+    BoolArray,
+    FloatArray,
+    IntArray,
+    bad_input,
+    check_flag,
+    check_real,
+    must_be,
+)
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.inputs import accuracy, read_labels, read_weights
 from rfkernels._estimators.review import Review
-from rfkernels._io.files import PathLike
-from rfkernels._kernels.base import Kernel
+from rfkernels.exceptions import NumericalError, ParameterError
 
 
 def _gives_probabilities(model: "KernelRidgeClassifier") -> bool:
@@ -26,6 +34,7 @@ def _gives_probabilities(model: "KernelRidgeClassifier") -> bool:
     return True
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
     """Classification by ridge regression on targets of +1 for a sample's class and -1 for others.
 
@@ -55,40 +64,8 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
     True
     """
 
-    def __init__(
-        self,
-        kernel: Kernel | str | None = None,
-        *,
-        alpha: float | str | ArrayLike = "auto",
-        alphas: ArrayLike | None = None,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        rank: int | None = None,
-        tol: float = 1e-8,
-        max_iter: int | None = None,
-        random_state: int | np.random.RandomState | None = 0,
-        n_jobs: int | None = None,
-        cache_dir: PathLike | None = None,
-        client: Any = None,
-        class_weight: Mapping[Any, float] | str | None = None,
-        probability: bool = False,
-    ) -> None:
-        super().__init__(
-            kernel,
-            alpha=alpha,
-            alphas=alphas,
-            fit_intercept=fit_intercept,
-            solver=solver,
-            rank=rank,
-            tol=tol,
-            max_iter=max_iter,
-            random_state=random_state,
-            n_jobs=n_jobs,
-            cache_dir=cache_dir,
-            client=client,
-        )
-        self.class_weight = class_weight
-        self.probability = probability
+    class_weight: Mapping[Any, float] | str | None = None
+    probability: bool = False
 
     def decision_function(self, X: object) -> FloatArray:
         """Return each class's score.
@@ -162,8 +139,8 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         classes, codes = np.unique(read_labels(y, len(weights)), return_inverse=True)
         weights = weights * _class_weights(self.class_weight, classes, codes, weights)[codes]
         if (count := len(np.unique(codes[weights > 0]))) < 2:
-            raise ValueError(
-                f"y has {count} class among the weighted samples; a classifier needs two."
+            raise bad_input(
+                "y", f"has {count} class among the weighted samples; a classifier needs two."
             )
         review.classes(classes)
         self.classes_: NDArray[Any] = classes
@@ -177,7 +154,7 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         self, fitted: Fitted, scores: FloatArray, targets: FloatArray, weights: FloatArray
     ) -> None:
         if not (known := np.isfinite(scores).all(axis=1)).any():
-            raise ValueError(
+            raise NumericalError(
                 "probability=True needs leave-one-out scores, but no sample has one. Raise alpha, "
                 "or give more groups."
             )
@@ -197,27 +174,24 @@ def _class_weights(
         totals = np.bincount(codes, weights)
         return np.asarray(totals[totals > 0].mean() / np.where(totals > 0, totals, 1.0))
     if not isinstance(class_weight, Mapping):
-        raise ValueError(f"class_weight must be a dict, 'balanced' or None, got {class_weight!r}.")
+        raise must_be("class_weight", "a dict, 'balanced' or None", class_weight)
     names = classes.tolist()
     # A fold may lack a class. But if some class has no weight too, a name is likely misspelt.
     unknown = [name for name in class_weight if name not in names]
     if unknown and not all(name in class_weight for name in names):
-        raise ValueError(
+        raise ParameterError(
             f"class_weight has {unknown[0]!r}, which is not among {names!r:.200}. If a fold may "
-            "lack that class, give a weight for every class."
+            "lack that class, give a weight for every class.",
+            argument="class_weight",
         )
-    return np.array(
-        [
-            check_real(class_weight.get(name, 1), f"class_weight[{name!r}]", minimum=0)
-            for name in names
-        ]
-    )
+    given = {f"class_weight[{name!r}]": class_weight.get(name, 1) for name in names}
+    return np.array([check_real(weight, name, minimum=0) for name, weight in given.items()])
 
 
 def _fit_softmax(scores: FloatArray, members: BoolArray, shares: FloatArray) -> FloatArray:
     """One slope, followed by a bias for each class. For two classes that is Platt's scaling."""
     shares = shares / shares.sum()
-    # One imagined sample of another class keeps classes that never overlap from certainty.
+    # Platt's label smoothing, without which separable classes would get an infinite slope.
     smoothing = 1 / (members @ members.sum(axis=0)[:, np.newaxis] + 2)
     wanted = np.where(members, 1 - smoothing, smoothing / (members.shape[1] - 1))
     # Under a large ridge the scores hardly vary, and the slope has to make up for that.

@@ -1,8 +1,9 @@
-"""The estimator that the paper's theorems are about."""
+"""Regression with bounds on the value vectors of a finite layer, as in the paper's theorems."""
 
 import copy
 import math
 import warnings
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -10,7 +11,12 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
+from rfkernels._base.checks import (
+    FloatArray,
+    check_choice,
+    check_integer,
+    check_real,
+)
 from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
@@ -21,10 +27,12 @@ from rfkernels._kernels.base import Kernel, bind, takes_tables
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.constrained import Balls, Loss, solve_constrained
+from rfkernels.exceptions import ParameterError
 
 _LOSSES = {"absolute": Loss(smoothing=0.0), "huber": Loss(smoothing=1.0)}
 
 
+@dataclass(eq=False, repr=False)
 class ConstrainedRegressor(RegressorMixin, BaseEstimator):
     """Empirical risk minimisation over the value vectors of a finite attention layer.
 
@@ -73,22 +81,13 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
     (3,)
     """
 
-    def __init__(
-        self,
-        finite: Kernel,
-        *,
-        k1: float,
-        k2: float,
-        loss: str = "absolute",
-        tol: float = 1e-6,
-        max_iter: int = 20_000,
-    ) -> None:
-        self.finite = finite
-        self.k1 = k1
-        self.k2 = k2
-        self.loss = loss
-        self.tol = tol
-        self.max_iter = max_iter
+    finite: Kernel
+    _: KW_ONLY
+    k1: float
+    k2: float
+    loss: str = "absolute"
+    tol: float = 1e-6
+    max_iter: int = 20_000
 
     def fit(self, X: object, y: ArrayLike) -> Self:
         """Find the value vectors.
@@ -104,9 +103,10 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         self
         """
         if not isinstance(self.finite, Kernel) or bind(self.finite, []).features is None:
-            raise ValueError(
+            raise ParameterError(
                 "finite must have a finite width, as AttentionKernel().finite(100) does; "
-                f"got {self.finite!r}."
+                f"got {self.finite!r}.",
+                argument="finite",
             )
         k1 = check_real(self.k1, "k1", minimum=0, exclusive=True)
         k2 = check_real(self.k2, "k2", minimum=0, exclusive=True)

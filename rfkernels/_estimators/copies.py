@@ -1,4 +1,4 @@
-"""Find the training sequences that are copies of each other. Groups are labels, as in solvers."""
+"""Find the training sequences that are copies of each other, as one group label a sample."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""A fitted ridge function: its values, and its Gaussian-process variance."""
+"""What a fit keeps: its training samples, and the ridge function with its posterior variance."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
+from rfkernels._base.messages import compose, worded
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import (
     Samples,
@@ -34,7 +35,10 @@ _DIRECT_MATRICES = {"direct": 3, "primal": 5}  # Square arrays held at the peak.
 
 
 class TrainingSet:
-    """Keeps its samples bound, so that a single new one costs little beyond its entries."""
+    """Samples that were read for a kernel. They stay bound to it, which keeps predictions cheap.
+
+    Binding may refuse them. If they are known to pass, it can be `lazy`.
+    """
 
     def __init__(
         self,
@@ -42,13 +46,14 @@ class TrainingSet:
         samples: Samples,
         name: str = "X",
         choices: tuple[int, ...] = (),
-        *,
-        is_checked: bool = False,
+        lazy: bool = False,
     ) -> None:
-        """Binding checks the samples. If that `is_checked` already, it waits until it is needed."""
         self.kernel, self.samples = kernel, unpacked(samples).samples()
-        if not is_checked:
+        if not lazy:
             self.batch = bind(kernel, samples, name, choices)
+
+    def __len__(self) -> int:
+        return len(self.samples)
 
     @cached_property
     def batch(self) -> Batch:
@@ -82,17 +87,16 @@ class TrainingSet:
     def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
         """Yield K(these, new) for a few of the new sequences at a time."""
         with progress_bar(work_of(self.batch, new), "auto") as advance:
-            for part in row_parts(len(new), len(self.samples), _BLOCK_ENTRIES):
+            for part in row_parts(len(new), len(self), _BLOCK_ENTRIES):
                 yield part, gram_matrix(self.batch, new[part], n_jobs=n_jobs, progress=advance)
 
     def combine(self, new: Batch, coef: FloatArray, n_jobs: int | None) -> FloatArray:
         """K(new, these) @ coef, holding one block of bounded size at a time."""
-        n = len(self.samples)
-        if n * len(new) <= _BLOCK_ENTRIES:
+        if len(self) * len(new) <= _BLOCK_ENTRIES:
             return gram_matrix(self.batch, new, n_jobs=n_jobs, progress="auto").T @ coef
         values = np.zeros((len(new), coef.shape[1]))
         with progress_bar(work_of(self.batch, new), "auto") as advance:
-            for rows in row_parts(n, 1, _LONGEST_SIDE):
+            for rows in row_parts(len(self), 1, _LONGEST_SIDE):
                 these = self.batch[rows]
                 for part in row_parts(len(new), len(these), _BLOCK_ENTRIES):
                     block = gram_matrix(these, new[part], n_jobs=n_jobs, progress=advance)
@@ -102,7 +106,7 @@ class TrainingSet:
 
 @dataclass(eq=False)
 class Fitted:
-    """Everything that a fit leaves behind, and that a model file holds."""
+    """A fitted ridge function. Its fields are what a model file holds."""
 
     solver: str
     solution: Solution
@@ -166,7 +170,7 @@ class Fitted:
         return values + solution.intercept, std
 
     def covariance(self, new: Samples, n_jobs: int | None) -> FloatArray:
-        """Between the predictions, (m, m, t)."""
+        """The posterior covariance of the predictions, (m, m, t)."""
         training, solution = self.training, self.solution
         assert training is not None
         assert solution.amplitude is not None
@@ -198,7 +202,7 @@ class Fitted:
     ) -> list[tuple[Inverse, IntArray]]:
         """Each ridge's inverse, with the targets that have that ridge."""
         if self._dual is None:
-            require_direct(self.solver, len(training.samples))
+            require_direct(self.solver, len(training))
             matrix = gram_matrix(training.batch, n_jobs=n_jobs, progress="auto")
             weights, alpha = self.weights[self.solution.support], self.solution.alpha
             sizes = Scaling.of(matrix.diagonal(), weights, alpha.min())
@@ -218,14 +222,16 @@ class Fitted:
 
 
 def require_direct(solver: str, size: int) -> None:
+    """Raise a MemoryError unless a direct solve of this size fits."""
     what = f"The direct solver, on {size:,} {'features' if solver == 'primal' else 'samples'},"
-    remedy = 'Use solver="cg", with cache_dir if need be, or solver="nystrom".'
+    remedy = worded(
+        'Use solver="cg", with cache_dir if need be, or solver="nystrom".',
+        "Use --solver cg or --solver nystrom.",
+    )
     needed = direct_bytes(solver, size)
     if size > LARGEST_EIGH:
-        raise MemoryError(
-            f"{what} needs {format_bytes(needed)} and is past LAPACK's limit of "
-            f"{LARGEST_EIGH:,}. {remedy}"
-        )
+        template = "{} needs {} and is past LAPACK's limit of {:,}. {}"
+        raise MemoryError(compose(template, what, format_bytes(needed), LARGEST_EIGH, remedy))
     require_memory(needed, what, remedy)
 
 

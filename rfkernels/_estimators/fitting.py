@@ -1,4 +1,4 @@
-"""Pose the ridge problem, give a solver the Gram matrix in the form it needs, and run it."""
+"""Pick a solver, give it the ridge problem and the Gram matrix in the form it needs, and run it."""
 
 import os
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from rfkernels._base.checks import (
     check_count,
     check_real,
     is_precomputed,
+    must_be,
 )
 from rfkernels._base.samples import gathering_order
 from rfkernels._estimators.fitted import TrainingSet, direct_bytes, require_direct
@@ -37,8 +38,14 @@ from rfkernels._solvers.nystrom import solve_nystrom
 from rfkernels._solvers.operator import Entries, MatrixOperator, Operator
 from rfkernels._solvers.primal import solve_primal
 from rfkernels._solvers.problem import Problem, Solution
+from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
+
+Data = TrainingSet | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
 _LARGEST_AUTO_DIRECT = 20_000
+_MOST_FEATURE_COEFS = 2**24
+_SMALLEST_PLAIN_TARGET = 1e-40  # Below it, squared norms and errors could underflow.
+_WIDEST_SPAN_OF_TARGETS = 1e80
 
 
 @dataclass(frozen=True)
@@ -90,26 +97,19 @@ def blas_threads(n_jobs: int | None) -> AbstractContextManager[None]:
 
 def _check_storage(model: Any, solver: str) -> None:
     if not (model.cache_dir is None or isinstance(model.cache_dir, str | os.PathLike)):
-        raise ValueError(f"cache_dir must be a path or None, got {model.cache_dir!r}.")
+        raise must_be("cache_dir", "a path or None", model.cache_dir)
     if model.client is None:
         return
     if solver == "direct":
-        raise ValueError('The direct solver cannot use a client. Set solver="cg" or "nystrom".')
+        raise ParameterError('The direct solver cannot use a client. Set solver="cg" or "nystrom".')
     if is_precomputed(model.kernel):
-        raise ValueError("A precomputed matrix is solved where it is, so client must be None.")
+        raise ParameterError("A precomputed matrix is solved where it is, so client must be None.")
     if model.cache_dir is not None:
-        raise ValueError("Set client or cache_dir, not both: a cluster keeps its own blocks.")
-
-
-Data = TrainingSet | RealArray  # Sequences with their kernel, or a precomputed matrix.
-
-_MOST_FEATURE_COEFS = 2**24
-_SMALLEST_PLAIN_TARGET = 1e-40  # Below it, squared norms and errors could underflow.
-_WIDEST_SPAN_OF_TARGETS = 1e80
+        raise ParameterError("Set client or cache_dir, not both: a cluster keeps its own blocks.")
 
 
 class Task(NamedTuple):
-    """What the user asked to fit, as in `Problem`."""
+    """The targets, weights and ridges of a fit, before the Gram matrix makes them a `Problem`."""
 
     targets: FloatArray
     weights: FloatArray
@@ -125,6 +125,8 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """A solution, with the solver that found it."""
+
     solver: str
     solution: Solution
     # The left-out error of every sample, where those that were not scored count as predicted by
@@ -154,7 +156,7 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
     n_features = None if features is None else features.shape[1]
     solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
     if task.keeps_left_out and solver in ("cg", "nystrom"):
-        raise ValueError(
+        raise UnsupportedError(
             f'probability=True needs the leave-one-out scores of solver="direct", but this fit '
             f'takes "{solver}". Use scikit-learn\'s CalibratedClassifierCV instead.'
         )
@@ -195,11 +197,13 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
 
 
 def _unit_of(targets: FloatArray) -> float:
+    """What to divide the targets by, so that their squares do not underflow."""
     sizes = np.abs(targets).max(axis=0)
     if (lost := (sizes > 0) & (sizes < sizes.max() / _WIDEST_SPAN_OF_TARGETS)).any():
-        raise ValueError(
+        raise InputError(
             f"Target {lost.argmax()} of y is so much smaller than target {sizes.argmax()} that "
-            "its digits would be lost. Rescale it."
+            "its digits would be lost. Rescale it.",
+            argument="y",
         )
     return float(sizes.max()) if 0 < sizes.max() < _SMALLEST_PLAIN_TARGET else 1.0
 
@@ -251,17 +255,9 @@ def _problem(
     groups = np.arange(len(rows))
     if leaves_out:
         groups = review.groups(task.groups, rows, weights > 0, entries)
-    return Problem(
-        task.targets[rows],
-        weights,
-        task.fit_intercept,
-        task.alpha,
-        task.alphas,
-        diagonal,
-        groups,
-        scored,
-        task.keeps_left_out or not scored.all(),
-    )
+    ridges = task.fit_intercept, task.alpha, task.alphas
+    keeps_left_out = task.keeps_left_out or not scored.all()
+    return Problem(task.targets[rows], weights, *ridges, diagonal, groups, scored, keeps_left_out)
 
 
 def _feature_coef(data: TrainingSet, solution: Solution, n_jobs: int | None) -> FloatArray | None:

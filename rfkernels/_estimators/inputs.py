@@ -1,8 +1,8 @@
-"""Check what the estimators are given, in the words that scikit-learn's users expect."""
+"""Read and check the estimators' samples, labels and weights, and score their predictions."""
 
 import copy
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.random import RandomState
@@ -15,48 +15,60 @@ from sklearn.utils.validation import column_or_1d, validate_data
 from rfkernels._base.checks import (
     FloatArray,
     IntArray,
+    bad_input,
     first_non_finite,
     holds_objects,
     is_missing,
     is_table,
+    must_be,
     numeric_array,
     real_array,
     spell,
     unwrap,
+    unwrap_batch,
 )
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import PerToken, Samples, by_rows, sequences_of
-from rfkernels._base.sequences import remember_columns
+from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequences_of
+from rfkernels._base.sequences import from_packed, remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
+from rfkernels.exceptions import (
+    InputError,
+    ParameterError,
+)
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
 
 
-def own_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -> Kernel:
+def copy_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -> Kernel:
     """A copy of `kernel` that later changes to the original cannot reach."""
     return AttentionKernel() if kernel is None else copy.deepcopy(check_kernel(kernel, accepted))
 
 
 def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Samples:
-    """Read X. With `reset` it is training data, and sets `n_features_in_` to d."""
-    X = unwrap(X)
-    if as_table := takes_tables(kernel) and not isinstance(X, PerToken) and is_table(X):
-        X = read_table(estimator, X, reset=reset)
-    samples = read(kernel, X)
+    """Read X for `kernel`. With `reset` it is training data, and sets the ``*_in_`` attributes."""
+    samples = read(kernel, as_batch(estimator, X, reset=reset) if takes_tables(kernel) else X)
     if reset:
-        if not as_table:
-            remember_columns(estimator, sequences_of(samples))
         if len(samples) == 0:
-            raise ValueError("X holds no sequences, so there is nothing to fit.")
+            raise bad_input("X", "holds no sequences, so there is nothing to fit.")
+        remember_columns(estimator, sequences_of(samples))
         estimator.n_features_in_ = samples.shape[-1]
     return samples
+
+
+def as_batch(estimator: Any, X: object, *, reset: bool) -> Samples:
+    """Read X for a kernel that takes tables, which are checked as scikit-learn checks them."""
+    if isinstance(X, PerToken) or not is_table(X := unwrap_batch(X)):
+        return as_samples(X, rows_are_sequences=True)
+    rows = np.array(read_table(estimator, X, reset=reset), dtype=np.float64, order="C")
+    columns = tuple(getattr(estimator, "feature_names_in_", ())) or None
+    return from_packed(rows, np.ones(len(rows), dtype=np.int64), columns=columns)
 
 
 def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
     """Read a 2-D array. One of floats is not copied, so it may be a large memory map."""
     if np.ma.is_masked(X):
-        raise ValueError("X has masked entries, which would be read as data.")
+        raise bad_input("X", "has masked entries, which would be read as data.")
     X = unwrap(X)
     X = list(X) if holds_objects(X) else X
     table = check_array(X, ensure_all_finite=False, ensure_min_samples=int(reset), input_name="X")
@@ -64,7 +76,8 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
     for part in row_parts(*table.shape):
         if (position := first_non_finite(table[part])) is not None:
             i, j = part.start + position[0], position[1]
-            raise ValueError(f"X[{i}, {j}] is {spell(table[i, j])}; every value must be finite.")
+            message = f"X[{i}, {j}] is {spell(table[i, j])}; every value must be finite."
+            raise InputError(message, argument="X", sample=i)
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     return table if table.dtype.kind == "f" else table.astype(np.float64)
 
@@ -72,21 +85,21 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
 def require_y(estimator: object, y: object) -> None:
     if y is None:
         name = type(estimator).__name__
-        raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        raise InputError(f"{name} requires y to be passed, but the target y is None.", argument="y")
 
 
 def read_targets(y: object, n: int) -> FloatArray:
     targets = real_array(y, "y")
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
-        raise ValueError(f"y must have shape (n,) or (n, targets), got {targets.shape}.")
+        raise bad_input("y", f"must have shape (n,) or (n, targets), got {targets.shape}.")
     _check_length(targets, n)
-    return _moderate(targets, "y")
+    return _bounded(targets, "y")
 
 
 def read_labels(y: object, n: int) -> NDArray[Any]:
-    labels = whole_labels(y, "y")
+    labels = _complete_labels(y, "y")
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
-        raise ValueError(f"y must hold one label a sample, but has shape {labels.shape}.")
+        raise bad_input("y", f"must hold one label a sample, but has shape {labels.shape}.")
     labels = np.asarray(column_or_1d(labels, warn=True))
     _check_length(labels, n)
     if labels.dtype == object and all(isinstance(label, Integral) for label in labels):
@@ -101,19 +114,19 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
     """Number the groups from 0."""
     if groups is None:
         return None
-    names = whole_labels(groups, "groups")
+    names = _complete_labels(groups, "groups")
     if names.shape not in (weights.shape, (*weights.shape, 1)):
-        raise ValueError(f"groups must have shape {weights.shape}, got {names.shape}.")
+        raise bad_input("groups", f"must have shape {weights.shape}, got {names.shape}.")
     if isinstance(groups, list | tuple):  # NumPy rounds 64-bit hashes of both signs to floats.
         names = np.array(groups, dtype=object)
     numbers: dict[object, int] = {}
     labels = np.array([numbers.setdefault(name, len(numbers)) for name in names.ravel().tolist()])
     if choosing and np.ptp(labels[weights > 0]) == 0:
-        raise ValueError("groups has 1 group, which cannot choose alpha. Pass a number as alpha.")
+        raise bad_input("groups", "has 1 group, which cannot choose alpha. Pass a number as alpha.")
     return labels
 
 
-def whole_labels(labels: Any, name: str) -> NDArray[Any]:
+def _complete_labels(labels: Any, name: str) -> NDArray[Any]:
     """Labels as an array, none of which is missing."""
     array = np.asarray(unwrap(labels))
     # Among text, NumPy would spell a NaN out.
@@ -122,10 +135,9 @@ def whole_labels(labels: Any, name: str) -> NDArray[Any]:
         missing = np.array([is_missing(item) for item in items.flat], dtype=bool)
     else:
         missing = items != items
-    if (missing := np.ravel(missing) | np.ravel(np.ma.getmask(labels))).any():
-        raise ValueError(
-            f"{name}[{missing.argmax()}] is NaN or missing. Drop the samples that have no label."
-        )
+    for i in np.flatnonzero(np.ravel(missing) | np.ravel(np.ma.getmask(labels))):
+        message = f"{name}[{i}] is NaN or missing. Drop the samples that have no label."
+        raise InputError(message, argument=name, sample=int(i))
     return array
 
 
@@ -134,29 +146,30 @@ def read_weights(sample_weight: object, n: int) -> FloatArray:
         return np.ones(n)
     weights = real_array(sample_weight, "sample_weight")
     if weights.shape not in ((), (n,)):
-        raise ValueError(f"sample_weight must have shape ({n},), got {weights.shape}.")
+        raise bad_input("sample_weight", f"must have shape ({n},), got {weights.shape}.")
     weights = np.broadcast_to(weights, n).copy()
-    if weights.min() < 0:
-        raise ValueError(f"sample_weight[{weights.argmin()}] is negative: {weights.min()}.")
+    if weights[i := int(weights.argmin())] < 0:
+        message = f"sample_weight[{i}] is negative: {weights[i]}."
+        raise InputError(message, argument="sample_weight", sample=i)
     if not weights.any():
-        raise ValueError("sample_weight is zero everywhere; at least one weight must be positive.")
+        raise bad_input(
+            "sample_weight", "is zero everywhere; at least one weight must be positive."
+        )
     if weights.max() < np.finfo(float).tiny:
-        raise ValueError("sample_weight is so small everywhere that it underflows. Rescale it.")
-    return _moderate(weights, "sample_weight")
+        raise bad_input("sample_weight", "is so small everywhere that it underflows. Rescale it.")
+    return _bounded(weights, "sample_weight")
 
 
 def read_alpha(alpha: object, n_targets: int) -> FloatArray | None:
     """One ridge for each target, or None for "auto"."""
     if isinstance(alpha, str | bool) or alpha is None:
         if alpha != "auto":
-            raise ValueError(f"alpha must be 'auto', a number or one a target, got {alpha!r}.")
+            raise must_be("alpha", "'auto', a number or one a target", alpha)
         return None
     values = _ridges(alpha, "alpha")
     if values.shape not in ((), (1,), (n_targets,)):
-        raise ValueError(
-            f"alpha must be one number, or one for each of the {n_targets} targets; "
-            f"got shape {values.shape}."
-        )
+        wanted = f"one number, or one for each of the {n_targets} targets"
+        raise ParameterError(f"alpha must be {wanted}; got shape {values.shape}.", argument="alpha")
     return np.broadcast_to(values, n_targets).copy()
 
 
@@ -165,38 +178,33 @@ def read_alphas(alphas: object) -> FloatArray | None:
         return None
     values = _ridges(alphas, "alphas")
     if values.ndim != 1 or len(values) == 0:
-        raise ValueError(f"alphas must be a non-empty list of numbers, got {alphas!r}.")
+        raise must_be("alphas", "a non-empty list of numbers", alphas)
     return values
 
 
 def read_random_state(random_state: object) -> RandomState:
     try:
-        rng: RandomState = check_random_state(random_state)
+        return cast(RandomState, check_random_state(random_state))
     except ValueError:
-        raise ValueError(
-            "random_state must be None, an integer from 0 to 2**32 - 1 or a "
-            f"numpy.random.RandomState, got {random_state!r}."
-        ) from None
-    return rng
+        wanted = "None, an integer from 0 to 2**32 - 1 or a numpy.random.RandomState"
+        raise must_be("random_state", wanted, random_state) from None
 
 
 def _check_length(y: NDArray[Any], n: int) -> None:
     if len(y) != n:
-        raise ValueError(f"X has {n} samples, but y has {len(y)}.")
+        raise InputError(f"X has {n} samples, but y has {len(y)}.", argument="y")
 
 
 def _ridges(value: object, name: str) -> FloatArray:
     values = real_array(value, name)
     if (values < 0).any():
-        raise ValueError(f"{name} must be at least 0, got {value!r}.")
+        raise must_be(name, "at least 0", value)
     return values
 
 
-def _moderate(values: FloatArray, name: str) -> FloatArray:
+def _bounded(values: FloatArray, name: str) -> FloatArray:
     if np.abs(values).max(initial=0) > _LARGEST_VALUE:
-        raise ValueError(
-            f"{name} has values beyond {_LARGEST_VALUE:g}, which overflow. Rescale it."
-        )
+        raise bad_input(name, f"has values beyond {_LARGEST_VALUE:g}, which overflow. Rescale it.")
     return values
 
 
@@ -206,15 +214,15 @@ def r_squared(predicted: FloatArray, X: object, y: object, sample_weight: object
     largest = max(np.abs(each).max(initial=0) for each in (targets, predicted))
     exponent = min(np.frexp(largest)[1], 0)
     targets, predicted = np.ldexp(targets, -exponent), np.ldexp(predicted, -exponent)
-    weights = _weights(sample_weight, X, len(predicted))
+    weights = _score_weights(sample_weight, X, len(predicted))
     return float(r2_score(targets, predicted, sample_weight=weights))
 
 
 def accuracy(predicted: NDArray[Any], X: object, y: object, sample_weight: object) -> float:
-    labels = whole_labels(by_rows(y, X, "y"), "y")
-    weights = _weights(sample_weight, X, len(predicted))
+    labels = _complete_labels(by_rows(y, X, "y"), "y")
+    weights = _score_weights(sample_weight, X, len(predicted))
     return float(accuracy_score(labels, predicted, sample_weight=weights))
 
 
-def _weights(given: object, X: object, n: int) -> FloatArray | None:
+def _score_weights(given: object, X: object, n: int) -> FloatArray | None:
     return None if given is None else read_weights(by_rows(given, X, "sample_weight"), n)

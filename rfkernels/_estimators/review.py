@@ -1,4 +1,4 @@
-"""Every check of a fit: what would leave a model wrong or useless without any error."""
+"""Warnings about a fit's data and Gram matrix, and the samples that choose its ridge."""
 
 import warnings
 from collections.abc import Callable
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.samples import PerToken, are_by_token, is_cross, sequences_of, unpacked
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray, items_of
+from rfkernels._base.messages import compose, sample_name, worded
+from rfkernels._base.samples import PerToken, is_cross, sequences_of, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.copies import (
     by_sequence,
@@ -24,6 +25,9 @@ from rfkernels._kernels.base import takes_tokens
 from rfkernels._solvers.arrays import outlying
 from rfkernels._solvers.operator import Entries, MatrixOperator
 from rfkernels._solvers.problem import Problem, Solution, equal_rows, merge_groups
+from rfkernels.exceptions import DataWarning, DegenerateKernelWarning
+
+Report = Callable[[Warning], object]
 
 _SAMPLE_SIZE = 256
 _FEWEST_SAMPLES = 5
@@ -32,7 +36,6 @@ _NEARLY_CONSTANT = 0.001  # The share of the diagonal that centring leaves.
 _CLEARLY_NEGATIVE = 1e-4  # An eigenvalue over the largest; leaves room for float32.
 _OUTWEIGHING = 1e4  # Balancing rare classes gives far smaller ratios.
 _POOR_SHARE = 0.5  # Of the targets' variance, for a left-out error.
-_DEGENERATE = "The Gram matrix is nearly"
 _SPELT_MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "nat", "none", "null", "missing"}
 
 _FOR_PRECOMPUTED = Advice(
@@ -42,44 +45,52 @@ _FOR_PRECOMPUTED = Advice(
 )
 
 
-def ignore(finding: str) -> None:
-    """What is found in a loser's fit is no concern of the user's."""
+def warn(warning: Warning) -> None:
+    warnings.warn(warning, stacklevel=3)
 
 
-def warn_of_data(finding: str) -> None:
-    """Leave out advice on a kernel's settings, for one that a search has chosen by its errors."""
-    if not finding.startswith(_DEGENERATE):
-        warn(finding)
+def ignore(warning: Warning) -> None:
+    """The `Report` for fits that the user never sees."""
 
 
-def warn(finding: str) -> None:
-    warnings.warn(finding, UserWarning, stacklevel=3)
+def in_python(expression: str) -> str:
+    """The advice to pass something that the command line has no option for."""
+    return worded(f"pass {expression}", f"fit in Python, with {expression}")
 
 
 @dataclass(frozen=True)
 class Review:
-    """Looks at one fit, and tells `report` what it finds."""
+    """The checks of one fit. Each gives its warnings to `report`."""
 
     training: TrainingSet | None  # None with a precomputed matrix.
-    report: Callable[[str], object] = warn
+    report: Report = warn
     numbers: IntArray | None = None  # The user's number of each sample, if they were reordered.
+
+    def _warn(self, argument: str, template: str, *parts: object) -> None:
+        self.report(DataWarning(compose(template, *parts), argument=argument))
 
     def targets(self, targets: FloatArray) -> None:
         if self.training is None or self._per_token or targets.ndim != 2:
             return
         longest = self.training.samples.shape[1]
         if takes_tokens(self.training.kernel) and targets.shape[1] == longest > 1:
-            self.report(
-                f"y has shape {targets.shape}, as if it held one label for each token. But the "
-                f"kernel pools a sequence into one sample, so these are fitted as {longest} "
-                "separate targets of the whole sequence. To label tokens, pass rk.PerToken(X)."
+            self._warn(
+                "y",
+                "y has shape {}, as if it held one label for each token. But the kernel pools a "
+                "sequence into one sample, so these are fitted as {} separate targets of the whole "
+                "sequence. To label tokens, {}.",
+                *(targets.shape, longest, in_python("rk.PerToken(X)")),
             )
 
     def suggests_tokens(self, y: object) -> bool:
         """Whether labels that were refused are likely those of the tokens."""
         if self.training is None or not isinstance(samples := self.training.samples, Sequences):
             return False
-        return takes_tokens(self.training.kernel) and are_by_token(y, samples)
+        if not takes_tokens(self.training.kernel):
+            return False
+        if len(items := items_of(y) or []) != len(samples):
+            return len(items) == len(samples.tokens)
+        return np.array_equal([len(items_of(item) or ()) for item in items], samples.lengths)
 
     def classes(self, classes: NDArray[Any]) -> None:
         names = [name.decode("latin-1") if isinstance(name, bytes) else name for name in classes]
@@ -87,13 +98,15 @@ class Review:
         if self._per_token and -100 in names:  # PyTorch's label for a token to ignore.
             odd.append("-100")
         if odd := [name for name in odd if name != "none"]:  # As in none, mild and severe.
-            self.report(
-                f"y has the label {odd[0]!r}, which looks like a missing one but is fitted as a "
-                "class. Drop such samples, or rename the class."
+            self._warn(
+                "y",
+                "y has the label {!r}, which looks like a missing one but is fitted as a class. "
+                "Drop such samples, or rename the class.",
+                odd[0],
             )
 
     def batch(self, n_jobs: int | None) -> FloatArray:
-        """Judge the kernel of a fit that solves no ridge problem, and return its diagonal."""
+        """Check the Gram matrix of a fit that solves no ridge problem. Return its diagonal."""
         assert self.training is not None
         operator = LocalOperator(self.training.batch, n_jobs)
         diagonal = operator.diagonal()
@@ -103,7 +116,7 @@ class Review:
     def matrix(
         self, entries: Entries, diagonal: FloatArray, weights: FloatArray, numbers: IntArray
     ) -> BoolArray:
-        """Judge the Gram matrix of the samples `numbers`. Return which may judge a ridge."""
+        """Check the Gram matrix of the samples `numbers`. Return which count in left-out errors."""
         ordinary = weights > 0
         if np.count_nonzero(ordinary) >= _FEWEST_SAMPLES:
             ordinary &= ~self._dominant(np.abs(diagonal) * ordinary, weights, numbers)
@@ -124,12 +137,13 @@ class Review:
         independent = given is not None and np.bincount(own).max() == 1
         copies = [] if independent else self._copies(rows, weighted, entries)
         labels, merged = np.zeros(len(rows), dtype=np.int64), merge_groups(own, *copies)
-        swallowed = given is not None and _largest_share(merged) > 0.5 >= _largest_share(own)
-        labels[weighted] = own if swallowed or not merged.any() else merged
-        if given is not None and np.ptp(own) > 0 and (swallowed or not merged.any()):
-            self.report(
+        tied = given is not None and _largest_share(merged) > 0.5 >= _largest_share(own)
+        labels[weighted] = own if tied or not merged.any() else merged
+        if given is not None and np.ptp(own) > 0 and (tied or not merged.any()):
+            self._warn(
+                "groups",
                 "Identical samples tie most of the groups together, so only the groups are left "
-                "out whole, and the error that chooses alpha is optimistic. Drop the copies."
+                "out whole, and the error that chooses alpha is optimistic. Drop the copies.",
             )
         return labels
 
@@ -141,30 +155,34 @@ class Review:
         if problem.alpha is None and not grouped and len(labels) >= 3 * len(np.unique(labels)):
             error = solution.loo_error or solution.holdout_error or 0.0
             if error > _POOR_SHARE * problem.mean_error(problem.targets):
-                self.report(
+                self._warn(
+                    "groups",
                     "Most samples have several copies, which were left out together. So alpha "
                     "suits inputs that were never seen, and those are predicted poorly. If new "
-                    "inputs will repeat the old ones, pass groups=np.arange(n)."
+                    "inputs will repeat the old ones, {}.",
+                    in_python("groups=np.arange(n)"),
                 )
-        if solution.better_ridge is not None:
-            end = "largest" if solution.better_ridge > solution.alpha[0] else "smallest"
-            self.report(
-                f"The best of alphas is its {end}, {solution.alpha[0]:.3g}, and "
-                f"alpha={solution.better_ridge:.3g} does clearly better. Extend alphas, or leave "
-                "it out for a grid that follows the kernel's scale."
+        if (better := solution.better_ridge) is not None:
+            alpha = solution.alpha[0]
+            self._warn(
+                "alphas",
+                "The best of alphas is its {}, {:.3g}, and alpha={:.3g} does clearly better. "
+                "Extend alphas, or leave it out for a grid that follows the kernel's scale.",
+                *("largest" if better > alpha else "smallest", alpha, better),
             )
 
     def _shared_keys(self, n_left_out: int) -> None:
-        """Only the user knows whether new samples will have those keys too."""
+        """Warn if many samples share their keys, which new samples may or may not do."""
         if self.training is None or not is_cross(self.training.samples):
             return
         keys = unpacked(self.training.samples).keys()
         count = int(equal_sequences(keys, np.arange(len(keys))).max()) + 1
         if count > 1 and n_left_out >= 3 * count:
-            self.report(
+            self._warn(
+                "groups",
                 f"The samples share {count:,} sets of keys, so the left-out error and alpha suit "
                 "new queries on those same keys. If that is the aim, pass groups=np.arange(n). For "
-                "new keys, pass groups with one label for each set."
+                "new keys, pass groups with one label for each set.",
             )
 
     @property
@@ -198,20 +216,23 @@ class Review:
         weighty &= shares.sum() ** 2 < _FEWEST_SAMPLES * (shares @ shares)
         kind = "Sample" if self.training is None or self._per_token else "Sequence"
         numbers = numbers if self.numbers is None else self.numbers[numbers]
-        for found, values, what, remedy in (
-            (large, diagonal, "kernel value with itself", self._advice.uneven),
-            (weighty, weights, "sample_weight", "Lower such weights if that is not meant."),
+        for argument, found, values, remedy in (
+            ("X", large, diagonal, self._advice.uneven),
+            ("sample_weight", weighty, weights, "Lower such weights if that is not meant."),
         ):
             if found.any():
                 others = np.count_nonzero(found) - 1
                 more = f", with {others:,} more" if others else ""
                 worst = int(np.argmax(values * found))
                 usual = np.median(values[~found & (values > 0)])
-                self.report(
-                    f"{kind} {numbers[worst]} dominates the fit{more}: its {what} is "
-                    f"{values[worst]:.3g}, where {usual:.3g} is usual. Such samples are fitted, "
-                    "but count in no left-out error, and predictions "
-                    f"for their like are unreliable. {remedy}"
+                what = "kernel value with itself" if argument == "X" else argument
+                name = sample_name(numbers[worst], word=kind)
+                self._warn(
+                    argument,
+                    "{} dominates the fit{}: its {} is {:.3g}, where {:.3g} is usual. Such samples "
+                    "are fitted, but count in no left-out error, and predictions for their like "
+                    "are unreliable. {}",
+                    *(name, more, what, values[worst], usual, remedy),
                 )
         return large | weighty
 
@@ -223,9 +244,10 @@ class Review:
             evidence = "it has a clearly negative eigenvalue"
         else:
             return True
-        self.report(
+        self._warn(
+            "X",
             f"The precomputed matrix is no kernel, since it is not positive semidefinite: "
-            f"{evidence}. If it holds distances D, pass np.exp(-gamma * D**2)."
+            f"{evidence}. If it holds distances D, pass np.exp(-gamma * D**2).",
         )
         return False
 
@@ -237,16 +259,18 @@ class Review:
         np.fill_diagonal(cosines, 0)
         nearest = float(np.median(cosines.max(axis=1)))
         if abs(varying) < _NEARLY_CONSTANT:
-            self.report(
-                f"{_DEGENERATE} constant: only {abs(varying):.1g} of its trace varies "
-                f"between samples, so they all look alike. {self._advice.nearly_constant}"
-            )
+            fault = f"constant: only {abs(varying):.1g} of its trace varies between samples"
+            parts = fault, "they all look alike", self._advice.nearly_constant
         elif nearest < _NEARLY_DIAGONAL:
-            self.report(
-                f"{_DEGENERATE} diagonal: a typical sample has cosine {nearest:.1g} "
-                "with its nearest neighbour, so a model can only memorise. "
-                + self._advice.nearly_diagonal
+            fault = (
+                f"diagonal: a typical sample has cosine {nearest:.1g} with its nearest neighbour"
             )
+            parts = fault, "a model can only memorise", self._advice.nearly_diagonal
+        else:
+            return
+        self.report(
+            DegenerateKernelWarning(compose("The Gram matrix is nearly {}, so {}. {}", *parts))
+        )
 
 
 def _largest_share(labels: IntArray) -> float:

@@ -11,6 +11,7 @@ from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import r_squared, read_targets
 from rfkernels._estimators.review import Review
+from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
@@ -132,11 +133,11 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         if not (return_std or return_cov):
             return self._values(X)
         if return_std and return_cov:
-            raise ValueError("Set return_std or return_cov, not both.")
+            raise ParameterError("Set return_std or return_cov, not both.")
         new, what = self._read_new(X), "return_std" if return_std else "return_cov"
         self._require_direct(what)
         if isinstance(new, np.ndarray):
-            raise ValueError(
+            raise UnsupportedError(
                 f"{what} needs each new sample's kernel value with itself, which a "
                 "precomputed matrix lacks. Fit with the kernel instead."
             )
@@ -175,7 +176,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
         self._require_fitted()
         self._require_direct("log_marginal_likelihood")
         if (log_likelihood := self._fitted.solution.log_likelihood) is None:
-            raise ValueError(
+            raise NumericalError(
                 "There is no marginal likelihood, because K + alpha is not positive definite. "
                 "Fit with a larger alpha."
             )
@@ -183,7 +184,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
 
     def _require_direct(self, what: str) -> None:
         if self.solver_ in ("cg", "nystrom"):
-            raise ValueError(
+            raise UnsupportedError(
                 f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
             )
 

@@ -1,4 +1,4 @@
-"""A short staged search for a kernel. Each stage walks downhill along a few coarse scales."""
+"""The search of ``select_kernel(kernels="auto")``: coordinate descent over a few coarse grids."""
 
 import threading
 import warnings
@@ -21,116 +21,18 @@ from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.attention.tokens import split_tokens
-from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.base import Kernel, read
 from rfkernels._kernels.combined import Combinable, formula_of, leaves_of
 from rfkernels._kernels.formulas import Values
 from rfkernels._kernels.sets import SetKernel
 from rfkernels._kernels.transformer.kernel import TransformerKernel
 from rfkernels._runtime.threads import filtering
+from rfkernels.exceptions import (
+    NumericalError,
+)
 
 _FEW = 400  # Tokens or samples, from which a typical size is taken.
 _MATRICES_KEPT = 16
-
-
-class KernelSpec(NamedTuple):
-    family: str  # "set", "relu", "exp" or "transformer"
-    query: str = "mean"
-    sharpness: float = 1.0  # For set and exp: the exponent that a typical distance of keys costs.
-    strength: float = 0.0  # Of the bias: a typical score's mean; for ReLU, in its deviations.
-    offset: float = 1.0  # In units of a typical norm, between that of queries and of keys.
-    depth: int = 1
-    mirrored: bool = False  # Whether the kernel of the opposite bias is added.
-    normalised: bool = False
-    readout: float = 0.0  # The exponent that a typical distance of samples costs; 0 for none.
-
-
-class _Sizes(NamedTuple):
-    query: float  # Norms,
-    key: float
-    score: float  # and the dot product of a query and one of its keys.
-
-
-class KernelBuilder:
-    """Turns recipes into kernels for some samples, and makes their matrices from a few kept."""
-
-    def __init__(self, samples: Samples, causal: bool, n_jobs: int | None) -> None:
-        self._samples, self._causal = samples, causal
-        self._leaves: dict[str, Kernel] = {}
-        self._sizes: Callable[[str], _Sizes] = cache(self._measure)
-        self._matrix = lru_cache(_MATRICES_KEPT)(
-            lambda name: self._leaves[name](samples, n_jobs=n_jobs, progress=False)
-        )
-        keys = _few(unpacked(samples).keys().tokens)
-        self._distance = _typical(pdist(keys, "sqeuclidean"))
-
-    def kernel(self, spec: KernelSpec) -> Combinable:
-        kernel = self._layer(spec)
-        if spec.mirrored and spec.strength:
-            kernel += self._layer(spec._replace(strength=-spec.strength))
-        if spec.normalised:
-            kernel = kernel.normalized()
-        if spec.readout:
-            kernel = kernel.readout(rounded(spec.readout / self.spread(kernel)))
-        return kernel
-
-    def gram(self, kernel: Kernel) -> FloatArray:
-        leaves = list(leaves_of(kernel))
-        self._leaves |= {repr(leaf): leaf for leaf in leaves}
-        matrices = (self._matrix(repr(leaf)) for leaf in leaves)
-        values = (Values(each, each.diagonal(), each.diagonal()) for each in matrices)
-        with np.errstate(over="ignore", invalid="ignore"):
-            gram = formula_of(kernel).of(values).block
-        if not np.isfinite(gram).all():
-            raise ValueError(f"{kernel!r} overflows.")
-        return np.asarray(gram / 2 + gram.T / 2)
-
-    def spread(self, kernel: Kernel) -> float:
-        """The typical squared distance between two samples' features."""
-        gram = _few(_few(self.gram(kernel)).T)
-        distances = gram.diagonal() + gram.diagonal()[:, np.newaxis] - 2 * gram
-        return _typical(distances[distances > 1e-9 * gram.diagonal()])
-
-    def _layer(self, spec: KernelSpec) -> Combinable:
-        if spec.family == "set":
-            return SetKernel(rounded(spec.sharpness / self._distance))
-        query, key, score = self._sizes(spec.query)
-        offset = rounded(spec.offset * query**0.5 * key**0.5)
-        if spec.family == "transformer":
-            return TransformerKernel(spec.depth, offset=offset, causal=self._causal)
-        shared = {"offset": offset, "query": spec.query, "causal": self._causal}
-        if spec.family == "exp":
-            variance = rounded(2 * spec.sharpness / self._distance / (query**2 + offset**2))
-            bias = rounded(spec.strength / score)
-            return ExpAttentionKernel(bias, weight_variance=variance, **shared)  # type: ignore[arg-type]
-        if not spec.strength:
-            return AttentionKernel(**shared)  # type: ignore[arg-type]
-        sigma = 0.5 * np.hypot(query, offset) * np.hypot(key, offset)
-        return BiasedAttentionKernel(rounded(spec.strength * sigma / score), **shared)  # type: ignore[arg-type]
-
-    def _measure(self, query: str) -> _Sizes:
-        tokens = split_tokens(self._samples, query, self._causal, 0.0, "X")
-        queries, (starts, stops) = _few(tokens.queries), _few(tokens.spans()).T
-        keys = tokens.keys[np.random.default_rng(0).integers(starts, stops, (8, len(starts)))]
-        scores = np.sqrt(np.mean(np.sum(queries * keys, axis=2) ** 2, axis=0))
-        norms = (np.linalg.norm(each, axis=-1) for each in (queries, keys))
-        return _Sizes(*map(_typical, (*norms, scores)))
-
-
-def rounded(value: float) -> float:
-    """So that a kernel is easy to read, and to type."""
-    return float(f"{value:.3g}")
-
-
-def _few(rows: NDArray[Any]) -> NDArray[Any]:
-    """At random, since a stride could meet the same position of every sequence."""
-    return rows[np.random.default_rng(0).permutation(len(rows))[:_FEW]]
-
-
-def _typical(sizes: FloatArray) -> float:
-    positive = sizes[(sizes > 0) & np.isfinite(sizes)]
-    return float(np.median(positive)) if positive.size else 1.0
-
-
 _MOST_SAMPLES, _FEWEST_SAMPLES = 1500, 200
 _MULTIPLY_ADDS = 1e11  # For a matrix, between those limits.
 _LEAST_GAIN = 0.002  # The share of the error that is worth a step.
@@ -150,6 +52,107 @@ _FIELDS = {
     "exp": ("sharpness", "offset", "strength", "readout", "mirrored"),
     "transformer": ("depth", "offset", "readout"),
 }
+
+
+class KernelSpec(NamedTuple):
+    """A kernel's settings, in units of the data."""
+
+    family: str  # "set", "relu", "exp" or "transformer"
+    query: str = "mean"
+    sharpness: float = 1.0  # For set and exp: the exponent that a typical distance of keys costs.
+    strength: float = 0.0  # Of the bias: a typical score's mean; for ReLU, in its deviations.
+    offset: float = 1.0  # In units of a typical norm, between that of queries and of keys.
+    depth: int = 1
+    mirrored: bool = False  # Whether the kernel of the opposite bias is added.
+    normalised: bool = False
+    readout: float = 0.0  # The exponent that a typical distance of samples costs; 0 for none.
+
+
+class _Sizes(NamedTuple):
+    query: float  # Norms,
+    key: float
+    score: float  # and the dot product of a query and one of its keys.
+
+
+class KernelBuilder:
+    """Makes kernels for some samples, and their Gram matrices from cached ones of their parts."""
+
+    def __init__(self, samples: Samples, causal: bool, n_jobs: int | None) -> None:
+        self._samples, self._causal = samples, causal
+        self._leaves: dict[str, Kernel] = {}
+        self._sizes: Callable[[str], _Sizes] = cache(self._measure)
+        self._matrix = lru_cache(_MATRICES_KEPT)(
+            lambda name: self._leaves[name](samples, n_jobs=n_jobs, progress=False)
+        )
+        keys = _few(unpacked(samples).keys().tokens)
+        self._distance = _typical(pdist(keys, "sqeuclidean"))
+
+    def kernel(self, spec: KernelSpec) -> Combinable:
+        kernel = self._layer(spec)
+        if spec.mirrored and spec.strength:
+            kernel += self._layer(spec._replace(strength=-spec.strength))
+        if spec.normalised:
+            kernel = kernel.normalized()
+        if spec.readout:
+            kernel = kernel.readout(_rounded(spec.readout / self.spread(kernel)))
+        return kernel
+
+    def gram(self, kernel: Kernel) -> FloatArray:
+        leaves = list(leaves_of(kernel))
+        self._leaves |= {repr(leaf): leaf for leaf in leaves}
+        matrices = (self._matrix(repr(leaf)) for leaf in leaves)
+        values = (Values(each, each.diagonal(), each.diagonal()) for each in matrices)
+        with np.errstate(over="ignore", invalid="ignore"):
+            gram = formula_of(kernel).of(values).block
+        if not np.isfinite(gram).all():
+            raise NumericalError(f"{kernel!r} overflows.")
+        return np.asarray(gram / 2 + gram.T / 2)
+
+    def spread(self, kernel: Kernel) -> float:
+        """The typical squared distance between two samples' features."""
+        gram = _few(_few(self.gram(kernel)).T)
+        distances = gram.diagonal() + gram.diagonal()[:, np.newaxis] - 2 * gram
+        return _typical(distances[distances > 1e-9 * gram.diagonal()])
+
+    def _layer(self, spec: KernelSpec) -> Combinable:
+        if spec.family == "set":
+            return SetKernel(_rounded(spec.sharpness / self._distance))
+        query, key, score = self._sizes(spec.query)
+        offset = _rounded(spec.offset * query**0.5 * key**0.5)
+        if spec.family == "transformer":
+            return TransformerKernel(spec.depth, offset=offset, causal=self._causal)
+        shared = {"offset": offset, "query": spec.query, "causal": self._causal}
+        if spec.family == "exp":
+            variance = _rounded(2 * spec.sharpness / self._distance / (query**2 + offset**2))
+            bias = _rounded(spec.strength / score)
+            return ExpAttentionKernel(bias, weight_variance=variance, **shared)  # type: ignore[arg-type]
+        if not spec.strength:
+            return AttentionKernel(**shared)  # type: ignore[arg-type]
+        sigma = 0.5 * np.hypot(query, offset) * np.hypot(key, offset)
+        return BiasedAttentionKernel(_rounded(spec.strength * sigma / score), **shared)  # type: ignore[arg-type]
+
+    def _measure(self, query: str) -> _Sizes:
+        tokens = split_tokens(self._samples, query, self._causal, 0.0, "X")
+        queries, (starts, stops) = _few(tokens.queries), _few(tokens.spans()).T
+        keys = tokens.keys[np.random.default_rng(0).integers(starts, stops, (8, len(starts)))]
+        scores = np.sqrt(np.mean(np.sum(queries * keys, axis=2) ** 2, axis=0))
+        norms = (np.linalg.norm(each, axis=-1) for each in (queries, keys))
+        return _Sizes(*map(_typical, (*norms, scores)))
+
+
+def _rounded(value: float) -> float:
+    """Three significant digits, so that a kernel is easy to read and to type."""
+    return float(f"{value:.3g}")
+
+
+def _few(rows: NDArray[Any]) -> NDArray[Any]:
+    """A random subset, since a stride could meet the same position of every sequence."""
+    return rows[np.random.default_rng(0).permutation(len(rows))[:_FEW]]
+
+
+def _typical(sizes: FloatArray) -> float:
+    positive = sizes[(sizes > 0) & np.isfinite(sizes)]
+    return float(np.median(positive)) if positive.size else 1.0
 
 
 class Candidate(NamedTuple):
@@ -200,9 +203,9 @@ class Search:
         """Try every kernel that is worth it. The first of the `queries` is preferred."""
         builder, error = self._builder, self._error
         if queries == ["all"]:
-            rival = _descend(KernelSpec("transformer", "all"), error)
+            other_family = _descend(KernelSpec("transformer", "all"), error)
         else:
-            rival = _descend(KernelSpec("set", sharpness=2), error)
+            other_family = _descend(KernelSpec("set", sharpness=2), error)
         relu = _descend(self.best_start(queries), error)
         offset = min(relu.offset, 2)  # Exp attention overflows at large ones.
         start = KernelSpec(
@@ -210,9 +213,9 @@ class Search:
         )
         exp = _descend(min([start, start._replace(query=queries[0], readout=0)], key=error), error)
         with suppress(ValueError, ArithmeticError):
-            a, b = builder.kernel(min(relu, exp, key=error)), builder.kernel(rival)
+            a, b = builder.kernel(min(relu, exp, key=error)), builder.kernel(other_family)
             for share in (0.25, 1, 4):
-                self._try(a + rounded(share * builder.spread(a) / builder.spread(b)) * b)
+                self._try(a + _rounded(share * builder.spread(a) / builder.spread(b)) * b)
             self._try(a * b)
 
     def best_start(self, queries: list[str]) -> KernelSpec:
@@ -234,16 +237,16 @@ class Search:
             self._trials[name] = np.inf, Candidate(kernel, None, np.inf)
             with suppress(ValueError):
                 with _failing_if_inaccurate():
-                    data = TrainingSet(kernel, self._samples)
+                    data = TrainingSet(kernel, read(kernel, self._samples))
                     options = replace(self._options, gram=self._builder.gram(kernel))
                 _, found, error = solve(data, self._task, options, Review(data, ignore))
                 alpha = found.alpha if np.ptp(found.alpha) else float(found.alpha[0])
                 candidate = Candidate(kernel, alpha, (found.loo_error or 0.0) * found.unit**2)
-                self._trials[name] = error * self._handicap(kernel), candidate
+                self._trials[name] = error * self._penalty(kernel), candidate
         return self._trials[name][0]
 
-    def _handicap(self, kernel: Kernel) -> float:
-        """A special first or last token has to win by more than chance would give it."""
+    def _penalty(self, kernel: Kernel) -> float:
+        """A factor on the error, so that a first or last query must win by more than chance."""
         queries = {leaf.get_params().get("query") for leaf in leaves_of(kernel)}
         is_special = not is_cross(self._samples) and queries & {"first", "last"}
         return 1 + len(self._samples) ** -0.5 if is_special else 1.0
@@ -252,19 +255,19 @@ class Search:
 @contextmanager
 def _failing_if_inaccurate() -> Iterator[None]:
     """Fail for a kernel that warns of its own accuracy. Other threads' warnings pass through."""
-    doubts, thread = list[Warning | str](), threading.current_thread()
+    caught, thread = list[Warning | str](), threading.current_thread()
 
-    def sort(message: Warning | str, category: type[Warning], *where: Any, **named: Any) -> None:
+    def catch(message: Warning | str, category: type[Warning], *where: Any, **named: Any) -> None:
         if threading.current_thread() is not thread:
             show(message, category, *where, **named)
-        elif category is UserWarning:
-            doubts.append(message)
+        elif issubclass(category, UserWarning):
+            caught.append(message)
 
     with filtering("always", UserWarning):
-        show, warnings.showwarning = warnings.showwarning, sort
+        show, warnings.showwarning = warnings.showwarning, catch
         yield
-    if doubts:
-        raise ValueError(doubts[0])
+    if caught:
+        raise NumericalError(str(caught[0]))
 
 
 def queries_for(samples: Samples) -> list[str]:

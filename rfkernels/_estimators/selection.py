@@ -2,25 +2,43 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone, is_classifier
 
-from rfkernels._base.checks import FloatArray, check_choice
+from rfkernels._base.checks import (
+    FloatArray,
+    check_choice,
+    is_table,
+    unwrap_batch,
+)
+from rfkernels._base.messages import (
+    compose,
+    qualified,
+    sample_name,
+    worded,
+)
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import PerToken, as_samples, is_cross
+from rfkernels._base.samples import PerToken, Samples, as_samples, is_cross
 from rfkernels._base.sequences import Sequences
-from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.base import Labels, RidgeBase
+from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import Options
-from rfkernels._estimators.inputs import own_kernel
-from rfkernels._estimators.review import ignore, warn, warn_of_data
+from rfkernels._estimators.inputs import as_batch, copy_kernel, require_y
+from rfkernels._estimators.review import Review, ignore, warn
 from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._kernels.base import Kernel, read
+from rfkernels._kernels.base import Kernel, takes_tables
 from rfkernels._kernels.several import check_kernels, grams, sharing_groups
 from rfkernels._runtime.memory import available_bytes
+from rfkernels.exceptions import (
+    DataWarning,
+    DegenerateKernelWarning,
+    ParameterError,
+    UnsupportedError,
+)
 
 Model = TypeVar("Model", bound=RidgeBase)
 
@@ -76,52 +94,66 @@ def select_kernel(
     AttentionKernel()
     """
     if not isinstance(model, RidgeBase):
-        raise ValueError(
+        raise ParameterError(
             f"model must be a KernelRidge or KernelRidgeClassifier, got {model!r}. Of a pipeline, "
-            "pass pipeline[-1], with pipeline[:-1].fit_transform(X)."
+            "pass pipeline[-1], with pipeline[:-1].fit_transform(X).",
+            argument="model",
         )
+    require_y(model, y)
+    labels = Labels(y, sample_weight, groups)
     if isinstance(kernels, str):
-        check_choice(kernels, "kernels, if it is no list,", ["auto"])
-        return _search(model, X, y, sample_weight, groups)
+        check_choice(kernels, qualified("kernels", "if it is no list"), ["auto"])
+        return _search(model, as_samples(X), labels)
     if model.solver not in ("auto", "direct") or model.client is not None:
-        raise ValueError(
+        raise UnsupportedError(
             'select_kernel needs the leave-one-out errors of solver="direct", without a client. '
             "Select on a subsample, as kernels='auto' does, or use scikit-learn's GridSearchCV."
         )
     if isinstance(kernels, Iterable):
-        kernels = map(own_kernel, kernels)
+        kernels = map(copy_kernel, kernels)
     candidates = check_kernels(kernels)
 
-    best: tuple[float, Model, list[str]] | None = None
+    X, take_tables = unwrap_batch(X), list(map(takes_tables, candidates))
+    has_rows = any(take_tables) and not isinstance(X, PerToken) and is_table(X)
+    samples = (
+        as_batch(clone(model), X, reset=True) if has_rows or all(take_tables) else as_samples(X)
+    )
+
+    best: tuple[float, Model, list[Warning]] | None = None
     failures: list[tuple[Kernel, ValueError]] = []
     tried: list[Candidate] = []
-    for kernel, data, gram in _with_shared_grams(candidates, X, model.n_jobs):
+    for kernel, gram in _with_shared_grams(candidates, samples, model.n_jobs):
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
-        findings: list[str] = []
+        data = X if has_rows and not takes_tables(kernel) else samples  # Then it says why not.
+        reported: list[Warning] = []  # Only the winner's warnings reach the user.
         try:
-            error = candidate._fit(data, y, sample_weight, groups, findings.append, gram)
+            error = candidate._fit(data, labels, reported.append, gram)
         except ValueError as failure:
             failures.append((kernel, failure.with_traceback(None)))  # That would hold its matrix.
             tried.append(Candidate(kernel, None, np.inf))
             continue
         tried.append(Candidate(kernel, candidate.alpha_, candidate.loo_error_ or 0.0))
         if best is None or error < best[0]:
-            best = error, candidate, findings
+            best = error, candidate, reported
     if best is None:  # Most likely the data are at fault, and every kernel said the same.
         raise failures[0][1]
-    best[2].extend(_warnings_on_choice(tried, best[1].loo_error_ or 0.0))
-    # What was found in a loser's fit is no concern of the user's.
-    for finding in [f"Skipped {kernel!r}: {failure}" for kernel, failure in failures] + best[2]:
-        warn(finding)
-    best[1].candidates_ = tried
-    return best[1].set_params(solver=model.solver)
+    _, winner, reported = best
+    skipped = [DataWarning(compose("Skipped {!r}: {}", *each)) for each in failures]
+    for warning in (*skipped, *reported, *_warnings_on_choice(tried, winner.loo_error_ or 0.0)):
+        warn(warning)
+    winner.candidates_ = tried
+    return winner.set_params(solver=model.solver)
 
 
-def _search(model: Model, X: object, y: object, weights: object, groups: object) -> Model:
-    X = as_samples(X)
+def _search(model: Model, X: Samples, labels: Labels) -> Model:
+    def report(warning: Warning) -> None:
+        if not isinstance(warning, DegenerateKernelWarning):  # The user chose no kernel to mend.
+            warn(warning)
+
     reader = AttentionKernel(query="first" if is_cross(X) else "all")
     probe: Model = clone(model).set_params(kernel=reader)
-    _, task, _ = probe._read_task(X, y, weights, groups, ignore, is_checked=True)
+    data = probe._read_training(X, lazy=True)
+    task = probe._read_task(data, labels, Review(cast(TrainingSet, data), ignore))[0]
     rows, queries = subsample(X, task, is_classifier(model)), queries_for(X)
     own = model.kernel.get_params() if isinstance(model.kernel, Kernel) else {}
     is_causal = any(value for name, value in own.items() if name.endswith("causal"))
@@ -131,11 +163,14 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
         if len(longer) > len(rows) / 2:
             query = Search(X, task, longer, *settings).best_start(queries_for(X[longer])).query
             if query != "mean":
-                warn(
-                    f'query="{query}" suits most sequences better, but was left out of the search, '
-                    f"since sequence {X.lengths.argmin()} has one token, and so would have no key. "
-                    "Drop such sequences, or repeat their token."
+                message = compose(
+                    "{} suits most sequences better, but was left out of the search, since {} has "
+                    "one token, and so would have no key. Drop such sequences, or repeat their "
+                    "token.",
+                    worded(f'query="{query}"', f"--query {query}"),
+                    sample_name(X.lengths.argmin()),
                 )
+                warn(DataWarning(message, argument="X"))
     search = Search(X, task, rows, *settings)
     search.explore(queries)
 
@@ -143,42 +178,40 @@ def _search(model: Model, X: object, y: object, weights: object, groups: object)
     for kernel, _, error in search.ranking:
         best: Model = clone(model).set_params(kernel=kernel)
         try:
-            best._fit(X, y, weights, groups, warn_of_data)
+            best._fit(X, labels, report)
         except ValueError as failure:  # It may overflow on a sample that the search did not see.
             failures.append(failure.with_traceback(None))
             continue
         if failures:
-            warn(f"Skipped {len(failures)} kernels that did better on a subsample: {failures[0]}")
-        else:  # Less than this may be the handicap of a special token.
-            for finding in _warnings_on_choice(search.candidates, error / (1 + len(rows) ** -0.5)):
-                warn(finding)
+            template = "Skipped {} kernels that did better on a subsample: {}"
+            warn(DataWarning(compose(template, len(failures), failures[0])))
+        else:  # Less than this may be the search's penalty on a first or last query.
+            for warning in _warnings_on_choice(search.candidates, error / (1 + len(rows) ** -0.5)):
+                warn(warning)
         best.candidates_ = search.candidates
         return best
     raise failures[0]
 
 
-def _warnings_on_choice(tried: list[Candidate], winning_error: float) -> Iterator[str]:
+def _warnings_on_choice(tried: list[Candidate], winning_error: float) -> Iterator[Warning]:
     rival, _, least = min(tried, key=lambda each: each.error)
     if least == np.inf and len(tried) > 1:
-        yield (
+        yield DataWarning(
             "No kernel has a finite left-out error, so the choice among them is arbitrary. Give "
             "more samples or groups, or raise alpha."
         )
     if least < winning_error:
-        yield (
+        yield DataWarning(
             f"{rival!r} has the least loo_error_, {least:.3g}, but only without some samples that "
             "dominate its fit, so it was passed over. Fit it alone to see which they are."
         )
 
 
 def _with_shared_grams(
-    kernels: list[Kernel], X: object, n_jobs: int | None
-) -> Iterator[tuple[Kernel, object, FloatArray | None]]:
-    """Yield the kernels in order, with their input, and their matrix if it came with others."""
-    samples = None
-    with suppress(ValueError):  # The fits will tell.
-        samples = read(kernels[0], X)
-    size = 8 * len(samples or ()) ** 2
+    kernels: list[Kernel], samples: Samples, n_jobs: int | None
+) -> Iterator[tuple[Kernel, FloatArray | None]]:
+    """Yield the kernels in order, each with its matrix if that was computed with others."""
+    size = 8 * len(samples) ** 2
     for part in row_parts(len(kernels), size, max(min(_BYTES_HELD, available_bytes() // 4), 1)):
         some, known = kernels[part], dict[int, FloatArray]()
         with suppress(ValueError):  # Each is then fitted alone, and the culprit is skipped.
@@ -186,4 +219,4 @@ def _with_shared_grams(
                 together = grams([some[number] for number in numbers], samples, n_jobs=n_jobs)
                 known |= zip(numbers, together, strict=True)
         for number, kernel in enumerate(some):
-            yield kernel, samples if number in known else X, known.pop(number, None)
+            yield kernel, known.pop(number, None)

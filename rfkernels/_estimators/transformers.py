@@ -1,6 +1,7 @@
-"""Transformers that hand a kernel to any scikit-learn estimator."""
+"""Transformers that give any scikit-learn estimator a Gram matrix or Nyström features."""
 
 from abc import abstractmethod
+from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from rfkernels._base.checks import FloatArray, IntArray, check_count
 from rfkernels._estimators.base import KernelEstimator, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import blas_threads
-from rfkernels._estimators.inputs import own_kernel, read_random_state, read_samples
+from rfkernels._estimators.inputs import copy_kernel, read_random_state, read_samples
 from rfkernels._estimators.review import Review
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.local import LocalOperator
@@ -77,10 +78,10 @@ class _KernelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Kern
 
     @property
     def _n_features_out(self) -> int:
-        return len(self._training.samples)
+        return len(self._training)
 
     def _read_training(self, X: object) -> TrainingSet:
-        self.kernel_ = kernel = own_kernel(self.kernel)
+        self.kernel_ = kernel = copy_kernel(self.kernel)
         self._training = TrainingSet(kernel, read_samples(self, kernel, X, reset=True))
         return self._training
 
@@ -138,6 +139,7 @@ class GramTransformer(_KernelTransformer):
         return matrix
 
 
+@dataclass(eq=False, repr=False)
 class NystromFeatures(_KernelTransformer):
     """Turn sequences into features F for which ``F @ F.T`` approximates the kernel.
 
@@ -176,23 +178,16 @@ class NystromFeatures(_KernelTransformer):
     ((200, 50), True)
     """
 
-    def __init__(
-        self,
-        kernel: Kernel | None = None,
-        *,
-        rank: int | None = None,
-        random_state: int | np.random.RandomState | None = 0,
-        n_jobs: int | None = None,
-    ) -> None:
-        self.kernel = kernel
-        self.rank = rank
-        self.random_state = random_state
-        self.n_jobs = n_jobs
+    kernel: Kernel | None = None
+    _: KW_ONLY
+    rank: int | None = None
+    random_state: int | np.random.RandomState | None = 0
+    n_jobs: int | None = None
 
     def _fit(self, data: TrainingSet) -> LowRank:
         rank = check_count(self.rank, "rank") or DEFAULT_RANK
         rng = read_random_state(self.random_state)
-        diagonal, n = Review(data).batch(self.n_jobs), len(data.samples)
+        diagonal, n = Review(data).batch(self.n_jobs), len(data)
         operator = LocalOperator(data.batch, self.n_jobs)
         weights = Scaling.of(diagonal, np.ones(n)).factors
         low_rank = choose_landmarks(operator, diagonal, weights, rank, rng)

@@ -1,1 +1,1 @@
-"""Files that appear whole or not at all, and arrays read without trusting them."""
+"""Atomic writes, and readers of arrays that check a file before they allocate."""

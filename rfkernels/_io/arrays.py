@@ -1,4 +1,8 @@
-"""The one reader of ``.npy`` and ``.npz`` files, which trusts nothing in them, and a writer."""
+"""Read ``.npy``, ``.npz`` and ``.safetensors`` files that may be damaged, and write ``.npz``.
+
+``np.load`` allocates whatever a header declares. Here a header is first checked against the size of
+its file, and nothing is ever unpickled.
+"""
 
 import io
 import math
@@ -15,11 +19,12 @@ from numpy.typing import NDArray
 from rfkernels._io.files import PathLike, atomic_write, regular_size
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import filtering
+from rfkernels.exceptions import FileError
 
-# Read ``.npy`` data that may be damaged or foreign.
-#
-# ``np.load`` allocates whatever a header declares. Here a header is first held against the size of
-# its file, and nothing is ever unpickled.
+Arrays = dict[str, NDArray[Any]]
+Headers = dict[str, "Header"]
+
+UNNAMED = ""  # The name of a .npy file's only array.
 
 _LONGEST_HEADER = 10_000  # NumPy's own limit
 _PIECE_BYTES = 2**22
@@ -27,6 +32,16 @@ _OBJECTS = (
     ", and nothing is ever unpickled. Save sequences of different lengths with "
     "np.savez(file, *sequences), and text as np.array(text, dtype=str)"
 )
+_DEFLATE_RATIO = 1032  # The most that the algorithm can achieve.
+# What zipfile raises on a damaged file. RuntimeError stands for encryption and unknown features,
+# OSError for an impossible offset.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, OverflowError)
+_TENSOR_TYPES = {"BOOL": "?", "BF16": "<u2"} | {
+    f"{kind}{bits}": f"<{kind.lower()}{bits // 8}"
+    for kind in "FIU"
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("F", 8)
+}
 
 
 class Header(NamedTuple):
@@ -41,10 +56,10 @@ def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
     stream.seek(0)
     start = io.BytesIO(stream.read(_LONGEST_HEADER))
     if not start.getvalue().startswith(np.lib.format.MAGIC_PREFIX):
-        raise ValueError("not a NumPy array file (.npy or .npz)")
+        raise FileError("not a NumPy array file (.npy or .npz)")
     version = np.lib.format.read_magic(start)
     if version not in ((1, 0), (2, 0), (3, 0)):
-        raise ValueError(f".npy format {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")
+        raise FileError(f".npy format {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")
     try:
         with filtering("ignore"):
             if version == (1, 0):
@@ -52,24 +67,24 @@ def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
             else:  # 3.0 differs only in the encoding of field names, which numbers lack
                 fields = np.lib.format.read_array_header_2_0(start)
     except Exception:  # the header is Python source, so any of the parser's errors can come
-        raise ValueError("damaged .npy header") from None
+        raise FileError("damaged .npy header") from None
 
     header = Header(fields[0], "F" if fields[1] else "C", fields[2], data_start=start.tell())
     if header.dtype.kind not in kinds:
         note = _OBJECTS if header.dtype.hasobject else ""
-        raise ValueError(f"expected real numbers, found values of type {header.dtype.name}{note}")
+        raise FileError(f"expected real numbers, found values of type {header.dtype.name}{note}")
     if not all(type(n) is int and 0 <= n < 2**63 for n in header.shape):
-        raise ValueError("damaged .npy header: the shape is impossible")
+        raise FileError("damaged .npy header: the shape is impossible")
     declared, stored = math.prod(header.shape) * header.dtype.itemsize, size - header.data_start
     if declared != stored:
-        raise ValueError(
+        raise FileError(
             f"truncated or damaged: shape {header.shape} takes {declared:,} bytes "
             f"and there are {stored:,}"
         )
     return header
 
 
-def read_data(stream: IO[bytes], header: Header) -> NDArray[Any]:
+def _read_data(stream: IO[bytes], header: Header) -> NDArray[Any]:
     """Read from the very start to the very end, which makes zipfile verify its checksum."""
     stream.seek(0)
     stream.read(header.data_start)
@@ -78,30 +93,19 @@ def read_data(stream: IO[bytes], header: Header) -> NDArray[Any]:
     for start in range(0, len(raw), _PIECE_BYTES):
         piece = raw[start : start + _PIECE_BYTES]
         if len(data := stream.read(len(piece))) < len(piece):
-            raise ValueError("truncated: the data ends too soon")
+            raise FileError("truncated: the data ends too soon")
         piece[:] = np.frombuffer(data, np.uint8)
     flat = flat.astype(flat.dtype.newbyteorder("="), copy=False)
     if flat.dtype.kind == "U" and flat.view(np.uint32).max(initial=0) > 0x10FFFF:
-        raise ValueError("it holds text that is not Unicode")
+        raise FileError("it holds text that is not Unicode")
     return flat.reshape(header.shape, order=header.order)
 
 
 def map_array(path: PathLike, kinds: str) -> NDArray[Any]:
+    """A read-only memory map of a .npy file."""
     with open(path, "rb") as file:
         header = read_header(file, os.fstat(file.fileno()).st_size, kinds)
         return np.memmap(file, header.dtype, "r", header.data_start, header.shape, header.order)
-
-
-Arrays = dict[str, NDArray[Any]]
-Headers = dict[str, Header]
-_Members = dict[str, zipfile.ZipInfo]
-
-UNNAMED = ""  # The name of a .npy file's only array.
-
-_DEFLATE_RATIO = 1032  # The most that the algorithm can achieve.
-# What zipfile raises on a damaged file. RuntimeError stands for encryption and unknown features,
-# OSError for an impossible offset.
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, OverflowError)
 
 
 def write_arrays(path: PathLike, arrays: Arrays) -> None:
@@ -120,7 +124,7 @@ def read_arrays(
     compressed: bool = True,
     most: int = 1_000_000,
 ) -> Arrays:
-    """Return every array in the order saved, or raise a ValueError that says what is wrong.
+    """Return every array in the order saved, or raise a FileError that says what is wrong.
 
     There may be `most` arrays, of the dtype `kinds`. `check` sees their headers before any data
     is read, and is to refuse what does not fit in memory.
@@ -130,19 +134,24 @@ def read_arrays(
         if file.read(2) != b"PK":
             header = read_header(file, size, kinds)
             check({UNNAMED: header})
-            return {UNNAMED: read_data(file, header)}
+            return {UNNAMED: _read_data(file, header)}
         # The archive's own index is read first, and can be as long as the file.
         require_memory(size, "Reading this file", "Free some memory, or split it.")
         try:
             with zipfile.ZipFile(file) as archive:
-                return _read(archive, _members(archive, size, compressed, most), kinds, check)
+                return _read_members(
+                    archive, _members(archive, size, compressed, most), kinds, check
+                )
         except _ZIP_ERRORS as error:
             cause = str(error)[:100] or "it ends too soon"
-            raise ValueError(f"damaged .npz file ({cause})") from None
+            raise FileError(f"damaged .npz file ({cause})") from None
 
 
-def _read(
-    archive: zipfile.ZipFile, members: _Members, kinds: str, check: Callable[[Headers], object]
+def _read_members(
+    archive: zipfile.ZipFile,
+    members: dict[str, zipfile.ZipInfo],
+    kinds: str,
+    check: Callable[[Headers], object],
 ) -> Arrays:
     headers, arrays = {}, {}
     for name, member in members.items():
@@ -150,23 +159,25 @@ def _read(
             try:
                 headers[name] = read_header(stream, member.file_size, kinds)
             except ValueError as error:
-                raise ValueError(f"{name[:40]!r}: {error}") from None
+                raise FileError(f"{name[:40]!r}: {error}") from None
     check(headers)
     for name, member in members.items():
         with archive.open(member) as stream:
-            arrays[name] = read_data(stream, headers[name])
+            arrays[name] = _read_data(stream, headers[name])
     return arrays
 
 
-def _members(archive: zipfile.ZipFile, size: int, compressed: bool, most: int) -> _Members:
+def _members(
+    archive: zipfile.ZipFile, size: int, compressed: bool, most: int
+) -> dict[str, zipfile.ZipInfo]:
     listed = archive.infolist()
     if len(listed) > most:
-        raise ValueError(f"it holds {len(listed):,} arrays, and the limit is {most:,}")
+        raise FileError(f"it holds {len(listed):,} arrays, and the limit is {most:,}")
     methods = {member.compress_type for member in listed} - {zipfile.ZIP_STORED}
     if methods and not compressed:
-        raise ValueError("it is compressed, which model files never are")
+        raise FileError("it is compressed, which model files never are")
     if methods - {zipfile.ZIP_DEFLATED}:  # zipfile does not bound how far the others expand.
-        raise ValueError("it is compressed by a method that NumPy does not write")
+        raise FileError("it is compressed by a method that NumPy does not write")
     if sum(member.file_size for member in listed) > size * (_DEFLATE_RATIO if methods else 1):
         raise zipfile.BadZipFile("it declares more data than it can hold")
     members = {member.filename.removesuffix(".npy"): member for member in listed}
@@ -174,14 +185,6 @@ def _members(archive: zipfile.ZipFile, size: int, compressed: bool, most: int) -
     if any(member.comment for member in listed) or len(members) < len(listed) or UNNAMED in members:
         raise zipfile.BadZipFile("its index is not one that NumPy writes")
     return members
-
-
-_TYPES = {"BOOL": "?", "BF16": "<u2"} | {
-    f"{kind}{bits}": f"<{kind.lower()}{bits // 8}"
-    for kind in "FIU"
-    for bits in (8, 16, 32, 64)
-    if (kind, bits) != ("F", 8)
-}
 
 
 def read_safetensors(path: str, check: Callable[[Headers], object]) -> Arrays:
@@ -192,23 +195,23 @@ def read_safetensors(path: str, check: Callable[[Headers], object]) -> Arrays:
     try:
         with library.safe_open(path, "numpy") as file:
             names = file.keys()
-            headers = {name: _header(name, file.get_slice(name)) for name in names}
+            headers = {name: _tensor_header(name, file.get_slice(name)) for name in names}
         check(headers)
         # Its own loader for NumPy refuses bfloat16.
         tensors = library.deserialize(Path(path).read_bytes())
     except library.SafetensorError as error:
-        raise ValueError(f"damaged .safetensors file ({str(error)[:150]})") from None
-    return {name: _array(tensor) for name, tensor in tensors}
+        raise FileError(f"damaged .safetensors file ({str(error)[:150]})") from None
+    return {name: _tensor_array(tensor) for name, tensor in tensors}
 
 
-def _header(name: str, tensor: Any) -> Header:
-    if (kind := tensor.get_dtype()) not in _TYPES:
-        raise ValueError(f"{name[:40]!r} has the type {kind}. Save it as float32")
-    return Header(tuple(tensor.get_shape()), "C", np.dtype(_TYPES[kind]), data_start=0)
+def _tensor_header(name: str, tensor: Any) -> Header:
+    if (kind := tensor.get_dtype()) not in _TENSOR_TYPES:
+        raise FileError(f"{name[:40]!r} has the type {kind}. Save it as float32")
+    return Header(tuple(tensor.get_shape()), "C", np.dtype(_TENSOR_TYPES[kind]), data_start=0)
 
 
-def _array(tensor: dict[str, Any]) -> NDArray[Any]:
-    array = np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]])
+def _tensor_array(tensor: dict[str, Any]) -> NDArray[Any]:
+    array = np.frombuffer(tensor["data"], _TENSOR_TYPES[tensor["dtype"]])
     if tensor["dtype"] == "BF16":  # The upper half of a float32.
         array = (array.astype(np.uint32) << 16).view(np.float32)
     return array.reshape(tensor["shape"])

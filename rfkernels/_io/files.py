@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic writes, locks, and checks on paths."""
 
 import errno
 import os
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from rfkernels.exceptions import FileError
 
 PathLike = str | os.PathLike[str]
 
@@ -32,7 +34,7 @@ def regular_size(path: PathLike) -> int:
     """The bytes in a file that is about to be read."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):  # Opening a pipe could wait for ever.
-        raise ValueError("not a regular file")
+        raise FileError("not a regular file")
     return status.st_size
 
 

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import real_array
+from rfkernels._base.messages import compose
 from rfkernels._base.sequences import Sequences, as_sequences, from_packed
 from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays, read_safetensors
-from rfkernels._reading.request import LabelledSequences, Request, listing, quote, warn
+from rfkernels._reading.request import LabelledSequences, Request, keyword, listing, quote, warn
 from rfkernels._runtime.memory import require_memory
+from rfkernels.exceptions import FileError, InputError, ParameterError
 
 # The array as stored, its float64 copy, and the kernel's queries, keys and their temporaries.
 _BYTES_A_NUMBER = 40
@@ -48,7 +50,7 @@ def check_sizes(headers: Headers) -> None:
     needed = 0
     for name, header in headers.items():
         if len(header.shape) > 3:
-            raise ValueError(
+            raise FileError(
                 f"expected at most the axes (n, tokens, d), found {len(header.shape)}"
                 + f" in {quote(name)}" * bool(name)
             )
@@ -61,7 +63,9 @@ def check_sizes(headers: Headers) -> None:
 
 def _interpret(arrays: Arrays, request: Request, *, is_in_order: bool) -> LabelledSequences:
     if request.columns is not None:
-        raise ValueError("`columns` is for tables, and this is a file of arrays")
+        raise ParameterError(
+            compose("{} is for tables, and this is a file of arrays", keyword("columns"))
+        )
     found, rest = _assign_roles(arrays, request)
     if "tokens" not in found and (name := _find_tokens(found, rest, request)) is not None:
         found["tokens"] = rest.pop(name)
@@ -74,23 +78,26 @@ def _interpret(arrays: Arrays, request: Request, *, is_in_order: bool) -> Labell
     elif rest and not found.keys() & {"tokens", "mask", "lengths"} and _are_sequences(rest):
         X, names = _from_separate(rest), list(rest)
         if "labels" in found and request.label is None and _is_like(found["labels"], X):
-            raise ValueError("the labels look like one more sequence. If not, name them as `label`")
+            template = "the labels look like one more sequence. If not, name them as {}"
+            raise FileError(compose(template, keyword("label")))
         if found and not (is_in_order or _are_numbered(names)):
-            raise ValueError(
+            raise FileError(
                 "a .safetensors file does not keep the order of its tensors, so the sequences "
                 "cannot be paired with their labels or ids. Number them from 0, or use np.savez"
             )
     elif "tokens" in found and rest:  # Skipping a misspelt mask would pass padding off as tokens.
-        raise ValueError(
-            f"the role of {listing(rest, 3)} is unknown. Beside the tokens there may be 'mask' or "
-            "'lengths', and the arrays that `label` and `by` name. Save it without the others"
+        template = (
+            "the role of {} is unknown. Beside the tokens there may be 'mask' or 'lengths', and "
+            "the arrays that {} and {} name. Save it without the others"
         )
+        raise FileError(compose(template, listing(rest, 3), keyword("label"), keyword("by")))
     else:
-        raise ValueError(
+        template = (
             "expected 'tokens', alone or with 'mask' or 'lengths', or one (tokens, d) array for "
-            f"each sequence; found {listing(arrays, 4) or 'nothing'}. `label` and `by` can name "
-            "arrays of labels and ids"
+            "each sequence; found {}. {} and {} can name arrays of labels and ids"
         )
+        held = listing(arrays, 4) or "nothing"
+        raise FileError(compose(template, held, keyword("label"), keyword("by")))
     is_named = names and not all(map(_BY_POSITION.fullmatch, names))
     ids = found.get("ids", np.array(names) if is_named else np.arange(len(X)))
     y = _one_each(found["labels"], "labels", len(X), most_axes=2) if "labels" in found else None
@@ -103,10 +110,11 @@ def _assign_roles(arrays: Arrays, request: Request) -> tuple[Arrays, Arrays]:
     """The arrays whose names tell their role, by role, and the others, by name."""
     found: Arrays = {}
     rest = dict(arrays)
-    for role, option, name in (("labels", "label", request.label), ("ids", "by", request.by)):
+    for role, asker, name in (("labels", "label", request.label), ("ids", "by", request.by)):
         if name is not None and name not in rest:
             held = "one array" if UNNAMED in arrays else f"the arrays {listing(arrays, 4)}"
-            raise ValueError(f"`{option}` is {quote(name)}, but the file holds only {held}")
+            template = "{} is {}, but the file holds only {}"
+            raise ParameterError(compose(template, keyword(asker), quote(name), held))
         if name is not None:
             found[role] = rest.pop(str(name))
     chosen, left_out = set(found), []
@@ -144,9 +152,8 @@ def _are_labels(array: NDArray[Any], found: Arrays) -> bool:
     if "labels" in found or array.shape not in ((n,), (n, 1)):
         return False
     if array.dtype.kind in "iu" and ((array >= 1) & (array <= found["tokens"].shape[1])).all():
-        raise ValueError(
-            "'arr_1' may hold labels or lengths. Say `label=arr_1`, or save it as 'lengths'"
-        )
+        template = "'arr_1' may hold labels or lengths. Say {}, or save it as 'lengths'"
+        raise FileError(compose(template, keyword("label", "arr_1")))
     return True
 
 
@@ -169,16 +176,17 @@ def _are_numbered(names: list[str]) -> bool:
 def _from_separate(arrays: Arrays) -> Sequences:
     try:
         return as_sequences([a[0] if a.ndim == 3 else a for a in arrays.values()], "arrays")
-    except ValueError as error:
-        number = re.search(r"[Ss]equence (\d+)", str(error))
-        which = f" That is the array {quote(list(arrays)[int(number[1])])}." if number else ""
-        raise ValueError(f"{error}{which}") from None
+    except InputError as error:
+        if error.sample is None:
+            raise
+        name = quote(list(arrays)[error.sample])
+        raise InputError(compose("{} That is the array {}.", error, name)) from None
 
 
 def _from_batch(found: Arrays, request: Request) -> Sequences:
     tokens = found["tokens"]
     if tokens.dtype.kind in "US":
-        raise ValueError("expected real numbers as tokens, found text")
+        raise FileError("expected real numbers as tokens, found text")
     if "mask" in found:
         return Sequences.from_padded(tokens, found["mask"])
     if "lengths" in found:
@@ -189,22 +197,22 @@ def _from_batch(found: Arrays, request: Request) -> Sequences:
 def _cut_to_lengths(tokens: NDArray[Any], lengths: NDArray[Any]) -> Sequences:
     """Apply `lengths` to tokens padded at the end, (n, tokens, d), or packed, (total, d)."""
     if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
-        raise ValueError(
+        raise FileError(
             f"lengths must be integers of shape (n,), got {lengths.dtype.name} {lengths.shape}"
         )
     if tokens.ndim not in (2, 3):
-        raise ValueError(f"tokens must have shape (n, tokens, d) or (total, d), got {tokens.shape}")
+        raise FileError(f"tokens must have shape (n, tokens, d) or (total, d), got {tokens.shape}")
     longest = tokens.shape[-2]
     if len(wrong := np.flatnonzero((lengths < 1) | (lengths > longest))):
-        raise ValueError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, not from 1 to {longest}")
+        raise FileError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, not from 1 to {longest}")
     lengths = lengths.astype(np.int64)
 
     if tokens.ndim == 2:
         if lengths.sum() != len(tokens):
-            raise ValueError(f"lengths sum to {lengths.sum()}, but there are {len(tokens)} tokens")
+            raise FileError(f"lengths sum to {lengths.sum()}, but there are {len(tokens)} tokens")
         return from_packed(tokens, lengths, "tokens")
     if len(lengths) != len(tokens):
-        raise ValueError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
+        raise FileError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
     return Sequences.from_padded(tokens, np.arange(longest) < lengths[:, np.newaxis])
 
 
@@ -212,5 +220,5 @@ def _one_each(array: NDArray[Any], what: str, n: int, most_axes: int) -> NDArray
     if array.shape == (n, 1):
         array = array[:, 0]
     if array.shape[:1] != (n,) or array.ndim > most_axes:
-        raise ValueError(f"there are {n:,} sequences, but the {what} have shape {array.shape}")
+        raise FileError(f"there are {n:,} sequences, but the {what} have shape {array.shape}")
     return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array

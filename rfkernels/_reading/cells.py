@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray
-from rfkernels._reading.request import quote
+from rfkernels._base.messages import compose
+from rfkernels._reading.request import keyword, quote
 from rfkernels._reading.table import Column
 
 Content = Literal["numbers", "flags", "text", "nothing"]
@@ -127,14 +128,15 @@ def fault(cell: object) -> str:
     if looks_missing(text):
         return f"the value is missing ({quote(text)})" if text else "the cell is empty"
     if re.fullmatch(_EITHER, text.replace(".", ",")):
-        return (
-            f"the mark in {quote(text)} may set off decimals or thousands. Give the decimal mark "
-            "as `decimal`"
-        )
+        template = "the mark in {} may set off decimals or thousands. Give the decimal mark as {}"
+        return compose(template, quote(text), keyword("decimal"))
     if looks_like_number(text) and re.search("[.,]", text) and not re.search("[eE]", text):
-        return f"{quote(text)} is not a number with the table's decimal mark, which `decimal` sets"
-    remedy = ". Remove the unit, or leave it out of `columns`" * bool(re.search("[%$€£]", text))
-    return f"{quote(text)} is not a finite number{remedy}"
+        template = "{} is not a number with the table's decimal mark, which {} sets"
+        return compose(template, quote(text), keyword("decimal"))
+    if re.search("[%$€£]", text):
+        template = "{} is not a finite number. Remove the unit, or leave it out of {}"
+        return compose(template, quote(text), keyword("columns"))
+    return f"{quote(text)} is not a finite number"
 
 
 def _cast(column: Column) -> FloatArray:

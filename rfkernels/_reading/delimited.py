@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from rfkernels._base.messages import compose, restated
 from rfkernels._reading.layout import Layout, find_layout, split_cells
 from rfkernels._reading.long_table import read_long_table
-from rfkernels._reading.request import LabelledSequences, Request, warn
+from rfkernels._reading.request import LabelledSequences, Request, keyword, warn
 from rfkernels._reading.table import Rows, Table, numbered
+from rfkernels.exceptions import FileError
 
 Item = TypeVar("Item")
 
@@ -37,18 +39,20 @@ def read_text(path: str, request: Request) -> LabelledSequences:
         if encoding == "utf-8" and not request.encoding:
             with suppress(UnicodeError):
                 return _read_as_windows(path, request)
-    raise ValueError(f"it is not text in {encoding}. If it is a table, give its `encoding`")
+    template = "it is not text in {}. If it is a table, give its {}"
+    raise FileError(compose(template, encoding, keyword("encoding")))
 
 
 def _read_as_windows(path: str, request: Request) -> LabelledSequences:
-    guess = "is not UTF-8, so it was read as Windows-1252. `encoding` names another"
+    template = "is not UTF-8, so it was read as Windows-1252. {} names another"
+    guess = compose(template, keyword("encoding"))
     try:
         data = _read(path, "cp1252", request)
     except UnicodeError:
         raise
     except ValueError as error:
-        raise ValueError(f"{error}. The file {guess}") from None
-    warn(f"{path} {guess}.")
+        raise restated(error, compose("{}. The file {}", error, guess), FileError) from None
+    warn(compose("{} {}.", path, guess))
     return data
 
 
@@ -82,11 +86,11 @@ def _ahead(items: Iterator[Item], pool: Executor) -> Iterator[Item]:
 def _next_lines(file: TextIO, size: int) -> list[str]:
     text = file.read(size) + file.readline(_LONGEST_LINE + 1)
     if "\0" in text:
-        raise ValueError("it is neither text nor a known kind of file of arrays, or it is damaged")
+        raise FileError("it is neither text nor a known kind of file of arrays, or it is damaged")
     # Files that were joined keep their byte-order marks, and the end-of-file mark of DOS.
     lines = text.replace("\ufeff", "").replace("\x1a", "").split("\n")
     if max(map(len, lines)) > _LONGEST_LINE:
-        raise ValueError(f"it has a line of more than {_LONGEST_LINE:,} characters, the limit")
+        raise FileError(f"it has a line of more than {_LONGEST_LINE:,} characters, the limit")
     return lines if lines[-1] else lines[:-1]
 
 
@@ -154,7 +158,7 @@ def _split_one_by_one(
         try:
             cells = next(reader)
         except csv.Error as error:
-            raise ValueError(
+            raise FileError(
                 f"row {done + start + 1} has a quotation mark that is stray or never closed, or a "
                 f"cell that is too long ({error})"
             ) from None
@@ -168,7 +172,7 @@ def _split_one_by_one(
             rows.append(cells[:width])
             numbers.append(start)
         elif not lines[start].startswith("#") or layout.delimiter in lines[start].split(" ")[0]:
-            raise ValueError(
+            raise FileError(
                 f"row {done + start + 1} has {len(cells)} cells, but the table has {width} "
                 f"columns, with {layout.delimiter!r} between them. If it holds no data, start it "
                 "with '# '"

@@ -11,6 +11,7 @@ import pyarrow as pa
 from rfkernels._reading.long_table import read_long_table
 from rfkernels._reading.request import LabelledSequences, Request
 from rfkernels._reading.table import Column, Rows, Table, check_width
+from rfkernels.exceptions import FileError, InputError
 
 _BLOCK_CELLS = 2**20
 
@@ -26,9 +27,9 @@ def read_frame(frame: Any, request: Request) -> LabelledSequences:
         try:
             frame = frame.to_arrow()
         except pa.ArrowException as error:
-            raise ValueError(f"The frame has a type that Arrow lacks ({error}).") from None
+            raise InputError(f"The frame has a type that Arrow lacks ({error}).") from None
     if not isinstance(frame, pa.Table):
-        raise ValueError(f"A {type(frame).__name__} is no pandas, Polars or Arrow table.")
+        raise InputError(f"A {type(frame).__name__} is no pandas, Polars or Arrow table.")
     names, size = frame.column_names, _rows_in_block(frame.num_columns)
     parts = (frame.slice(start, size) for start in range(0, len(frame), size))
     return read_long_table(_table(names, parts, len(frame), indexes), request)
@@ -45,7 +46,7 @@ def read_parquet(path: str, request: Request) -> LabelledSequences:
             table = _table(names, parts, n_rows, _pandas_indexes(file.schema_arrow))
             return read_long_table(table, request)
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise ValueError(
+            raise FileError(
                 f"damaged or unusual Parquet file ({str(error)[:150].strip()})"
             ) from None
 
@@ -85,7 +86,7 @@ def _table(names: list[str], parts: Iterable[Any], n_rows: int, indexes: tuple[s
             yield Rows(list(map(_plain, part.columns)), np.arange(done, done + len(part)))
             done += len(part)
         if done != n_rows:
-            raise ValueError(f"it is damaged: it declares {n_rows:,} rows, and holds {done:,}")
+            raise FileError(f"it is damaged: it declares {n_rows:,} rows, and holds {done:,}")
 
     names = [name.strip() for name in names]
     return Table(names, blocks(), n_rows, indexes=indexes, counting=" (counting from 0)")

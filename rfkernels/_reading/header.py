@@ -3,9 +3,11 @@
 from itertools import pairwise
 from typing import NamedTuple
 
+from rfkernels._base.messages import compose
 from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import looks_like_number, looks_like_value, looks_missing
-from rfkernels._reading.request import quote, warn
+from rfkernels._reading.request import keyword, quote, warn
+from rfkernels.exceptions import FileError
 
 
 class Line(NamedTuple):
@@ -118,10 +120,9 @@ class Sample:
             sign = "has numbers that rise or fall steadily"
         else:
             return
-        raise ValueError(
-            f"row {row.start + 1} {sign}, so it may be a header or data. Say `header=True` or "
-            "`header=False`"
-        )
+        template = "row {} {}, so it may be a header or data. Say {} or {}"
+        answers = keyword("header", True), keyword("header", False)
+        raise FileError(compose(template, row.start + 1, sign, *answers))
 
     def _is_scale(self, row: Line) -> bool:
         try:

@@ -7,9 +7,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, IntArray
+from rfkernels._base.messages import compose
 from rfkernels._reading import cells
-from rfkernels._reading.request import quote, warn
+from rfkernels._reading.request import keyword, quote, warn
 from rfkernels._reading.table import Column, Table
+from rfkernels.exceptions import InputError
 
 _LONGEST_TEXT = 64  # Beyond it, NumPy's strings of one length could waste much memory.
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
@@ -23,14 +25,14 @@ class Whole(NamedTuple):
     cells: Any  # A pyarrow.ChunkedArray.
     row_numbers: IntArray
 
-    def error(self, is_bad: BoolArray, fault: str) -> ValueError:
+    def error(self, is_bad: BoolArray, fault: str) -> InputError:
         row = self.row_numbers[is_bad.argmax()]
-        return ValueError(f"{self.table.cell(row, self.position)}: {fault}")
+        return InputError(compose("{}: {}", self.table.cell(row, self.position), fault))
 
     def encoded(self) -> tuple[Column, IntArray]:
         """The distinct values in order of first appearance, and each row's place among them."""
         if pa.types.is_nested(self.cells.type):
-            raise ValueError(f"{self.table.column(self.position)} holds lists, not single values")
+            raise InputError(f"{self.table.column(self.position)} holds lists, not single values")
         column = self.cells.cast(pa.large_string()) if cells.is_text(self.cells) else self.cells
         encoded = column.combine_chunks().dictionary_encode("encode")
         return encoded.dictionary, encoded.indices.to_numpy().astype(np.int64)
@@ -115,8 +117,10 @@ def _read_labels(
     )
     if must_be_numbers and is_word.any():
         fault = cells.fault(distinct[int(is_word.argmax())].as_py())
-        remedy = "" if task else ". If the labels are classes, say `task=classification`"
-        raise label.error(is_word[codes], fault + remedy)
+        if not task:
+            remedy = keyword("task", "classification")
+            fault = compose("{}. If the labels are classes, say {}", fault, remedy)
+        raise label.error(is_word[codes], fault)
     # Among words, "None" and "NA" may be classes. The classifier warns of them.
     _warn_of_look_alikes(label, words := _to_numpy(distinct), "labels")
     return words, cells.is_blank(distinct)

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from rfkernels._base.messages import compose
 from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import looks_like_number
 from rfkernels._reading.header import Line, Sample, names_in
-from rfkernels._reading.request import Request, warn
+from rfkernels._reading.request import Request, keyword, warn
 from rfkernels._reading.table import MOST_COLUMNS, check_width
+from rfkernels.exceptions import FileError
 
 # Of delimiters that do equally well, the first wins. Spaces also stand within cells.
 _DELIMITERS = {"\t": 1.5, ";": 1.5, ",": 1.5, "|": 1.5, " ": 1.0}
@@ -45,7 +47,7 @@ def find_layout(lines: list[str], request: Request) -> Layout:
     split = {delimiter: list(_records(lines, delimiter)) for delimiter in delimiters}
     delimiter = max(split, key=lambda each: _merit(split[each], asked, delimiters[each]))
     if not (records := split[delimiter]):
-        raise ValueError("it holds no table")
+        raise FileError("it holds no table")
     width = _usual_width(records)
     check_width(width)
     if not any(record.count_of(asked) for record in records):
@@ -113,8 +115,9 @@ def _warn_of_rivals(split: dict[str, list[Line]], chosen: str) -> None:
             continue
         rows = (record.cells for record in records if len(record.cells) == width)
         if 2 * sum(any(map(looks_like_number, cells)) for cells in rows) > len(records):
-            warn(
-                f"The rows are cut at {chosen!r}, but {rival!r} gives a table of numbers too. "
-                "`delimiter` says which is meant."
+            template = (
+                "The rows are cut at {!r}, but {!r} gives a table of numbers too. {} says which is "
+                "meant."
             )
+            warn(compose(template, chosen, rival, keyword("delimiter")))
             return

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rfkernels._base.checks import FloatArray, first_non_finite
+from rfkernels._base.messages import compose
 from rfkernels._base.sequences import from_packed
 from rfkernels._reading import cells
 from rfkernels._reading.labels import Whole, group_rows, label_groups
@@ -14,6 +15,7 @@ from rfkernels._reading.request import LabelledSequences, Request, quote
 from rfkernels._reading.roles import Roles, assign_roles
 from rfkernels._reading.table import Column, Rows, Table
 from rfkernels._runtime.memory import require_memory
+from rfkernels.exceptions import InputError
 
 # The numbers as read and as sorted; the ids, labels and indices of the rows.
 _BYTES_A_NUMBER = 17
@@ -23,7 +25,7 @@ _BYTES_A_ROW = 120
 def read_long_table(table: Table, request: Request) -> LabelledSequences:
     blocks = _without_empty_rows(table.blocks)
     if (first := next(blocks, None)) is None:
-        raise ValueError("the table has no rows")
+        raise InputError("the table has no rows")
     roles = assign_roles(table, first, request)
     row_bytes = len(roles.features) * _BYTES_A_NUMBER + _BYTES_A_ROW
     require_memory(table.n_rows * row_bytes, "Reading this table", "Split it into parts.")
@@ -87,10 +89,10 @@ def _features(table: Table, rows: Rows, roles: Roles, notation: cells.Notation) 
         elif content == "nothing":
             values[:, place] = np.nan
         else:
-            raise ValueError(f"{table.column(position)} holds {quote(column.type)}, not numbers")
+            raise InputError(f"{table.column(position)} holds {quote(column.type)}, not numbers")
     if (bad := first_non_finite(values)) is not None:
         position, content = list(roles.features.items())[bad[1]]
         cell = rows.columns[position][bad[0]].as_py()
         fault = f"{quote(cell)} is not true or false" if content == "flags" else cells.fault(cell)
-        raise ValueError(f"{table.cell(rows.numbers[bad[0]], position)}: {fault}")
+        raise InputError(compose("{}: {}", table.cell(rows.numbers[bad[0]], position), fault))
     return values

@@ -1,7 +1,4 @@
-"""What a reader is asked for, and what it gives back.
-
-Messages put the names of options in backticks, which the command line turns into its flags.
-"""
+"""What a reader is asked for, what it gives back, and the parts of its messages."""
 
 import numbers
 import warnings
@@ -11,7 +8,15 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from rfkernels._base.messages import (
+    Message,
+    option,
+    worded,
+)
 from rfkernels._base.sequences import Columns, Sequences
+from rfkernels.exceptions import (
+    DataWarning,
+)
 
 Key = str | int  # A column's name, or its number.
 
@@ -40,8 +45,18 @@ class Request:
     known_columns: Columns = None  # Those of the data that these must match.
 
 
+def keyword(name: str, value: object = None) -> Message:
+    """An argument of `read_sequences` as messages name it, or its flag on the command line."""
+    if value is None:
+        named = worded(f"`{name}`", f"--{name}")
+    else:
+        named = worded(f"`{name}={value}`", option(name, value).shell)
+    named.argument = name
+    return named
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(DataWarning(message), stacklevel=2)
 
 
 def quote(value: object) -> str:

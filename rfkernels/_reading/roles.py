@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from rfkernels._base.messages import compose
 from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import Content, content_of
-from rfkernels._reading.request import Key, Request, listing, quote, warn
+from rfkernels._reading.request import Key, Request, keyword, listing, quote, warn
 from rfkernels._reading.table import Rows, Table
+from rfkernels.exceptions import InputError, ParameterError
 
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # As pandas leaves them.
 _NUMBERED = re.compile(r"column \d+ of \d+")
@@ -24,15 +26,17 @@ class Roles(NamedTuple):
 
 def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     finder = _Finder(table)
-    by = None if request.by is None else finder.one(request.by, "`by` asks for")
-    label = None if request.label is None else finder.one(request.label, "`label` asks for")
+    by = None if request.by is None else finder.one(request.by, _asks("by"))
+    label = None if request.label is None else finder.one(request.label, _asks("label"))
     if by is None and not request.rows_are_sequences:
-        raise ValueError(
-            "a table has a row for each token, so `by` must name the column that tells which "
-            f"sequence a row belongs to. {finder.offer()}"
+        template = (
+            "a table has a row for each token, so {} must name the column that tells which "
+            "sequence a row belongs to. {}"
         )
+        raise ParameterError(compose(template, keyword("by"), finder.offer()))
     if by is not None and by == label:
-        raise ValueError(f"`by` and `label` are both {table.column(by)}")
+        both = keyword("by"), keyword("label")
+        raise ParameterError(compose("{} and {} are both {}", *both, table.column(by)))
 
     content_at = functools.cache(lambda position: content_of(first.columns[position]))
     known, names = request.known_columns or (), None
@@ -44,7 +48,7 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     else:
         chosen = _numeric_columns(table, content_at, taken=(by, label))
     if not chosen:
-        raise ValueError(
+        raise InputError(
             "there is no column of numbers to serve as a feature, with one number in each cell. "
             f"{finder.offer()}"
         )
@@ -58,14 +62,20 @@ def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
     features: dict[int, Content] = {}
     for position in chosen:
         if position in (by, label) or position in features:
-            again = "`by`" if position == by else "`label`" if position == label else "a feature"
-            raise ValueError(f"{table.column(position)} is a feature, and {again} too")
+            role = keyword("by" if position == by else "label")
+            again = role if position in (by, label) else "a feature"
+            column = table.column(position)
+            raise ParameterError(compose("{} is a feature, and {} too", column, again))
         features[position] = content_at(position)
     names = names or tuple(table.names[position] for position in chosen)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"two columns are named {quote(twice)}. Rename one")
+        raise InputError(f"two columns are named {quote(twice)}. Rename one")
     return Roles(by, label, features, names)
+
+
+def _asks(argument: str) -> str:
+    return compose("{} asks for", keyword(argument))
 
 
 def _numeric_columns(
@@ -88,7 +98,8 @@ def _numeric_columns(
             chosen.append(position)
     if left_out and chosen:
         reasons = (f"{listing(names, 12)} {reason}" for reason, names in left_out.items())
-        warn(f"Left out columns: {'; '.join(reasons)}. `columns` picks the features.")
+        template = "Left out columns: {}. {} picks the features."
+        warn(compose(template, "; ".join(reasons), keyword("columns")))
     return chosen
 
 
@@ -106,12 +117,13 @@ class _Finder:
 
     def one(self, key: Key, asker: str) -> int:
         if (position := self._find(key)) is None:
-            raise ValueError(f"{asker} the column {quote(key)}, which is not there. {self.offer()}")
+            template = "{} the column {}, which is not there. {}"
+            raise ParameterError(compose(template, asker, quote(key), self.offer()))
         return position
 
     def several(self, key: Key) -> Iterator[int]:
         """Also follow lists such as "a,b" and ranges such as "a..b" and "2-9"."""
-        text, asker = str(key), "`columns` asks for"
+        text, asker = str(key), _asks("columns")
         ends = re.fullmatch(r"(.+)\.\.(.+)", text) or re.fullmatch(r" *(\d+)-(\d+) *", text)
         if self._find(key) is not None or not ("," in text or ends):
             yield self.one(key, asker)
@@ -121,7 +133,8 @@ class _Finder:
         else:
             start, stop = (self.one(end, asker) for end in ends.groups() if end)
             if start > stop:
-                raise ValueError(f"{asker} the range {quote(key)}, which runs backwards")
+                template = "{} the range {}, which runs backwards"
+                raise ParameterError(compose(template, asker, quote(key)))
             yield from range(start, stop + 1)
 
     def offer(self) -> str:
@@ -134,7 +147,7 @@ class _Finder:
         text, width = str(key), len(self._table.names) - len(self._table.indexes)
         if found := self._exact.get(text) or self._loose.get(normalise_name(text)):
             if len(found) > 1:
-                raise ValueError(f"{len(found)} columns are named {quote(key)}. Rename the others")
+                raise InputError(f"{len(found)} columns are named {quote(key)}. Rename the others")
             return found[0]
         is_number = re.fullmatch(r" *-?\d{1,9} *", text) and (self._counts_places or "-" in text)
         return int(text) % width if is_number and -width <= int(text) < width else None

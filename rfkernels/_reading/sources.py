@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._base.checks import check_choice, check_flag, require
+from rfkernels._base.checks import check_choice, check_flag, must_be, require
+from rfkernels._base.messages import compose, restated
 from rfkernels._io.files import regular_size
 from rfkernels._reading.archives import read_numpy, read_tensors
-from rfkernels._reading.request import Key, LabelledSequences, Request
+from rfkernels._reading.request import Key, LabelledSequences, Request, keyword
+from rfkernels.exceptions import FileError, InputError, ParameterError
 
 _TORCH = rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc|PK\x03\x04.{26}[^\0]*/data\.pkl"
 _NUMPY = rb"\x93NUMPY|PK\x03\x04|PK\x05\x06"
@@ -118,12 +120,13 @@ def make_request(
     encoding: str | None,
 ) -> Request:
     if not (delimiter is None or (isinstance(delimiter, str) and _is_delimiter(delimiter))):
-        raise ValueError(f"`delimiter` must be one ASCII character, got {delimiter!r}.")
+        raise must_be(keyword("delimiter"), "one ASCII character", delimiter)
     if encoding is not None:
         try:
             "a".encode(encoding)
         except (LookupError, TypeError):
-            raise ValueError(f"`encoding` is {encoding!r}, which Python does not know.") from None
+            template = "{} is {!r}, which Python does not know."
+            raise ParameterError(compose(template, keyword("encoding"), encoding)) from None
     listed = (
         columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
     )
@@ -134,7 +137,7 @@ def make_request(
         None if task is None else check_choice(task, "task", ["regression", "classification"]),
         None if header is None else check_flag(header, "header"),
         delimiter,
-        None if decimal is None else check_choice(decimal, "`decimal`", [".", ","]),
+        None if decimal is None else check_choice(decimal, keyword("decimal"), [".", ","]),
         encoding,
     )
 
@@ -144,9 +147,10 @@ def read_source(source: Any, request: Request) -> LabelledSequences:
         with naming(path := os.fspath(source)):
             return _read_file(path, request)
     if not (hasattr(type(source), "columns") or hasattr(type(source), "column_names")):
-        raise ValueError(
+        raise InputError(
             f"source must be a path or a data frame, got a {type(source).__name__}. Arrays and "
-            "lists of arrays need no reading: every kernel and model takes them as they are."
+            "lists of arrays need no reading: every kernel and model takes them as they are.",
+            argument="source",
         )
     require("pyarrow", "tables")
     from rfkernels._reading.frames import read_frame
@@ -162,16 +166,16 @@ def naming(path: str) -> Iterator[None]:
         with np.errstate(over="ignore", invalid="ignore"):
             yield
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise restated(error, compose("{}: {}", path, error), FileError) from None
     except MemoryError as error:
-        raise MemoryError(f"{path}: {error}") from None
+        raise MemoryError(compose("{}: {}", path, error)) from None
 
 
 def _read_file(path: str, request: Request) -> LabelledSequences:
     if os.path.isdir(path):
-        raise ValueError("not a regular file, but a folder. Join the parts of a table in one file")
+        raise FileError("not a regular file, but a folder. Join the parts of a table in one file")
     if regular_size(path) == 0:
-        raise ValueError("it is empty")
+        raise FileError("it is empty")
     with open(path, "rb") as file:
         start = file.read(512)
 
@@ -181,14 +185,14 @@ def _read_file(path: str, request: Request) -> LabelledSequences:
     if starts(_SAFETENSORS):
         return read_tensors(path, request)
     if starts(_TORCH):
-        raise ValueError(
+        raise FileError(
             "it is a pickle from torch.save, and nothing is ever unpickled. If it holds a tensor, "
             "or a list or dict of them, this saves a .npz file beside it: "
             f'python -c "{_CONVERSION}" {shlex.quote(path)}'
         )
     for pattern, reason in _UNREAD.items():
         if starts(pattern):
-            raise ValueError(reason)
+            raise FileError(reason)
     if starts(_NUMPY):
         return read_numpy(path, request)
 
@@ -199,9 +203,10 @@ def _read_file(path: str, request: Request) -> LabelledSequences:
     return (read_parquet if starts(rb"PAR1\x15") else read_text)(path, request)
 
 
-def _key(value: object, option: str) -> Key:
+def _key(value: object, name: str) -> Key:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Integral):
-        raise ValueError(f"`{option}` takes a column's name or number, got {value!r:.60}.")
+        template = "{} takes a column's name or number, got {!r:.60}."
+        raise ParameterError(compose(template, keyword(name), value))
     return str(value) if isinstance(value, str) else int(value)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from rfkernels._base.checks import IntArray
 from rfkernels._reading.request import quote
+from rfkernels.exceptions import UnsupportedError
 
 Column = Any  # A pyarrow.Array.
 
@@ -42,4 +43,4 @@ def numbered(width: int) -> list[str]:
 
 def check_width(width: int) -> None:
     if width > MOST_COLUMNS:
-        raise ValueError(f"it has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+        raise UnsupportedError(f"it has {width:,} columns, and the limit is {MOST_COLUMNS:,}")

@@ -1,4 +1,4 @@
-"""Limits on threads and memory: from OMP_NUM_THREADS, and from Linux control groups."""
+"""Limits on threads and memory, from OMP_NUM_THREADS and from Linux control groups."""
 
 import functools
 import math
@@ -59,13 +59,11 @@ def _read(folder: Path, *names: str) -> list[str]:
     return words
 
 
-# The thread limit that the user's environment sets, as opposed to the one that Dask leaves in it.
-#
-# A ``LocalCluster`` puts OMP_NUM_THREADS=1 into this process's environment for its workers to
-# inherit, and never takes it out. The package imports this module at once, to see what came before.
-
-
 def requested_threads() -> int | None:
+    """The user's OMP_NUM_THREADS, as opposed to the 1 that a Dask ``LocalCluster`` leaves there.
+
+    The package imports this module at once, to see the value from before any cluster.
+    """
     global _before_dask
     value = os.environ.get("OMP_NUM_THREADS", "")
     # Dask always sets this other variable along with it.

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from rfkernels._base.checks import RealArray
+from rfkernels._base.messages import compose
 from rfkernels._runtime.limits import memory_left
 
 # Asking the system costs more than a small allocation does.
@@ -46,10 +47,9 @@ def format_shape(shape: tuple[int, ...]) -> str:
 def require_memory(n_bytes: float, what: str, remedy: str) -> None:
     """Raise a MemoryError, giving the size and the way out, unless `n_bytes` are available."""
     if n_bytes > _ALWAYS_FITS and n_bytes > (available := available_bytes()):
-        raise MemoryError(
-            f"{what} needs {format_bytes(n_bytes)} of memory, "
-            f"but only {format_bytes(available)} is available. {remedy}"
-        )
+        template = "{} needs {} of memory, but only {} is available. {}"
+        sizes = format_bytes(n_bytes), format_bytes(available)
+        raise MemoryError(compose(template, what, *sizes, remedy))
 
 
 def allocate(shape: tuple[int, ...], what: str, remedy: str, dtype: DTypeLike = float) -> RealArray:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rfkernels._base.checks import must_be
+
 Advance = Callable[[float], object]
 # True always shows a bar, and "auto" shows it for long work in a terminal or notebook. A part of a
 # larger job gets the function that advances that job's bar.
@@ -16,11 +18,11 @@ _SECONDS_BETWEEN_LOGGED_UPDATES = 10.0  # A log file keeps every one.
 
 def check_progress(mode: object) -> None:
     if not (isinstance(mode, bool) or mode == "auto"):
-        raise ValueError(f"progress must be True, False or 'auto', got {mode!r}.")
+        raise must_be("progress", "True, False or 'auto'", mode)
 
 
 def is_shown(mode: Progress) -> bool:
-    return _is_watched() if mode == "auto" else mode not in (False, _ignore)
+    return _is_interactive() if mode == "auto" else mode not in (False, _ignore)
 
 
 @contextmanager
@@ -35,14 +37,16 @@ def progress_bar(total: float, mode: Progress) -> Iterator[Advance]:
     with tqdm(
         total=total,
         delay=_SECONDS_BEFORE_SHOWING if mode == "auto" else 0,
-        mininterval=_SECONDS_BETWEEN_UPDATES if _is_watched() else _SECONDS_BETWEEN_LOGGED_UPDATES,
+        mininterval=_SECONDS_BETWEEN_UPDATES
+        if _is_interactive()
+        else _SECONDS_BETWEEN_LOGGED_UPDATES,
         leave=mode != "auto",
         bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     ) as bar:
         yield lambda amount: bar.update(min(amount, total - bar.n))  # Rounding must not overshoot.
 
 
-def _is_watched() -> bool:
+def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 

@@ -1,7 +1,8 @@
 """Run tasks on threads, with BLAS held to one thread and Ctrl-C honoured.
 
 The loops release the GIL, so plain threads run them in parallel. Unlike Numba's own pool, these
-survive a fork and can be started from several threads at once.
+survive a fork and can be started from several threads at once. `filtering` is the thread-safe way
+to change the filters of warnings.
 """
 
 import ctypes
@@ -17,8 +18,10 @@ from itertools import product
 from typing import Any, Literal, TypeVar
 
 from rfkernels._base.checks import check_integer
+from rfkernels._base.messages import qualified
 from rfkernels._runtime.limits import cpu_quotas, requested_threads
 
+Task = TypeVar("Task")
 _Limits = dict[Any, int]  # The number of threads of each BLAS library.
 
 _UNLIMITED = 2**16
@@ -30,7 +33,7 @@ class _Guard:
 
     Most libraries have one limit for the process, which only the last user may restore. Some (MKL,
     builds on OpenMP) have one a thread, which each user must set and restore for itself. They
-    give themselves away by being unlimited when a second user arrives.
+    are recognised by being unlimited when a second user arrives.
     """
 
     def __init__(self) -> None:
@@ -72,6 +75,16 @@ class _Guard:
         _set_limits({blas: found[blas] for blas in shared if blas.num_threads == 1})
 
 
+_guard = _Guard()
+_worker = threading.local()
+_filters_lock = threading.RLock()  # A user's function, called under it, may come back here.
+_cpu_quotas = functools.cache(cpu_quotas)  # Reading them takes longer than a small matrix does.
+if hasattr(os, "register_at_fork"):  # A child must not inherit a lock that is held.
+    os.register_at_fork(after_in_child=_guard.reset_after_fork)
+    os.register_at_fork(before=_filters_lock.acquire, after_in_parent=_filters_lock.release)
+    os.register_at_fork(after_in_child=_filters_lock.release)
+
+
 def _set_limits(limits: _Limits) -> None:
     for blas, count in limits.items():
         # From 3.8 on, threadpoolctl's public setter ignores all threads but the first that used it.
@@ -107,11 +120,6 @@ def _built_for(blas: Any) -> int:
     return _ALWAYS_ALLOWED
 
 
-_guard = _Guard()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_guard.reset_after_fork)
-
-
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     found = _guard.acquire()
@@ -135,11 +143,6 @@ def blas_seat() -> Iterator[None]:
             _guard.seated.already = False
 
 
-Task = TypeVar("Task")
-
-_cpu_quotas = functools.cache(cpu_quotas)  # Reading them takes longer than a small matrix does.
-
-
 def thread_count(n_jobs: int | None) -> int:
     """Resolve `n_jobs`: None follows affinity, CPU quota and OMP_NUM_THREADS; -1 is all cores.
 
@@ -151,14 +154,11 @@ def thread_count(n_jobs: int | None) -> int:
         return min(cores, requested_threads() or cores, *_cpu_quotas())
     if n_jobs == -1:
         return cores
-    return min(check_integer(n_jobs, "n_jobs, unless None or -1,", minimum=1), cores)
+    return min(check_integer(n_jobs, qualified("n_jobs", "unless None or -1"), minimum=1), cores)
 
 
 class _CancelledError(Exception):
     """Unwinds a worker whose run has been interrupted or has failed elsewhere."""
-
-
-_worker = threading.local()
 
 
 def checkpoint() -> None:
@@ -227,17 +227,10 @@ def _run_on_threads(
                 thread.join()
 
 
-_lock = threading.RLock()  # A user's function, called under it, may come back here.
-if hasattr(os, "register_at_fork"):  # A child must not inherit it locked.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
-
-
 @contextmanager
 def filtering(
     action: Literal["ignore", "always"], category: type[Warning] = Warning
 ) -> Iterator[None]:
     """`warnings.catch_warnings`, two of which restore the wrong filters if they overlap."""
-    with _lock, warnings.catch_warnings(action=action, category=category):
+    with _filters_lock, warnings.catch_warnings(action=action, category=category):
         yield

@@ -8,6 +8,7 @@ from numpy.random import RandomState
 from sklearn.exceptions import ConvergenceWarning
 
 from rfkernels._base.checks import BoolArray, FloatArray
+from rfkernels._base.messages import compose, worded
 from rfkernels._base.parts import row_parts
 from rfkernels._solvers.arrays import column_dots
 from rfkernels._solvers.nystrom import LowRank, pivoted_cholesky
@@ -156,7 +157,8 @@ def solve_cg(
     result = system.solve(targets, alpha, start, tol, max_iter)
     if (singular := (result.residuals > tol) & (alpha <= scaling.cutoff)).any():
         vanishing = _VANISHING_RIDGE * scaling.level
-        warn_singular(f"the least-squares solution as approached by alpha={vanishing:.3g}")
+        ridge = worded(f"alpha={vanishing:.3g}", f"--alpha {vanishing:.3g}")
+        warn_singular(compose("the least-squares solution as approached by {}", ridge))
         alpha, tol = np.where(singular, vanishing, alpha), max(tol, _VANISHING_TOL)
         result = system.solve(targets, alpha, np.zeros_like(targets), tol, max_iter)
     residual = float(result.residuals.max())
@@ -211,15 +213,17 @@ def _choose(
 
 
 def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int) -> None:
-    advice = "Raise max_iter, rank or alpha."
+    # The command line's --tol is the smooth kernel's, and it has no --max-iter or --rank.
+    advice = worded("Raise max_iter, rank or alpha.", "Raise --alpha.")
     if n_iter < max_iter:
-        advice = (
+        advice = compose(
             "The residual had stopped falling: the matrix is not positive definite, "
-            "or rounding allows no more digits. Raise alpha or tol."
+            "or rounding allows no more digits. {}",
+            worded("Raise alpha or tol.", "Raise --alpha."),
         )
-    warnings.warn(
-        f"Conjugate gradients did not converge: the relative residual is {residual:.2g} after "
-        f"{n_iter} iterations, above tol={tol:g}. {advice}",
-        ConvergenceWarning,
-        stacklevel=2,
+    message = compose(
+        "Conjugate gradients did not converge: the relative residual is {:.2g} after {} "
+        "iterations, above {}{:g}. {}",
+        *(residual, n_iter, worded("tol=", ""), tol, advice),
     )
+    warnings.warn(message, ConvergenceWarning, stacklevel=2)

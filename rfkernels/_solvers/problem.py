@@ -17,6 +17,7 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.messages import compose
 from rfkernels._base.parts import row_parts
 from rfkernels._solvers.arrays import Scaling
 from rfkernels.exceptions import InputError
@@ -137,12 +138,11 @@ def by_ridge(alpha: FloatArray) -> Iterator[tuple[float, IntArray]]:
 
 
 def warn_singular(answer: str = "the least-squares solution") -> None:
-    warnings.warn(
-        f"The Gram matrix is singular to rounding at this alpha, so the fit is {answer}. "
-        "Repeated sequences do this; a larger alpha avoids it.",
-        linalg.LinAlgWarning,
-        stacklevel=2,
+    template = (
+        "The Gram matrix is singular to rounding at this alpha, so the fit is {}. "
+        "Repeated sequences do this; a larger alpha avoids it."
     )
+    warnings.warn(compose(template, answer), linalg.LinAlgWarning, stacklevel=2)
 
 
 def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) -> float | None:

@@ -10,9 +10,9 @@ from probes import watched
 from sklearn.exceptions import NotFittedError
 
 import rfkernels as rk
-from rfkernels._io import arrays as npy
+from rfkernels._io import arrays
 from rfkernels._kernels.sampling.layer import Layer
-from rfkernels._runtime import threads as blas
+from rfkernels._runtime import threads
 
 X = rk.datasets.sphere_sequences(20, n_keys=2, d=3)
 Y = X[:, 1, 0]
@@ -50,7 +50,7 @@ def test_degenerate_input_is_warned_of_once():
 @pytest.mark.parametrize("n_jobs", [1, 2])
 def test_one_job_holds_blas_while_predicting(n_jobs):
     held = []
-    kernel = watched(rk.MLPKernel(), on_matrix=lambda *_: held.append(blas._guard.users > 0))
+    kernel = watched(rk.MLPKernel(), on_matrix=lambda *_: held.append(threads._guard.users > 0))
     ridge = rk.KernelRidge(kernel, n_jobs=n_jobs).fit(X, Y)
     nystrom = rk.preprocessing.NystromFeatures(kernel, rank=3, n_jobs=n_jobs).fit(X)
     held.clear()
@@ -65,7 +65,7 @@ def test_overlapping_reads_leave_the_warning_filters_alone(monkeypatch):
     second_inside, first_done = threading.Event(), threading.Event()
 
     def read():
-        npy.read_header(io.BytesIO(data), len(data), "f")
+        arrays.read_header(io.BytesIO(data), len(data), "f")
 
     second = threading.Thread(target=read)
 

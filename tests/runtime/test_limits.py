@@ -11,23 +11,21 @@ import pytest
 from child_process import python, reported
 from threadpoolctl import threadpool_limits
 
-from rfkernels._runtime import limits as cgroups
-from rfkernels._runtime import memory, threads
-from rfkernels._runtime import threads as guard
+from rfkernels._runtime import limits, memory, threads
 
 
 @pytest.fixture
 def control_groups(tmp_path, monkeypatch):
     """Make up the files through which Linux tells a process its limits."""
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.setattr(memory, "_free_bytes", lambda: 10**9)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     def forget():
         threads._cpu_quotas.cache_clear()
-        cgroups._groups.cache_clear()
+        limits._groups.cache_clear()
 
     def make(files):
         for name, text in files.items():
@@ -106,8 +104,8 @@ class FakeBlas:
 @pytest.fixture(params=[SimpleNamespace, threading.local], ids=["process", "thread"])
 def blas(request, monkeypatch):
     library = FakeBlas(request.param())
-    monkeypatch.setattr(guard, "_libraries", lambda: [library])
-    monkeypatch.setattr(guard, "_guard", guard._Guard())
+    monkeypatch.setattr(threads, "_libraries", lambda: [library])
+    monkeypatch.setattr(threads, "_guard", threads._Guard())
     return library
 
 
@@ -122,20 +120,20 @@ def test_the_first_user_of_the_guard_may_leave_before_the_second(blas):
     mine, theirs = ExitStack(), ExitStack()
     with ThreadPoolExecutor(1) as other:
 
-        def limits():
+        def counts():
             return blas.num_threads, other.submit(lambda: blas.num_threads).result()
 
         mine.enter_context(threads.single_threaded_blas())
         other.submit(theirs.enter_context, threads.single_threaded_blas()).result()
-        both = limits()
+        both = counts()
         mine.close()
-        _, second_alone = limits()
+        _, second_alone = counts()
         other.submit(theirs.close).result()
-        assert (both, second_alone, limits()) == ((1, 1), 1, (8, 8))
+        assert (both, second_alone, counts()) == ((1, 1), 1, (8, 8))
 
 
 def test_no_more_threads_call_blas_than_it_was_built_for(blas, monkeypatch):
-    monkeypatch.setattr(guard, "_most_callers", lambda: 3)
+    monkeypatch.setattr(threads, "_most_callers", lambda: 3)
     inside, most, full = [], [], threading.Barrier(3, timeout=60)
 
     def work(_):
@@ -150,18 +148,18 @@ def test_no_more_threads_call_blas_than_it_was_built_for(blas, monkeypatch):
 
 
 def test_the_limit_on_callers_is_read_from_openblas():
-    libraries = [each for each in guard._libraries() if each.internal_api == "openblas"]
+    libraries = [each for each in threads._libraries() if each.internal_api == "openblas"]
     if not libraries:
         pytest.skip("needs OpenBLAS")
-    assert guard._ALWAYS_ALLOWED < guard._most_callers() < guard._UNLIMITED
+    assert threads._ALWAYS_ALLOWED < threads._most_callers() < threads._UNLIMITED
 
 
 def test_a_caller_s_own_limit_does_not_disable_the_guard_in_other_threads():
     def counts():
-        return {library.num_threads for library in guard._libraries()}
+        return {library.num_threads for library in threads._libraries()}
 
     def guarded():
-        with guard.single_threaded_blas():
+        with threads.single_threaded_blas():
             return counts()
 
     before = counts()

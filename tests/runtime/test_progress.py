@@ -21,7 +21,7 @@ def test_a_watched_call_has_a_bar(kernel, work, monkeypatch):
             super().__exit__(*error)
 
     monkeypatch.setattr(tqdm, "tqdm", Recorded)
-    monkeypatch.setattr(progress, "_is_watched", lambda: True)
+    monkeypatch.setattr(progress, "_is_interactive", lambda: True)
     {
         "predict": lambda: model.predict(X),
         "diag": lambda: kernel.diag(X),

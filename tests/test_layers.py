@@ -66,13 +66,13 @@ def test_imports_point_up_the_table_of_layers():
 def test_only_kernels_use_what_is_private_to_kernels():
     inside = [tree for module, tree in TREES.items() if module.startswith("_kernels")]
     kinds = [node for tree in inside for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
-    private = {"_activation", "_sampled", "FiniteKernel"} | {
+    private = {"_activation"} | {
         member.name
         for kind in kinds
         for member in kind.body
         if isinstance(member, ast.FunctionDef) and re.fullmatch("_[a-z_]*[a-z]", member.name)
     }
-    assert {"_bind", "_sample"} < private
+    assert {"_checked", "_rule"} < private
 
     def used(tree):
         for node in ast.walk(tree):

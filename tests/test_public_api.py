@@ -13,6 +13,7 @@ import rfkernels as rk
 from rfkernels._base.checks import require
 
 PINNED = Path(__file__).with_name("public_api.txt")
+PROTOCOL = ("parameters", "traits", "prepare", "shared_term")  # For kernel authors only.
 
 
 def signature(function):
@@ -25,7 +26,8 @@ def members(name, cls):
     """The methods and properties that rfkernels itself defines."""
     for attribute, value in inspect.getmembers(cls):
         home = getattr(getattr(value, "fget", value), "__module__", None) or ""
-        if home.startswith("rfkernels") and (attribute == "__call__" or attribute[0] != "_"):
+        is_public = attribute == "__call__" or not (attribute[0] == "_" or attribute in PROTOCOL)
+        if home.startswith("rfkernels") and is_public:
             yield f"{name}.{attribute}", value
 
 
@@ -39,9 +41,6 @@ def public_objects(module=rk):
             yield from members(name, value) if inspect.isclass(value) else ()
     if module is rk:
         yield from members("finite", type(rk.MLPKernel().finite(1)))
-        yield from members("ntk", type(rk.MLPKernel().ntk()))
-        yield from members("ntk", type(rk.TransformerKernel().ntk()))
-        yield from members("finite", type(rk.TransformerKernel().finite(1)))
         yield from members("kernel", type(rk.MLPKernel() + rk.MLPKernel()))
 
 

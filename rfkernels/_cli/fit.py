@@ -23,7 +23,7 @@ from rfkernels._estimators.fitting import Options
 from rfkernels._estimators.ridge import KernelRidge
 from rfkernels._estimators.saving import save
 from rfkernels._estimators.selection import select_kernel
-from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._preprocessing.tokens import StandardTokens
 from rfkernels._reading.request import listing
 from rfkernels.exceptions import InputError
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     kernel = None if arguments.kernel == "auto" else build_kernel(arguments)
     if kernel is None:
         refuse_kernel_options(arguments)
-    data = read_input(arguments.data, arguments, takes_tables(kernel), task=arguments.task)
+    data = read_input(arguments.data, arguments, traits_of(kernel).flat, task=arguments.task)
     X, y, _ = data
     if y is None:
         raise InputError(f"{arguments.data}: name the column or the array of labels with --label")

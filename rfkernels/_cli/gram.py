@@ -5,22 +5,21 @@ import argparse
 from rfkernels._base.samples import PerToken
 from rfkernels._base.sequences import column_names
 from rfkernels._cli.inputs import build_kernel, check_output, naming_sequences, read_input
-from rfkernels._kernels.base import takes_tables, takes_tokens
 from rfkernels.exceptions import ParameterError
 
 
 def run(arguments: argparse.Namespace) -> None:
     check_output(arguments.output, arguments.X, arguments.Y, arguments.bias)
     kernel = build_kernel(arguments)
-    if arguments.per_token and not takes_tokens(kernel):
+    if arguments.per_token and not kernel.traits.per_token:
         raise ParameterError("--per-token needs --query all or --kernel transformer")
     if arguments.per_token and arguments.pooling:
         raise ParameterError("--pooling does not apply with --per-token")
 
-    data = {"X": read_input(arguments.X, arguments, takes_tables(kernel))}
+    data = {"X": read_input(arguments.X, arguments, kernel.traits.flat)}
     if arguments.Y is not None:
         columns = column_names(data["X"].X)
-        data["Y"] = read_input(arguments.Y, arguments, takes_tables(kernel), known_columns=columns)
+        data["Y"] = read_input(arguments.Y, arguments, kernel.traits.flat, known_columns=columns)
     with naming_sequences(**data):
         kernel(
             *(PerToken(each.X) if arguments.per_token else each.X for each in data.values()),

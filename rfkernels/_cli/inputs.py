@@ -1,10 +1,9 @@
 """From a command's arguments to its sequences and its kernel."""
 
 import argparse
-import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -16,6 +15,7 @@ from rfkernels._base.sequences import Columns
 from rfkernels._io.arrays import UNNAMED, Headers, read_arrays
 from rfkernels._io.files import output_path
 from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.combined import Combinable
 from rfkernels._reading.archives import check_sizes
 from rfkernels._reading.request import LabelledSequences
 from rfkernels._reading.sources import make_request, naming, read_source
@@ -83,26 +83,28 @@ def naming_sequences(**inputs: LabelledSequences) -> Iterator[None]:
 
 
 def build_kernel(arguments: argparse.Namespace) -> Kernel:
-    def call(function: Callable[..., Kernel], options: dict[str, Any]) -> Kernel:
+    """The kernel that the options describe. Each option must apply to it."""
+
+    def check(options: Iterable[str], accepted: Container[str]) -> None:
         for name in options:
-            if name not in inspect.signature(function).parameters:
+            if name not in accepted:
                 raise ParameterError(f"{_flag(name)} does not apply to --kernel {arguments.kernel}")
-        if "bias" in options:
-            options["bias"] = _read_bias(options["bias"])
-        return function(**options)
 
     kind = catalogue.resolve(catalogue.NAMED[arguments.kernel])
-    parameters, sampling = _given(arguments, *_PARAMETERS), _given(arguments, *_SAMPLING)
-    if "width" in inspect.signature(kind).parameters:  # It is sampled in any case.
-        parameters, sampling = parameters | sampling, {}
-    kernel: Any = call(kind, parameters)
-    if arguments.kernel == "set" and (sampling or arguments.ntk):
-        raise ParameterError(f"{_flag(next(iter(sampling), 'ntk'))} does not apply to --kernel set")
+    traits, own = kind().traits, [each.name for each in kind.parameters]
+    settings, sampling = _given(arguments, *_PARAMETERS), _given(arguments, *_SAMPLING)
+    if traits.finite:  # It is sampled in any case.
+        settings, sampling = settings | sampling, {}
+    check(settings, own)
+    check(sampling, traits.finite_options)
+    check(_given(arguments, "ntk"), ["ntk"] if traits.tangent else [])
     if sampling and arguments.width is None:
         raise ParameterError(f"{_flag(next(iter(sampling)))} needs --width")
-    if sampling:
-        kernel = call(kernel.finite, sampling)
-    return cast(Kernel, kernel.ntk() if arguments.ntk else kernel)
+    if "bias" in settings:
+        settings["bias"] = _read_bias(settings["bias"])
+    kernel = cast(Combinable, kind(**settings))
+    kernel = kernel.finite(**sampling) if sampling else kernel
+    return kernel.ntk() if arguments.ntk else kernel
 
 
 def refuse_kernel_options(arguments: argparse.Namespace) -> None:

@@ -19,7 +19,7 @@ from rfkernels._cli.inputs import check_output, naming_sequences, read_input
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.saving import load
 from rfkernels._io.files import atomic_write
-from rfkernels._kernels.base import takes_tables
+from rfkernels._kernels.base import traits_of
 from rfkernels._reading.request import listing, warn
 from rfkernels.exceptions import (
     InputError,
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     X, y, ids = data = read_input(
         arguments.data,
         arguments,
-        any(map(takes_tables, kernels)),
+        any(traits_of(kernel).flat for kernel in kernels),
         task="regression" if arguments.label and not is_classifier(model) else "classification",
         known_columns=None if names is None else tuple(names),
     )

@@ -29,7 +29,7 @@ from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, sol
 from rfkernels._estimators.model_file import record_of, write_record
 from rfkernels._estimators.review import Report, Review, in_python, warn
 from rfkernels._io.files import PathLike
-from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
 from rfkernels.exceptions import (
     PerformanceWarning,
@@ -81,7 +81,7 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = is_precomputed(self.kernel)
-        tags.input_tags.two_d_array = takes_tables(self.kernel) or tags.input_tags.pairwise
+        tags.input_tags.two_d_array = traits_of(self.kernel).flat or tags.input_tags.pairwise
         tags.input_tags.three_d_array = not tags.input_tags.pairwise
         return tags
 
@@ -232,7 +232,7 @@ class RidgeBase(KernelEstimator, ABC):
         solution = self._fitted.solution
         f = FittedFunction(training.samples, solution.coef, solution.feature_coef)
         with blas_threads(self.n_jobs):
-            shares = key_shares(training.kernel, training.batch.choices, f, new, self.n_jobs)
+            shares = key_shares(training.kernel, training.batch.resolution, f, new, self.n_jobs)
         return [self._shaped(each) for each in shares]
 
     def save(self, path: PathLike) -> None:

@@ -22,8 +22,8 @@ from rfkernels._estimators.base import all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.inputs import r_squared, read_samples, read_targets, require_y
 from rfkernels._estimators.review import Review
-from rfkernels._gram.batch import times
-from rfkernels._kernels.base import Kernel, bind, takes_tables
+from rfkernels._gram.matrix import times
+from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.constrained import Balls, Loss, solve_constrained
@@ -102,7 +102,7 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         -------
         self
         """
-        if not isinstance(self.finite, Kernel) or bind(self.finite, []).features is None:
+        if not traits_of(self.finite).finite:
             raise ParameterError(
                 "finite must have a finite width, as AttentionKernel().finite(100) does; "
                 f"got {self.finite!r}.",
@@ -122,7 +122,6 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
             labels = column_or_1d(read_targets(by_rows(y, X, "y"), n), warn=True)
             training = TrainingSet(finite, sequences)
             batch = training.batch
-            assert batch.features is not None
             width, count = batch.features.width, batch.features.shape[1]
             require_memory(
                 8 * (3 * n * count + 5 * min(n, count) ** 2),  # With the decomposition's workspace.
@@ -160,7 +159,6 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         """
         check_is_fitted(self)
         new = self._training.bind(read_samples(self, self.finite_, X, reset=False)).features
-        assert new is not None
         return times(new, self.values_.reshape(-1, 1) * math.sqrt(new.width), n_jobs=None)[:, 0]
 
     def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
@@ -179,6 +177,6 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.two_d_array = takes_tables(self.finite)
+        tags.input_tags.two_d_array = traits_of(self.finite).flat
         tags.input_tags.three_d_array = True
         return tags

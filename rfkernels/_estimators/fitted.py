@@ -18,8 +18,8 @@ from rfkernels._base.samples import (
     unpacked,
 )
 from rfkernels._base.sequences import column_names
-from rfkernels._gram.batch import Batch, times, work_of
-from rfkernels._gram.matrix import gram_diagonal, gram_matrix
+from rfkernels._gram.batch import Batch, work_of
+from rfkernels._gram.matrix import gram_diagonal, gram_matrix, times
 from rfkernels._kernels.base import Kernel, bind, check_match
 from rfkernels._runtime.memory import format_bytes, require_memory
 from rfkernels._runtime.progress import progress_bar
@@ -45,12 +45,12 @@ class TrainingSet:
         kernel: Kernel,
         samples: Samples,
         name: str = "X",
-        choices: tuple[int, ...] = (),
+        resolution: tuple[int, ...] = (),
         lazy: bool = False,
     ) -> None:
         self.kernel, self.samples = kernel, unpacked(samples).samples()
         if not lazy:
-            self.batch = bind(kernel, samples, name, choices)
+            self.batch = bind(kernel, samples, name, resolution)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -60,10 +60,10 @@ class TrainingSet:
         return bind(self.kernel, self.samples)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return TrainingSet, (self.kernel, self.samples, "X", self.batch.choices)
+        return TrainingSet, (self.kernel, self.samples, "X", self.batch.resolution)
 
     def subset(self, rows: IntArray) -> "TrainingSet":
-        return TrainingSet(self.kernel, self.samples[rows], choices=self.batch.choices)
+        return TrainingSet(self.kernel, self.samples[rows], resolution=self.batch.resolution)
 
     def matched(self, new: Samples) -> Samples:
         """New samples with their columns in the order of these, if the two can be compared."""
@@ -76,12 +76,11 @@ class TrainingSet:
         """Bind new samples to the same kernel."""
         if len(new) == 0:
             return self.batch[:0]
-        return bind(self.kernel, self.matched(new), choices=self.batch.choices)
+        return bind(self.kernel, self.matched(new), resolution=self.batch.resolution)
 
     def design(self, n_jobs: int | None) -> Design:
         """A finite kernel's features as the primal solver takes them."""
         features = self.batch.features
-        assert features is not None
         return Design(partial(features.rows, n_threads=thread_count(n_jobs)), features.shape[1])
 
     def blocks(self, new: Batch, n_jobs: int | None) -> Iterator[tuple[slice, FloatArray]]:
@@ -138,7 +137,7 @@ class Fitted:
             return values
         assert self.training is not None
         batch = self.training.bind(new)
-        if batch.features is not None and solution.feature_coef is not None:
+        if solution.feature_coef is not None:
             values = times(batch.features, solution.feature_coef, n_jobs)
         else:
             values = self.training.combine(batch, solution.coef, n_jobs)
@@ -153,7 +152,7 @@ class Fitted:
         assert solution.amplitude is not None
         batch = training.bind(new)
         values, variance = np.empty((2, len(new), len(solution.intercept)))
-        if batch.features is not None and self.solver == "primal":
+        if self.solver == "primal":
             equations = self._normal_equations(training, n_jobs)
             for part in row_parts(*batch.features.shape):
                 features = batch.features.rows(part, thread_count(n_jobs))
@@ -181,7 +180,7 @@ class Fitted:
         remedy = "Pass fewer at a time, or use return_std."
         require_memory(needed, f"The covariance of {m:,} predictions", remedy)
         covariance = np.empty((m, m, t))
-        if is_primal and batch.features is not None:
+        if is_primal:
             equations = self._normal_equations(training, n_jobs)
             features = batch.features.rows(slice(None), thread_count(n_jobs))
             for ridge, columns in by_ridge(solution.alpha):

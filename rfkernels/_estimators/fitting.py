@@ -25,10 +25,11 @@ from rfkernels._base.samples import gathering_order
 from rfkernels._estimators.fitted import TrainingSet, direct_bytes, require_direct
 from rfkernels._estimators.inputs import read_random_state
 from rfkernels._estimators.review import Review
-from rfkernels._gram.batch import transposed_times
 from rfkernels._gram.cluster import ClusterOperator
 from rfkernels._gram.local import LocalOperator
+from rfkernels._gram.matrix import transposed_times
 from rfkernels._io.files import PathLike
+from rfkernels._kernels.base import identity_of
 from rfkernels._runtime import memory
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import single_threaded_blas, thread_count
@@ -150,10 +151,9 @@ def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
 
 
 def _solve_in_order(data: Data, task: Task, options: Options, review: Review) -> Outcome:
-    features = (
-        data.batch.features if isinstance(data, TrainingSet) and options.gram is None else None
-    )
-    n_features = None if features is None else features.shape[1]
+    n_features = None
+    if isinstance(data, TrainingSet) and data.kernel.traits.finite and options.gram is None:
+        n_features = data.batch.features.shape[1]
     solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
     if task.keeps_left_out and solver in ("cg", "nystrom"):
         raise UnsupportedError(
@@ -169,7 +169,7 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
         problem = replace(problem, targets=(problem.targets - mean) / unit)
         solution = solver_call(problem)
         feature_coef = solution.feature_coef
-        if feature_coef is None and isinstance(data, TrainingSet) and features is not None:
+        if feature_coef is None and isinstance(data, TrainingSet) and n_features is not None:
             feature_coef = _feature_coef(data, solution, options.n_jobs)
     review.solution(problem, solution, grouped=task.groups is not None)
 
@@ -214,7 +214,7 @@ def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
     if options.gram is not None:
         return nullcontext(MatrixOperator(options.gram))
     if options.client is None:
-        source = data.kernel, data.samples
+        source = *identity_of(data.kernel), data.samples
         return nullcontext(LocalOperator(data.batch, options.n_jobs, options.cache_dir, source))
     return ClusterOperator(options.client, data.batch)
 
@@ -263,6 +263,6 @@ def _problem(
 def _feature_coef(data: TrainingSet, solution: Solution, n_jobs: int | None) -> FloatArray | None:
     """A finite model's weights, with which a prediction needs no training features."""
     features = data.batch[solution.support].features
-    if features is None or features.shape[1] * solution.coef.shape[1] > _MOST_FEATURE_COEFS:
+    if features.shape[1] * solution.coef.shape[1] > _MOST_FEATURE_COEFS:
         return None
     return transposed_times(features, solution.coef, n_jobs)

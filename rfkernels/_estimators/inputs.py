@@ -31,7 +31,7 @@ from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequences_of
 from rfkernels._base.sequences import from_packed, remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._kernels.base import Kernel, check_kernel, read, takes_tables
+from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels.exceptions import (
     InputError,
     ParameterError,
@@ -47,7 +47,7 @@ def copy_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -
 
 def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Samples:
     """Read X for `kernel`. With `reset` it is training data, and sets the ``*_in_`` attributes."""
-    samples = read(kernel, as_batch(estimator, X, reset=reset) if takes_tables(kernel) else X)
+    samples = read(kernel, as_batch(estimator, X, reset=reset) if kernel.traits.flat else X)
     if reset:
         if len(samples) == 0:
             raise bad_input("X", "holds no sequences, so there is nothing to fit.")

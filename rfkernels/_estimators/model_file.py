@@ -20,11 +20,14 @@ from rfkernels._io.arrays import Arrays, read_arrays, write_arrays
 from rfkernels._io.files import PathLike
 from rfkernels._kernels import class_named
 from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.combined import Wrapper, assemble
+from rfkernels._kernels.operations import OPERATIONS
+from rfkernels._kernels.parameters import step_of, walk
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import FileError, UnsupportedError
 
 FORMAT = "rfkernels-model"
-VERSION = 2
+VERSION = 3
 
 PLAIN_KINDS = "biufSU"
 # These belong to a machine, not to a model, so a file has no say in them.
@@ -38,9 +41,13 @@ _LEARNED = (
     *("feature_names_in_", "classes_", "mean_", "scale_", "landmarks_", "_triangle"),
     *("trace_left_out_", "values_", "loss_", "duality_gap_", "n_iter_"),
 )
-# These numbers cost memory or time out of proportion to the file.
-_LIMITS = {"width": 2**26, "head_dim": 2**16, "heads": 2**16, "depth": 2**12}
-_LONGEST_HEADER = 2**16
+# Classes that version 2 names, and that are now one operation with another.
+_MERGED = {
+    "SampledTangent": "TangentKernel",
+    "TransformerTangent": "TangentKernel",
+    "FiniteTransformer": "FiniteKernel",
+}
+_LONGEST_HEADER = 2**20
 _MOST_ARRAYS = 1024
 _COPIES = 3  # The array as read, in this machine's byte order, and what validating it takes.
 
@@ -88,7 +95,7 @@ def record_of(estimator: Any) -> Record:
         _check_limits(training.kernel)
         sequences, values["places"], values["n_queries"] = unpacked(training.samples)
         values |= {"tokens": sequences.tokens, "lengths": sequences.lengths}
-        values["choices"] = training.batch.choices or None
+        values["choices"] = training.batch.resolution or None
     arrays = {name: _plain(value, name) for name, value in values.items() if value is not None}
 
     params = estimator.get_params(deep=False)
@@ -155,11 +162,6 @@ def _header(arrays: Arrays) -> dict[str, Any]:
     return header
 
 
-# A fitted function, and the samples that it keeps, as the arrays of a model file.
-#
-# Every name in quotes here is part of the format, whatever the classes call their fields.
-
-
 def encode(value: object, name: str, arrays: Arrays) -> object:
     """Return the JSON form of `value`, adding any arrays in it to `arrays` under `name`."""
     if isinstance(value, np.generic):
@@ -169,22 +171,26 @@ def encode(value: object, name: str, arrays: Arrays) -> object:
     if isinstance(value, Mapping):  # JSON would turn its keys into text.
         items = [[np.asarray(each).tolist() for each in item] for item in value.items()]
         if not all(map(_is_plain_pair, items)):
-            raise ValueError(f"Only numbers or text can be saved in {name}. Use pickle.")
+            raise UnsupportedError(f"Only numbers or text can be saved in {name}. Use pickle.")
         return {"items": items}
     if callable(value) and not isinstance(value, Kernel):
-        raise ValueError(
+        raise UnsupportedError(
             f"A model file holds no code, so a kernel whose {name.rpartition('.')[2]} is a "
             "function of your own cannot be saved. Name a built-in one, or use pickle."
         )
     if not isinstance(value, Kernel):
         arrays[name] = real_array(value, name)
         return {"array": name}
-    if type(value) is not class_named(type(value).__name__):
-        raise ValueError(
-            f"Only the built-in kernels can be saved, not {type(value).__name__}. Use pickle."
-        )
-    params = encode_all(value.get_params(deep=False), name, arrays)
-    return {"kernel": type(value).__name__, "params": params}
+    # In postfix order, since the nested form of a long sum would be too deep for JSON.
+    steps = [_encode_step(node, f"{name}.{i}", arrays) for i, node in enumerate(walk(value))]
+    return steps[0] if len(steps) == 1 else {"postfix": steps}
+
+
+def _encode_step(kernel: Kernel, prefix: str, arrays: Arrays) -> object:
+    name, settings = step_of(kernel)
+    if not isinstance(kernel, Wrapper) and type(kernel) is not class_named(name):
+        raise UnsupportedError(f"Only the built-in kernels can be saved, not {name}. Use pickle.")
+    return {"kernel": name, "params": encode_all(settings, prefix, arrays)}
 
 
 def encode_all(params: dict[str, Any], prefix: str, arrays: Arrays) -> dict[str, object]:
@@ -199,9 +205,19 @@ def decode(value: object, arrays: Arrays) -> Any:
             return real_array(arrays[name], name)
         case {"items": list(items)} if all(map(_is_plain_pair, items)):
             return dict(items)
+        case {"postfix": list(steps)}:
+            return assemble(_decode_step(step, arrays) for step in steps)
+    return assemble([_decode_step(value, arrays)])
+
+
+def _decode_step(step: object, arrays: Arrays) -> Kernel | tuple[str, dict[str, Any]]:
+    """A kernel, or an operation. Before version 3, an operation's parameters held its parts."""
+    match step:
         case {"kernel": str(name), "params": params} if kind := class_named(name):
-            return construct(kind, params, arrays)
-    raise ValueError(f"it holds a parameter that this version cannot read: {value!r:.80}")
+            return cast(Kernel, construct(kind, params, arrays))
+        case {"kernel": str(name), "params": dict(params)} if name in OPERATIONS | _MERGED:
+            return _MERGED.get(name, name), {k: decode(v, arrays) for k, v in params.items()}
+    raise FileError(f"it holds a parameter that this version cannot read: {step!r:.80}")
 
 
 def _is_plain_pair(item: object) -> bool:
@@ -212,11 +228,11 @@ def _is_plain_pair(item: object) -> bool:
 def construct(kind: type[Any], params: object, arrays: Arrays) -> Any:
     """Call `kind` with decoded arguments. Those that a file lacks keep their defaults."""
     if not isinstance(params, dict):
-        raise ValueError(f"it lacks the parameters of its {kind.__name__}")
+        raise FileError(f"it lacks the parameters of its {kind.__name__}")
     try:
         inspect.signature(kind).bind(**params)
     except TypeError as error:
-        raise ValueError(f"its {kind.__name__} has the wrong parameters ({error})") from None
+        raise FileError(f"its {kind.__name__} has the wrong parameters ({error})") from None
     return kind(**{name: decode(value, arrays) for name, value in params.items()})
 
 
@@ -228,7 +244,8 @@ def decode_kernel(record: Record) -> Kernel:
 
 
 def _check_limits(kernel: Kernel) -> None:
-    for key, value in kernel.get_params().items():
-        limit = _LIMITS.get(name := key.rpartition("__")[2])
-        if limit and value is not None and check_integer(value, name, minimum=1) > limit:
-            raise ValueError(f"a model file allows a {name} of at most {limit:,}, not {value:,}")
+    for node in walk(kernel):
+        for name, _, check, limit in node.parameters:
+            if limit and (value := check(getattr(node, name), name) or 0) > limit:
+                message = f"a model file allows a {name} of at most {limit:,}, not {value:,}"
+                raise UnsupportedError(message, argument=name)

@@ -21,7 +21,6 @@ from rfkernels._estimators.copies import (
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.local import LocalOperator
-from rfkernels._kernels.base import takes_tokens
 from rfkernels._solvers.arrays import outlying
 from rfkernels._solvers.operator import Entries, MatrixOperator
 from rfkernels._solvers.problem import Problem, Solution, equal_rows, merge_groups
@@ -73,7 +72,7 @@ class Review:
         if self.training is None or self._per_token or targets.ndim != 2:
             return
         longest = self.training.samples.shape[1]
-        if takes_tokens(self.training.kernel) and targets.shape[1] == longest > 1:
+        if self.training.kernel.traits.per_token and targets.shape[1] == longest > 1:
             self._warn(
                 "y",
                 "y has shape {}, as if it held one label for each token. But the kernel pools a "
@@ -86,7 +85,7 @@ class Review:
         """Whether labels that were refused are likely those of the tokens."""
         if self.training is None or not isinstance(samples := self.training.samples, Sequences):
             return False
-        if not takes_tokens(self.training.kernel):
+        if not self.training.kernel.traits.per_token:
             return False
         if len(items := items_of(y) or []) != len(samples):
             return len(items) == len(samples.tokens)

@@ -201,7 +201,7 @@ def _restore_ridge(model: Any, record: Record) -> None:
     if not is_precomputed(record.header.get("kernel")):
         training = _restore_samples(model, record, len(support))
     if solver == "primal" or "feature_coef" in record.arrays:
-        if training is None or training.batch.features is None:
+        if training is None or not training.kernel.traits.finite:
             raise FileError("it has weights for features, but no finite kernel")
         feature_coef = record.finite("feature_coef", training.batch.features.shape[1], t)
     scores: dict[str, Any] = {n: float(record.take(n, "f")) for n in SCORES if n in record.arrays}
@@ -244,16 +244,16 @@ def _restore_samples(step: Any, record: Record, count: int | None) -> TrainingSe
         if per_token and not are_queries(sequences, n_queries)[places].all():
             raise FileError("its places are not among its queries")
     samples = read(kernel, Contexts(sequences, places, n_queries).samples(), "its tokens")
-    choices = record.take("choices", "i", None).tolist() if "choices" in record.arrays else ()
+    resolution = record.take("choices", "i", None).tolist() if "choices" in record.arrays else ()
     step.n_features_in_ = tokens.shape[1]
-    return TrainingSet(kernel, samples, "its tokens", tuple(choices))
+    return TrainingSet(kernel, samples, "its tokens", tuple(resolution))
 
 
 def _restore_constrained(model: Any, record: Record) -> None:
     model._training = _restore_samples(model, record, 1)
-    if (features := model._training.batch.features) is None:
+    if not model._training.kernel.traits.finite:
         raise FileError("it has value vectors, but no finite kernel")
-    model.finite_ = model._training.kernel
+    model.finite_, features = model._training.kernel, model._training.batch.features
     model.values_ = record.finite("values", features.width, features.shape[1] // features.width)
     model.loss_, model.duality_gap_ = (float(record.finite(n)) for n in ("loss", "duality_gap"))
     model.n_iter_ = int(record.take("n_iter", "i"))

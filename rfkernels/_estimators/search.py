@@ -23,7 +23,7 @@ from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.attention.tokens import split_tokens
 from rfkernels._kernels.base import Kernel, read
 from rfkernels._kernels.combined import Combinable, formula_of, leaves_of
-from rfkernels._kernels.formulas import Values
+from rfkernels._kernels.operations import Values
 from rfkernels._kernels.sets import SetKernel
 from rfkernels._kernels.transformer.kernel import TransformerKernel
 from rfkernels._runtime.threads import filtering
@@ -98,7 +98,7 @@ class KernelBuilder:
         return kernel
 
     def gram(self, kernel: Kernel) -> FloatArray:
-        leaves = list(leaves_of(kernel))
+        leaves = leaves_of(kernel)
         self._leaves |= {repr(leaf): leaf for leaf in leaves}
         matrices = (self._matrix(repr(leaf)) for leaf in leaves)
         values = (Values(each, each.diagonal(), each.diagonal()) for each in matrices)
@@ -247,7 +247,7 @@ class Search:
 
     def _penalty(self, kernel: Kernel) -> float:
         """A factor on the error, so that a first or last query must win by more than chance."""
-        queries = {leaf.get_params().get("query") for leaf in leaves_of(kernel)}
+        queries = {leaf.traits.query for leaf in leaves_of(kernel)}
         is_special = not is_cross(self._samples) and queries & {"first", "last"}
         return 1 + len(self._samples) ** -0.5 if is_special else 1.0
 

@@ -30,7 +30,8 @@ from rfkernels._estimators.inputs import as_batch, copy_kernel, require_y
 from rfkernels._estimators.review import Review, ignore, warn
 from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._kernels.base import Kernel, takes_tables
+from rfkernels._kernels.base import Kernel
+from rfkernels._kernels.combined import leaves_of
 from rfkernels._kernels.several import check_kernels, grams, sharing_groups
 from rfkernels._runtime.memory import available_bytes
 from rfkernels.exceptions import (
@@ -113,7 +114,7 @@ def select_kernel(
         kernels = map(copy_kernel, kernels)
     candidates = check_kernels(kernels)
 
-    X, take_tables = unwrap_batch(X), list(map(takes_tables, candidates))
+    X, take_tables = unwrap_batch(X), [kernel.traits.flat for kernel in candidates]
     has_rows = any(take_tables) and not isinstance(X, PerToken) and is_table(X)
     samples = (
         as_batch(clone(model), X, reset=True) if has_rows or all(take_tables) else as_samples(X)
@@ -124,7 +125,7 @@ def select_kernel(
     tried: list[Candidate] = []
     for kernel, gram in _with_shared_grams(candidates, samples, model.n_jobs):
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
-        data = X if has_rows and not takes_tables(kernel) else samples  # Then it says why not.
+        data = X if has_rows and not kernel.traits.flat else samples  # Then it says why not.
         reported: list[Warning] = []  # Only the winner's warnings reach the user.
         try:
             error = candidate._fit(data, labels, reported.append, gram)
@@ -155,8 +156,8 @@ def _search(model: Model, X: Samples, labels: Labels) -> Model:
     data = probe._read_training(X, lazy=True)
     task = probe._read_task(data, labels, Review(cast(TrainingSet, data), ignore))[0]
     rows, queries = subsample(X, task, is_classifier(model)), queries_for(X)
-    own = model.kernel.get_params() if isinstance(model.kernel, Kernel) else {}
-    is_causal = any(value for name, value in own.items() if name.endswith("causal"))
+    leaves = leaves_of(model.kernel) if isinstance(model.kernel, Kernel) else []
+    is_causal = any(leaf.traits.causal for leaf in leaves)
     settings = Options.of(probe), is_causal and isinstance(X, PerToken)
     if queries == ["mean"] and isinstance(X, Sequences):
         longer = rows[X.lengths[rows] > 1]

@@ -1,27 +1,31 @@
-"""All that the rest of the library knows of a kernel: a batch of samples that is bound to it."""
+"""The batch: samples that a kernel has prepared, which is all that Gram matrices need of it."""
 
-import math
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.messages import compose, worded
 from rfkernels._base.parts import Selection, cut
-from rfkernels._runtime.progress import Progress, progress_bar
-from rfkernels._runtime.threads import single_threaded_blas, thread_count
+from rfkernels._gram.routes import Route
+from rfkernels.exceptions import NumericalError, UnsupportedError
 
 _TILE_SIDE = 512  # From this many samples on a side, a matrix product runs at full speed.
-RESCALE = "centre and scale the tokens with rk.preprocessing.UnitTokens"
+RESCALE = worded(
+    "centre and scale the tokens with rk.preprocessing.UnitTokens", "centre and scale the features"
+)
 
 
 class Advice(NamedTuple):
     """What a user should change, for each way in which a Gram matrix can be useless."""
 
     overflow: str = "scale the tokens down"
-    nearly_diagonal: str = f"To mend it, {RESCALE}."
-    nearly_constant: str = f"To mend it, {RESCALE}."
-    uneven: str = f"Drop them, or {RESCALE}."
+    nearly_diagonal: str = compose("To mend it, {}.", RESCALE)
+    nearly_constant: str = compose("To mend it, {}.", RESCALE)
+    uneven: str = compose("Drop them, or {}.", RESCALE)
 
 
 class Features(Protocol):
@@ -41,15 +45,19 @@ class Features(Protocol):
         """Yield rows, columns and ``F[rows, columns]``, in bounded pieces that cover F cheaply."""
 
 
-class Batch(Protocol):
+@dataclass
+class Batch(ABC):
     """Samples with their kernel's own work on each of them done.
 
     A batch never changes, can be pickled, and may be used from several threads at once. It meets
-    only batches of the same kernel and `dtype`. Subclass this to get the defaults.
+    only batches of the same kernel and `dtype`.
     """
 
+    _: KW_ONLY
     dtype: FloatType  # Of the Gram matrix. No entry overflows it.
-    advice: Advice
+    advice: Advice = Advice()  # noqa: RUF009
+    warnings: tuple[Warning, ...] = ()  # For whoever prepared it to issue.
+    resolution: tuple[int, ...] = ()  # The length and grid of a series, as these samples need them.
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -57,13 +65,9 @@ class Batch(Protocol):
         return ()
 
     @property
-    def choices(self) -> tuple[int, ...]:
-        """What these samples decided about the kernel, such as the length of its series."""
-        return ()
-
-    @property
-    def features(self) -> Features | None:
-        return None
+    def features(self) -> Features:
+        """The explicit features, if the kernel's traits say that it is finite."""
+        raise UnsupportedError("Only a kernel of finite width has explicit features.")
 
     @property
     def loads(self) -> FloatArray:
@@ -75,10 +79,13 @@ class Batch(Protocol):
         """As `loads`, but with no discount for work that only many samples share."""
         return self.loads
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def __getitem__(self, selection: Selection, /) -> Self: ...
 
+    @abstractmethod
     def block(self, other: Self) -> FloatArray:
         """Compute one tile's entries on this thread, of shape (*outputs, len(self), len(other))."""
 
@@ -91,16 +98,53 @@ class Batch(Protocol):
             diagonal[..., part] = few.block(few).diagonal(axis1=-2, axis2=-1)
         return diagonal
 
-    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
-        """Fill a whole matrix in memory by a better route than blocks, or return False."""
-        return False
+    def plan(self, other: Self | None) -> Route[Any]:
+        """Pick the cheapest route to the matrix against `other`, or against itself."""
+        return Route(self, other)
 
 
-class Several(Batch, Protocol):
+class Several(Batch):
     """A batch with one output for each of several kernels."""
 
     @property
-    def choices_by_output(self) -> list[tuple[int, ...]]: ...
+    @abstractmethod
+    def resolutions(self) -> list[tuple[int, ...]]:
+        """The `resolution` of each output."""
+
+
+@dataclass
+class RowBatch(Batch):
+    """The simplest batch: arrays with a row for each sample, and a function of two such tuples."""
+
+    arrays: tuple[RealArray, ...]
+    entries: Callable[[Any, Any], FloatArray]  # It must pickle, as a partial of a function does.
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, selection: Selection, /) -> Self:
+        arrays = tuple(np.ascontiguousarray(each[selection]) for each in self.arrays)
+        return replace(self, arrays=arrays)
+
+    def block(self, other: Self) -> FloatArray:
+        return self.entries(self.arrays, other.arrays)
+
+
+def require_in_range(sizes: FloatArray, dtype: FloatType, name: str, remedy: str) -> None:
+    """Refuse sequences whose entries, at most ``sizes[i] * sizes[j]``, could overflow."""
+    fits = sizes < np.sqrt(np.finfo(dtype).max) * (1 - 1e-5)  # False at NaN too.
+    if not fits.all():
+        raise overflow(dtype, remedy, name, int(np.argmin(fits)))
+
+
+def overflow(
+    dtype: FloatType, remedy: str, name: str = "", sample: int | None = None
+) -> NumericalError:
+    """The error for a kernel that overflows, on this `sample` of `name` if that is known."""
+    where = "" if sample is None else compose(" on sequence {} of {}", sample, name)
+    wider = compose(", or use {}", worded("dtype=float64", "--dtype float64"))
+    parts = dtype, where, remedy, wider if dtype == np.float32 else ""
+    return NumericalError(compose("The kernel overflows {}{}: {}{}.", *parts), sample=sample)
 
 
 def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:
@@ -110,27 +154,3 @@ def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:
 def work_of(x: Batch, y: Batch | None = None) -> float:
     """The cost of every entry between x and y, in the units of all progress bars."""
     return float(x.loads.sum() * (x if y is None else y).loads.sum())
-
-
-def times(features: Features, coef: FloatArray, n_jobs: int | None) -> FloatArray:
-    """``F @ coef``."""
-    product = np.zeros((features.shape[0], coef.shape[1]))
-    for rows, columns, values in _pieces(features, n_jobs):
-        product[rows] += values @ coef[columns]
-    return product
-
-
-def transposed_times(features: Features, coef: FloatArray, n_jobs: int | None) -> FloatArray:
-    """``F.T @ coef``."""
-    product = np.zeros((features.shape[1], coef.shape[1]))
-    for rows, columns, values in _pieces(features, n_jobs):
-        product[columns] += values.T @ coef[rows]
-    return product
-
-
-def _pieces(features: Features, n_jobs: int | None) -> Iterator[tuple[slice, slice, FloatArray]]:
-    # BLAS's threads spin after each product, and would take the cores from the next piece.
-    with single_threaded_blas(), progress_bar(math.prod(features.shape), "auto") as advance:
-        for piece in features.pieces(thread_count(n_jobs)):
-            yield piece
-            advance(piece[2].size)

@@ -24,6 +24,7 @@ from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._runtime.threads import blas_seat, single_threaded_blas
 from rfkernels._solvers.operator import Summary
+from rfkernels.exceptions import ParameterError
 
 Future = Any
 
@@ -49,7 +50,8 @@ class ClusterOperator:
 
     def __init__(self, client: Any, batch: Batch) -> None:
         if not isinstance(client, require("distributed", "dask").Client):
-            raise ValueError(f"client must be a dask.distributed.Client, got {client!r}.")
+            message = f"client must be a dask.distributed.Client, got {client!r}."
+            raise ParameterError(message, argument="client")
         self._client = client
         self._whole = batch
         self._n_threads = max(sum(client.nthreads().values()), 1)

@@ -21,7 +21,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain, compress, islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,12 +32,13 @@ from rfkernels._base.checks import FloatType, RealArray, numeric_array
 from rfkernels._base.samples import CrossSequences, PerToken, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import Batch, gram_shape
-from rfkernels._gram.matrix import Tile, fill_tiles, plan_tiles
+from rfkernels._gram.routes import Tile, plan_tiles
 from rfkernels._io.arrays import map_array
 from rfkernels._io.files import PathLike, blamed_on, locked, output_path, publish
 from rfkernels._runtime.memory import format_bytes, format_shape
 from rfkernels._runtime.progress import Progress, check_progress
 from rfkernels._runtime.threads import thread_count
+from rfkernels.exceptions import PerformanceWarning
 
 _CHECKSUM = np.dtype("<u8")
 
@@ -53,7 +54,7 @@ def write_gram(
 ) -> RealArray:
     """Write a Gram matrix to a ``.npy`` file, and map it read-only.
 
-    `source` is the kernel and the sequences behind x and y. A draft of the same source is resumed.
+    `source` identifies the kernel and the samples. A draft of the same source is resumed.
     """
     target = output_path(path)
     draft_path = target.with_name(target.name + ".partial")
@@ -105,6 +106,7 @@ class _Draft:
                 warnings.warn(
                     f"{file.name} was not begun with these data and this kernel, "
                     "so the matrix starts from the beginning",
+                    PerformanceWarning,
                     stacklevel=4,
                 )
             file.truncate(0)
@@ -118,7 +120,8 @@ class _Draft:
             _write_at(file, places[tile.rows.start, tile.columns.start], checksum.tobytes())
             self.holds_work = True
 
-        fill_tiles(self._x, self._y, np.asarray(matrix), unfinished, n_threads, progress, record)
+        route = self._x.plan(self._y)
+        route.fill_tiles(np.asarray(matrix), n_threads, progress, unfinished, record)
         matrix.flush()
         _write_at(file, 0, self._header)
         os.fsync(file.fileno())
@@ -194,16 +197,13 @@ def _npy_header(shape: tuple[int, ...], dtype: FloatType) -> bytes:
 
 
 def fingerprint_of(*values: object) -> bytes:
-    """Hash kernels, sequences, arrays and plain values, the same way in every process."""
+    """Hash batches, arrays, functions and plain values, the same way in every process."""
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, Sequences):
             content = fingerprint_of(value.tokens, value.offsets)
         elif isinstance(value, PerToken | CrossSequences):
             content = fingerprint_of(*unpacked(value))
-        elif hasattr(value, "get_params"):
-            parameters = sorted(value.get_params(deep=False).items())
-            content = fingerprint_of(type(value).__name__, *chain.from_iterable(parameters))
         elif callable(value):
             content = b"".join(_trace(value))
         elif value is None or isinstance(value, str):
@@ -219,7 +219,7 @@ def fingerprint_of(*values: object) -> bytes:
 
 
 def _trace(function: Callable[..., object]) -> Iterator[bytes]:
-    """A function is known by its values, since its name and its code say too little."""
+    """A function's values on some grids, which identify it better than its name or code."""
     for reach in np.geomspace(1e-3, 1e4, 8):
         # It need only work on the scores that it meets.
         with suppress(Exception), np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ import numpy as np
 
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
+from rfkernels._base.messages import worded
 from rfkernels._base.parts import row_parts
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import fingerprint_of, still_agrees, write_gram
@@ -19,6 +20,7 @@ from rfkernels._io.files import PathLike, blamed_on, locked
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.progress import progress_bar
 from rfkernels._solvers.operator import MatrixOperator, Summary
+from rfkernels.exceptions import PerformanceWarning
 
 _BLOCK_ENTRIES = 2**24
 
@@ -30,7 +32,7 @@ class LocalOperator:
     batch: Batch
     n_jobs: int | None
     cache_dir: PathLike | None = None
-    source: tuple[object, ...] = ()  # The kernel and the sequences, which name the file.
+    source: tuple[object, ...] = ()  # Identifies the kernel and the samples, and so names the file.
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -62,8 +64,11 @@ class LocalOperator:
         require_memory(
             8 * len(self) ** 2,
             f"The Gram matrix of {len(self):,} samples",
-            "Set cache_dir to keep it on disk or client to spread it over a cluster, "
-            'or approximate it with solver="nystrom".',
+            worded(
+                "Set cache_dir to keep it on disk or client to spread it over a cluster, "
+                'or approximate it with solver="nystrom".',
+                "Approximate it with --solver nystrom.",
+            ),
         )
         everything = np.arange(len(self))
         return MatrixOperator(self.block(everything, everything))
@@ -90,6 +95,7 @@ def cached_gram(
                 return map_array(path, "f")
             warnings.warn(
                 f"{path} is damaged, or its kernel has changed, so it is computed again.",
+                PerformanceWarning,
                 stacklevel=2,
             )
             path.unlink()

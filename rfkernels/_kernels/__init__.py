@@ -1,4 +1,7 @@
-"""The kernels. Other layers reach them through the functions of `base`."""
+"""The kernels, and the table of those that a model file or the command line may name.
+
+The table is text, so that ``rfkernels --help`` loads none of them.
+"""
 
 from __future__ import annotations
 
@@ -23,18 +26,10 @@ NAMED = {
     "mlp": "mlp:MLPKernel",
     "transformer": "transformer.kernel:TransformerKernel",
 }
-_DERIVED = [
-    "sampling.finite:FiniteKernel",
-    "tangent:TangentKernel",
-    "activations.softmax:SampledTangent",
-    "transformer.kernel:TransformerTangent",
-    "transformer.kernel:FiniteTransformer",
-    *(f"combined:{kind}Kernel" for kind in ("Sum", "Product", "Scaled", "Normalized", "Readout")),
-]
 
 
 def class_named(name: str) -> type[Kernel] | None:
-    homes = (home for home in (*NAMED.values(), *_DERIVED) if home.partition(":")[2] == name)
+    homes = (home for home in NAMED.values() if home.partition(":")[2] == name)
     return next(map(resolve, homes), None)
 
 

@@ -1,15 +1,18 @@
-"""What every kernel shares, and the functions that bind one to a batch of sequences."""
+"""The kernel protocol, and the functions that check input against a kernel and bind the two."""
 
-import inspect
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, Protocol, Self
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._base.checks import FloatArray, FloatType, check_dtype, numeric_array
+from rfkernels._base.messages import compose, option, worded
 from rfkernels._base.samples import (
     PerToken,
     Samples,
@@ -24,55 +27,85 @@ from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch, Several
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
+from rfkernels._kernels.parameters import Parametrised, step_of, walk
+from rfkernels._kernels.sampling.seeds import Draw
 from rfkernels._runtime.progress import check_progress
+from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
 
-_FLOAT64 = np.dtype(np.float64)
+FLOAT64 = np.dtype(np.float64)
+
+
+class Traits(NamedTuple):
+    """What other code may know of a kernel, without knowing its class."""
+
+    # How it reads its input.
+    flat: bool = False  # A sequence is one vector, so all need one length, and a table will do.
+    per_token: bool = False  # It takes a `PerToken`.
+    cross: bool = False  # It takes `CrossSequences`, whole or by query.
+    query: str | None = None  # The tokens that are queries, in a single layer of attention.
+    causal: bool = False  # No token sees a later one.
+    # What holds of its formula.
+    mean_over_keys: bool = False  # A sample's features are the mean of its keys', each on its own.
+    finite: bool = False  # Its batches have explicit `features`.
+    tangent: bool = False  # It has a tangent kernel.
+    finite_options: tuple[str, ...] = ()  # The arguments of ``finite`` that apply, if it has any.
+    deep: bool = False  # A finite width is one network, and no mean over independent heads.
+
+    def of_input(self) -> "Traits":
+        return Traits(self.flat, self.per_token, self.cross, self.query, self.causal)
+
+
+class Request(NamedTuple):
+    """Which form of a kernel to prepare. Only forms that its `Traits` offer are asked for."""
+
+    name: str = "X"  # Of the samples, for messages.
+    dtype: FloatType = FLOAT64  # Of the Gram matrix.
+    tangent: bool = False
+    draw: Draw | None = None  # For a finite width.
+    resolution: tuple[int, ...] = ()  # That of a fitted model's training batch.
 
 
 class Term(Protocol):
-    """A kernel as a part of a batch with several outputs."""
+    """A kernel as one output of a batch in which several kernels share their dot products."""
 
     @property
     def family(self) -> Hashable:
-        """Terms of one family can be bound together."""
+        """Terms of one family can be prepared together."""
 
     @property
     def offset(self) -> float: ...
 
     @staticmethod
-    def bind_all(terms: list[Any], samples: Samples, name: str, dtype: FloatType) -> Several: ...
+    def prepare_all(terms: list[Any], samples: Samples, request: Request) -> Several: ...
 
 
-class Kernel(ABC):
-    """A kernel on sequences. A subclass stores its arguments, and writes `_bind`."""
+class Kernel(Parametrised, ABC):
+    """A kernel on sequences. A subclass declares parameters and `traits`, and writes `prepare`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A class that changes the formula must not inherit its parent's claims about it.
+        if {"prepare", "__call__"} & vars(cls).keys() and "traits" not in vars(cls):
+            cls.traits = property(partial(_inherited_traits, cls))  # type: ignore
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
 
     @abstractmethod
-    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
-        """Check the parameters, and do the work that each sequence needs only once."""
+    def prepare(self, samples: Samples, request: Request) -> Batch:
+        """Check the parameters, and do the work that each sample needs only once.
 
-    def _flattens(self) -> bool:
-        """Whether a sequence is one vector to it, so that all need one length."""
-        return False
+        This has no side effect: what deserves a warning goes in the batch's ``warnings``.
+        """
 
-    def _has_token_outputs(self) -> bool:
-        """Whether it takes a `PerToken`."""
-        return False
-
-    def _takes_cross(self) -> bool:
-        """Whether it takes `CrossSequences`, whole or by query."""
-        return False
-
-    def _averages_keys(self) -> bool:
-        """Whether a sample's features are the mean of its keys', each on its own."""
-        return False
-
-    def _term(self, d: int) -> "Term | None":
-        """What it is, if it can share its work on tokens of this dimension with other kernels."""
+    def shared_term(self, d: int, request: Request) -> Term | None:
+        """This kernel as a `Term`, if it can share dot products of tokens of dimension d."""
         return None
 
-    def _keeping(self, choices: tuple[int, ...]) -> "Kernel":
-        """This kernel with the `choices` of one of its batches made for good."""
-        raise ValueError(f"{self!r} makes no choices to keep.")
+    def _for_separate_queries(self) -> "Kernel":
+        """The same layer for `CrossSequences`, whichever tokens were its queries."""
+        return self
 
     def __call__(
         self,
@@ -117,12 +150,12 @@ class Kernel(ABC):
         dtype = check_dtype(dtype)
         check_progress(progress)
         rows, columns = read_both(self, X, Y)
-        x = self._bind(rows, "X", dtype)
-        y = None if columns is None else self._bind(columns, "Y", dtype)
+        x = bind(self, rows, "X", dtype=dtype)
+        y = None if columns is None else bind(self, columns, "Y", dtype=dtype)
         if isinstance(out, str | os.PathLike):
             warn_if_scattered(rows, "X")
             warn_if_scattered(columns, "Y")
-            source = self, rows, columns
+            source = *identity_of(self), rows, columns
             return write_gram(x, y, out, source=source, n_jobs=n_jobs, progress=progress)
         return gram_matrix(x, y, n_jobs=n_jobs, progress=progress, out=out)
 
@@ -145,126 +178,125 @@ class Kernel(ABC):
         >>> rk.AttentionKernel().diag(X).round(10).tolist()
         [1.0, 1.0]
         """
-        return gram_diagonal(bind(self, X))
+        return gram_diagonal(bind(self, read(self, X)))
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's arguments by name, as scikit-learn estimators do.
 
-        Parameters
-        ----------
-        deep : bool
-            Add those of the kernels that this one holds, under names such as ``kernel__bias``.
-
-        Returns
-        -------
-        dict
-        """
-        params = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
-        for name, value in list(params.items()):
-            if deep and isinstance(value, Kernel):
-                params |= {f"{name}__{key}": item for key, item in value.get_params().items()}
-        return params
-
-    def set_params(self, **params: Any) -> Self:
-        """Change the constructor's arguments by name, as scikit-learn estimators do.
-
-        Parameters
-        ----------
-        **params
-            New values for any of the names in `get_params`. They are checked on use.
-
-        Returns
-        -------
-        kernel
-            This one.
-        """
-        # Plain names go first, so that `kernel__bias` reaches a `kernel` set in the same call.
-        for key in sorted(params, key=lambda key: "__" in key):
-            if key not in self.get_params():
-                raise ValueError(
-                    f"{type(self).__name__} has no parameter {key!r}; "
-                    f"its parameters are {sorted(self.get_params())}."
-                )
-            name, _, inner = key.partition("__")
-            if inner:
-                getattr(self, name).set_params(**{inner: params[key]})
-            else:
-                setattr(self, name, params[key])
-        return self
-
-    def __repr__(self) -> str:
-        shown = []
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            value = getattr(self, name)
-            if isinstance(value, np.ndarray) and value.ndim > 0:
-                shown.append(f"{name}=<array of shape {value.shape}>")
-            elif repr(value) != repr(parameter.default):
-                shown.append(f"{name}={value!r}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+def _inherited_traits(kind: Any, kernel: Any) -> Any:
+    return super(kind, kernel).traits.of_input()
 
 
 def check_kernel(kernel: object, accepted: str = "a kernel such as AttentionKernel()") -> Kernel:
     if not isinstance(kernel, Kernel):
-        raise ValueError(f"kernel must be {accepted}, got {kernel!r}.")
+        raise ParameterError(f"kernel must be {accepted}, got {kernel!r}.", argument="kernel")
     return kernel
 
 
-def takes_tables(kernel: object) -> bool:
-    """Whether `kernel` reads an array of shape (n, d), as n sequences of one token."""
-    return isinstance(kernel, Kernel) and kernel._flattens()
+def traits_of(kernel: object) -> Traits:
+    """The traits of an estimator's `kernel` argument, which may be None or "precomputed"."""
+    return kernel.traits if isinstance(kernel, Kernel) else Traits()
 
 
-def takes_tokens(kernel: object) -> bool:
-    """Whether `kernel` has an output for each token."""
-    return isinstance(kernel, Kernel) and kernel._has_token_outputs()
+def identity_of(kernel: Kernel) -> list[object]:
+    """The names and parameters that define `kernel`, as one flat list for a fingerprint."""
+    steps = map(step_of, walk(kernel))
+    return [item for name, values in steps for item in chain([name], *sorted(values.items()))]
 
 
-def takes_cross(kernel: object) -> bool:
-    return isinstance(kernel, Kernel) and kernel._takes_cross()
+def bind(
+    kernel: Kernel,
+    samples: Samples,
+    name: str = "X",
+    resolution: tuple[int, ...] = (),
+    dtype: FloatType = FLOAT64,
+) -> Batch:
+    """Prepare `samples` for `kernel`, and issue the batch's warnings.
+
+    A fitted model passes the `resolution` of its training batch. With another the kernel would
+    change, if only within its tolerance, and a small ridge would magnify that.
+    """
+    _check_kind(kernel, samples, name)
+    batch = kernel.prepare(samples, Request(name, dtype, resolution=resolution))
+    if resolution and len(resolution) != len(batch.resolution):
+        raise ParameterError(f"The resolution {resolution} does not fit {kernel!r}.")
+    issue_warnings(batch)
+    return batch
 
 
-def averages_keys(kernel: object) -> bool:
-    return isinstance(kernel, Kernel) and kernel._averages_keys()
+def issue_warnings(batch: Batch) -> None:
+    for warning in batch.warnings:
+        warnings.warn(warning, stacklevel=4)
 
 
 def read(kernel: Kernel, X: object, name: str = "X") -> Samples:
     """Validate input in any form that `kernel` takes."""
-    samples = as_samples(X, name, rows_are_sequences=kernel._flattens())
-    if is_cross(samples):
-        if not kernel._takes_cross():
-            raise ValueError(
-                f"{name} has separate queries, which {kernel!r} cannot use. CrossSequences need a "
-                "one-layer attention kernel with the default query, or a SetKernel."
-            )
-    elif isinstance(samples, PerToken):
-        if not kernel._has_token_outputs():
-            raise ValueError(
-                f"{name} is a PerToken, but {kernel!r} has no output for each token. Use an "
-                "attention kernel with query='all', or a TransformerKernel."
-            )
-    elif kernel._flattens() and np.diff(lengths := sequences_of(samples).lengths).any():
-        odd = int(np.argmax(lengths != lengths[0]))
-        raise ValueError(
-            f"{kernel!r} needs sequences of one length, but sequence {odd} of {name} has "
-            f"{lengths[odd]} tokens and sequence 0 has {lengths[0]}."
-        )
+    samples = as_samples(X, name, rows_are_sequences=kernel.traits.flat)
+    _check_kind(kernel, samples, name)
     return samples
 
 
 def read_both(kernel: Kernel, X: object, Y: object) -> tuple[Samples, Samples | None]:
     if Y is not None and _is_mask(Y, X):
-        raise ValueError(
+        raise InputError(
             "The second argument is another batch of sequences, but looks like a mask of the "
-            "first. Write kernel(Sequences.from_padded(tokens, mask))."
+            "first. Write kernel(Sequences.from_padded(tokens, mask)).",
+            argument="Y",
         )
     rows = read(kernel, X)
     return rows, None if Y is None else read_against(kernel, Y, rows)
 
 
 def read_against(kernel: Kernel, Y: object, X: Samples, name: str = "Y") -> Samples:
+    """Read Y, with its columns in the order of those of X."""
     columns = read(kernel, Y, name)
     check_match(kernel, X, columns, name)
     return in_column_order(columns, column_names(sequences_of(X)), name, "X")
+
+
+def check_match(kernel: Kernel, X: Samples, Y: Samples, name: str = "Y") -> None:
+    """Refuse two batches that `kernel` cannot compare. `name` is that of the second."""
+    if kind_of(X) != kind_of(Y):
+        wrapper = "PerToken" if is_cross(X) == is_cross(Y) else "CrossSequences"
+        remedy = worded(
+            f"Use {wrapper} for both or for neither", f"Predict in Python, with rk.{wrapper}"
+        )
+        template = "The samples of X are {}, but those of {} are {}. {}."
+        raise InputError(compose(template, kind_of(X), name, kind_of(Y), remedy))
+    d_x, d_y = sequences_of(X).tokens.shape[1], sequences_of(Y).tokens.shape[1]
+    if d_x != d_y and d_x and d_y:  # An empty list has no d.
+        raise InputError(f"X has tokens of dimension d={d_x}, but {name} has d={d_y}.")
+    if kernel.traits.flat and len(X) and len(Y) and X.shape[1] != Y.shape[1]:
+        raise InputError(
+            f"{kernel!r} needs sequences of one length, but those of X have {X.shape[1]} tokens "
+            f"and those of {name} have {Y.shape[1]}."
+        )
+
+
+def _check_kind(kernel: Kernel, samples: Samples, name: str) -> None:
+    """Refuse a kind of batch that `kernel` does not take."""
+    traits = kernel.traits
+    if is_cross(samples):
+        if not traits.cross:
+            raise UnsupportedError(
+                f"{name} has separate queries, which {kernel!r} cannot use. CrossSequences need a "
+                "one-layer attention kernel with the default query, or a SetKernel.",
+                argument=name,
+            )
+    elif isinstance(samples, PerToken):
+        if not traits.per_token:
+            template = (
+                "{} is a PerToken, but {!r} has no output for each token. Use an attention kernel "
+                "with {}, or a TransformerKernel."
+            )
+            message = compose(template, name, kernel, option("query", "all"))
+            raise UnsupportedError(message, argument=name)
+    elif traits.flat and np.diff(lengths := sequences_of(samples).lengths).any():
+        odd = int(np.argmax(lengths != lengths[0]))
+        raise InputError(
+            f"{kernel!r} needs sequences of one length, but sequence {odd} of {name} has "
+            f"{lengths[odd]} tokens and sequence 0 has {lengths[0]}.",
+            argument=name,
+            sample=odd,
+        )
 
 
 def _is_mask(Y: object, X: object) -> bool:
@@ -272,31 +304,3 @@ def _is_mask(Y: object, X: object) -> bool:
     fits = len(shape) == 3 and shape[1] > 1 and tuple(getattr(Y, "shape", ())) == shape[:2]
     fits &= not isinstance(Y, PerToken)
     return fits and bool(np.isin(numeric_array(Y, "Y"), (0, 1)).all())
-
-
-def check_match(kernel: Kernel, X: Samples, Y: Samples, name: str = "Y") -> None:
-    """Refuse two batches that `kernel` cannot compare. `name` is that of the second."""
-    if kind_of(X) != kind_of(Y):
-        wrapper = "PerToken" if is_cross(X) == is_cross(Y) else "CrossSequences"
-        raise ValueError(
-            f"The samples of X are {kind_of(X)}, but those of {name} are {kind_of(Y)}. Use "
-            f"{wrapper} for both or for neither."
-        )
-    d_x, d_y = sequences_of(X).tokens.shape[1], sequences_of(Y).tokens.shape[1]
-    if d_x != d_y and d_x and d_y:  # An empty list has no d.
-        raise ValueError(f"X has tokens of dimension d={d_x}, but {name} has d={d_y}.")
-    if kernel._flattens() and len(X) and len(Y) and X.shape[1] != Y.shape[1]:
-        raise ValueError(
-            f"{kernel!r} needs sequences of one length, but those of X have {X.shape[1]} tokens "
-            f"and those of {name} have {Y.shape[1]}."
-        )
-
-
-def bind(kernel: Kernel, X: object, name: str = "X", choices: tuple[int, ...] = ()) -> Batch:
-    """Give `kernel` its input, in float64. Everything else is asked of the batch.
-
-    A fitted model passes the `choices` of its training batch. With any others the kernel would
-    change, if only within its tolerance, and a small ridge would magnify that.
-    """
-    kept = kernel._keeping(choices) if choices else kernel
-    return kept._bind(read(kernel, X, name), name, _FLOAT64)

@@ -1,45 +1,75 @@
-"""Kernels from kernels: sums, products, multiples, normalisation and readouts."""
+"""Kernels from kernels: the operations that every kernel has, and the wrapper that they return."""
 
 from __future__ import annotations
 
 import copy
-from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, ClassVar, NoReturn
+from typing import Any, Self, cast
 
-from rfkernels._base.checks import FloatType, check_real
 from rfkernels._base.samples import Samples
-from rfkernels._gram.batch import Advice, Batch
-from rfkernels._kernels import formulas
-from rfkernels._kernels.base import Kernel, averages_keys, takes_cross, takes_tables, takes_tokens
-from rfkernels._kernels.formulas import Combination, Formula, Values
+from rfkernels._gram.batch import Batch
+from rfkernels._kernels.base import Kernel, Request, Term, Traits
+from rfkernels._kernels.operations import (
+    FINITE,
+    NORMALIZED,
+    OPERATIONS,
+    PRODUCT,
+    READOUT,
+    READOUT_ADVICE,
+    SCALED,
+    SUM,
+    TANGENT,
+    Formula,
+    Operation,
+    Step,
+)
+from rfkernels._kernels.parameters import (
+    NO_DEFAULT,
+    fold,
+    non_negative,
+    parts_of,
+    step_of,
+    walk,
+)
+from rfkernels._kernels.sampling.layer import NoHeadsError
+from rfkernels._kernels.sampling.sampled import SampledKernel
+from rfkernels._kernels.sampling.seeds import Draw
+from rfkernels._kernels.several import Combination
+from rfkernels.exceptions import ParameterError, UnsupportedError
 
 
 class Combinable(Kernel):
-    """A kernel with ``k1 + k2``, ``k1 * k2`` and ``2.0 * k``, as all in this library have."""
+    """A kernel with the operations that make other kernels of it, as all in this library have.
+
+    ``k1 + k2`` and ``k1 * k2`` have the parameters ``k1`` and ``k2``, and ``2.0 * k`` has
+    ``kernel`` and ``factor``. Those three, `normalized` and `readout` hold copies of their parts.
+    """
 
     __array_ufunc__ = None  # So that a NumPy number leaves the product to `__rmul__`.
 
-    def __add__(self, other: Kernel) -> SumKernel:
-        return SumKernel(*_copies(self, other)) if isinstance(other, Kernel) else NotImplemented
+    def __add__(self, other: Kernel) -> Wrapper:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        return wrap(SUM, k1=copy.deepcopy(self), k2=copy.deepcopy(other))
 
     def __radd__(self, other: int) -> Combinable:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # For `sum`.
 
-    def __mul__(self, other: Kernel | float) -> ProductKernel | ScaledKernel:
+    def __mul__(self, other: Kernel | float) -> Wrapper:
         if isinstance(other, Kernel):
-            return ProductKernel(*_copies(self, other))
+            return wrap(PRODUCT, k1=copy.deepcopy(self), k2=copy.deepcopy(other))
         return self.__rmul__(other)
 
-    def __rmul__(self, factor: float) -> ScaledKernel:
+    def __rmul__(self, factor: float) -> Wrapper:
         if not isinstance(factor, Real):
             return NotImplemented
-        return ScaledKernel(copy.deepcopy(self), check_real(factor, "A kernel's factor", minimum=0))
+        checked = non_negative(factor, "A kernel's factor")
+        return wrap(SCALED, kernel=copy.deepcopy(self), factor=checked)
 
-    def normalized(self) -> NormalizedKernel:
+    def normalized(self) -> Wrapper:
         """Return the kernel ``K(x, x') / sqrt(K(x, x) K(x', x'))``, which ignores a sample's size.
 
         Returns
@@ -54,9 +84,9 @@ class Combinable(Kernel):
         >>> rk.ExpAttentionKernel().normalized().diag(X).tolist()
         [1.0, 1.0]
         """
-        return NormalizedKernel(copy.deepcopy(self))
+        return wrap(NORMALIZED, kernel=copy.deepcopy(self))
 
-    def readout(self, gamma: float = 1.0) -> ReadoutKernel:
+    def readout(self, gamma: float = 1.0) -> Wrapper:
         """Return the RBF kernel of this one's features, which is not linear in the keys.
 
         Parameters
@@ -75,276 +105,280 @@ class Combinable(Kernel):
         >>> rk.BiasedAttentionKernel(-4.0).normalized().readout(0.5)(X).shape
         (5, 5)
         """
-        return ReadoutKernel(copy.deepcopy(self), gamma)
+        return wrap(READOUT, kernel=copy.deepcopy(self), gamma=gamma)
 
+    def ntk(self) -> Wrapper:
+        """Return the neural tangent kernel, for which the network's random weights are trained too.
 
-class Headless(Combinable):
-    """A kernel that is the limit of no single layer."""
+        For one layer it is the limit of the inner product of the gradients of::
 
-    def ntk(self) -> Combinable:
-        """Refuse, with the reason: only layers, their sums and multiples have a tangent kernel.
+            f(x) = sum over m of  <v_m, psi(x; W0 + sqrt(weight_variance) Z_m)> / sqrt(width)
 
-        Raises
-        ------
-        ValueError
-            Always. Combine tangent kernels instead, as in ``kernel.ntk().normalized()``.
-        """
-        raise ValueError(
-            f"{self!r} has no tangent kernel, since it is the limit of no network with random "
-            "weights. You can combine tangent kernels instead, as in kernel.ntk().normalized()."
-        )
-
-    def finite(self, *arguments: Any, **options: Any) -> NoReturn:
-        """Refuse, with the reason: it has no heads of its own to sample.
-
-        Raises
-        ------
-        ValueError
-            Always. Combine finite kernels instead, as in ``k1.finite(100) + k2.finite(100)``.
-        """
-        raise ValueError(
-            f"{self!r} has no heads of its own to sample. You can combine finite kernels instead, "
-            "as in k1.finite(100) + k2.finite(100)."
-        )
-
-
-class Combined(Headless):
-    """A formula of the kernels in the attributes `_operands`."""
-
-    _operands: ClassVar[tuple[str, ...]] = ("kernel",)
-    _precedence: ClassVar[int] = 2  # In its `repr`, where a method binds tighter than * and +.
-
-    @abstractmethod
-    def _function(self) -> Callable[..., Values]: ...
-
-    def _parts(self) -> list[Kernel]:
-        for name in self._operands:
-            if not isinstance(part := getattr(self, name), Kernel):
-                raise ValueError(f"{name} must be a kernel, got {part!r}.")
-        return [getattr(self, name) for name in self._operands]
-
-    def _advice(self, of_first_leaf: Advice) -> Advice:
-        first = self._parts()[0]
-        return first._advice(of_first_leaf) if isinstance(first, Combined) else of_first_leaf
-
-    def _flattens(self) -> bool:
-        return any(map(takes_tables, self._parts()))
-
-    def _has_token_outputs(self) -> bool:
-        return all(map(takes_tokens, self._parts()))
-
-    def _takes_cross(self) -> bool:
-        return all(map(takes_cross, self._parts()))
-
-    def _keeping(self, choices: tuple[int, ...]) -> Kernel:
-        left = list(choices)
-
-        def kept(leaf: Kernel) -> Kernel:
-            if not left or not 0 <= left[0] < len(left):
-                raise ValueError(f"The choices {choices} do not fit the parts of {self!r}.")
-            own = tuple(left.pop(0) for _ in range(left.pop(0)))
-            return leaf._keeping(own) if own else leaf
-
-        return _with_leaves(self, kept)
-
-    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
-        batch = Combination.of(formula_of(self), list(leaves_of(self)), samples, name, dtype)
-        return replace(batch, advice=self._advice(batch.advice))
-
-
-class _Linear(Combined):
-    """Side by side, layers are one wider network."""
-
-    def ntk(self) -> Combinable:
-        """Return the same combination of its parts' tangent kernels.
+        in the standard normal v_m and Z_m, where psi is the feature of one head or hidden unit. In
+        a transformer, every matrix is trained.
 
         Returns
         -------
         kernel
+            It holds this one as ``kernel``, uncopied. For a finite or softmax kernel it is the
+            tangent kernel of those very weights, and its ``features(X)`` are their gradients. For
+            sums and multiples it is the same combination of their parts' tangent kernels.
+
+        Raises
+        ------
+        UnsupportedError
+            For any other kernel. Combine tangent kernels instead: ``kernel.ntk().normalized()``.
+
+        Examples
+        --------
+        >>> import rfkernels as rk
+        >>> X = rk.datasets.sphere_sequences(2, n_keys=1, d=3)
+        >>> rk.AttentionKernel().ntk().diag(X).round(10).tolist()
+        [2.0, 2.0]
+        >>> rk.AttentionKernel().finite(10).ntk().features(X).shape  # 10 * (4 + 4 * 4)
+        (2, 200)
         """
-        twin = copy.deepcopy(self)  # A part's tangent kernel holds that very part.
-        for name, part in zip(self._operands, twin._parts(), strict=True):
-            if not hasattr(part, "ntk"):
-                raise ValueError(f"{part!r} has no tangent kernel.")
-            setattr(twin, name, part.ntk())
-        return twin
 
-    def _averages_keys(self) -> bool:
-        return all(map(averages_keys, self._parts()))
+        def tangent_of(node: Kernel, parts: dict[str, Wrapper]) -> Wrapper:
+            if parts:
+                return cast(Wrapper, node)._with(parts)
+            return wrap(TANGENT, kernel=_require_tangent(node))
 
+        kernel = copy.deepcopy(self) if _is_formula(self) else self
+        return fold(cast(Kernel, kernel), tangent_of, _commutes_with_ntk)
 
-class SumKernel(_Linear):
-    """The sum of two kernels. Build one with ``k1 + k2``, or with ``sum``.
+    def finite(
+        self, width: int, *, seed: int = 0, heads: int | None = None, head_dim: int | None = None
+    ) -> SampledWrapper:
+        """Sample the network of finite width whose limit this kernel is.
 
-    Parameters
-    ----------
-    k1, k2 : kernel
-        The operator makes copies of them.
+        Parameters
+        ----------
+        width : int
+            The number of heads, or of an MLP's hidden units. For a transformer, the size of the
+            residual stream; its MLPs are four times as wide.
+        seed : int
+            Names the same weights for good. In one layer, a smaller width is a prefix of a larger.
+        heads : int, optional
+            A transformer's, by default ``ceil(sqrt(width))``. Its errors are of order
+            ``1 / sqrt(heads)``, with a bias of order ``1 / heads + 1 / head_dim``.
+        head_dim : int, optional
+            The inner dimension of separate query and key matrices. The limit is this kernel only
+            as it grows too. By default one layer draws one full matrix, which its tangent kernel
+            needs, and a transformer takes ``ceil(sqrt(width))``.
 
-    Examples
-    --------
-    >>> import rfkernels as rk
-    >>> (rk.AttentionKernel() + rk.SetKernel()).set_params(k2__gamma=0.5)
-    AttentionKernel() + SetKernel(gamma=0.5)
-    """
+        Returns
+        -------
+        kernel
+            It holds this one as ``kernel``, uncopied, and also has ``features(X)``.
 
-    _operands, _precedence = ("k1", "k2"), 0
+        Raises
+        ------
+        UnsupportedError
+            If this is the limit of no network. Combine finite kernels instead, as in
+            ``k1.finite(100) + k2.finite(100)``.
 
-    def __init__(self, k1: Kernel, k2: Kernel) -> None:
-        self.k1 = k1
-        self.k2 = k2
-
-    def __repr__(self) -> str:
-        return f"{self.k1!r} + {_bracketed(self.k2, 1)}"
-
-    def _function(self) -> Callable[..., Values]:
-        return formulas.added
-
-
-class ProductKernel(Combined):
-    """The product of two kernels, entry by entry. Build one with ``k1 * k2``.
-
-    Parameters
-    ----------
-    k1, k2 : kernel
-        The operator makes copies of them.
-
-    Examples
-    --------
-    >>> import rfkernels as rk
-    >>> (rk.AttentionKernel() * rk.SetKernel()).k2
-    SetKernel()
-    """
-
-    _operands, _precedence = ("k1", "k2"), 1
-
-    def __init__(self, k1: Kernel, k2: Kernel) -> None:
-        self.k1 = k1
-        self.k2 = k2
-
-    def __repr__(self) -> str:
-        return f"{_bracketed(self.k1, 1)} * {_bracketed(self.k2, 2)}"
-
-    def _function(self) -> Callable[..., Values]:
-        return formulas.multiplied
+        Examples
+        --------
+        >>> import rfkernels as rk
+        >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
+        >>> rk.AttentionKernel().finite(100).features(X).shape
+        (5, 400)
+        >>> rk.TransformerKernel(2).finite(64, heads=8).features(X).shape
+        (5, 64)
+        """
+        draw = Draw(width, seed, heads, head_dim)
+        return SampledWrapper(FINITE, {"kernel": _require_widths(self), **draw._asdict()})
 
 
-class ScaledKernel(_Linear):
-    """A multiple of a kernel. Build one with ``factor * kernel``.
+class Wrapper(Combinable):
+    """The kernel that an `Operation` makes of others. Its parameters are its attributes."""
 
-    Parameters
-    ----------
-    kernel : kernel
-    factor : float
-        At least 0.
+    def __init__(self, operation: Operation, values: dict[str, Any]) -> None:
+        self.operation, self.parameters = operation, operation.parameters
+        vars(self).update(values)
 
-    Examples
-    --------
-    >>> import rfkernels as rk
-    >>> (2.0 * rk.SetKernel()).set_params(factor=3.0)
-    3.0 * SetKernel()
-    """
+    @property
+    def traits(self) -> Traits:
+        def traits_of(node: Kernel, parts: dict[str, Traits]) -> Traits:
+            return node._traits_from(parts) if isinstance(node, Wrapper) else node.traits
 
-    _precedence = 1
+        return fold(cast(Kernel, self), traits_of, _is_wrapper)
 
-    def __init__(self, kernel: Kernel, factor: float) -> None:
-        self.kernel = kernel
-        self.factor = factor
+    def prepare(self, samples: Samples, request: Request) -> Batch:
+        if self.operation.formula is None:
+            part, request = self._forwarded(request)
+            return part.prepare(samples, request)
+        batch = Combination.of(formula_of(self), leaves_of(self), samples, request)
+        node: Kernel = self
+        while _is_formula(node) and not is_made_by(node, READOUT):
+            node = next(iter(parts_of(node).values()))
+        if is_made_by(node, READOUT):
+            return replace(batch, advice=batch.advice._replace(**READOUT_ADVICE))
+        return batch
 
-    def __repr__(self) -> str:
-        return f"{self.factor!r} * {_bracketed(self.kernel, 2)}"
+    def shared_term(self, d: int, request: Request) -> Term | None:
+        if self.operation is not TANGENT:
+            return None
+        part, request = self._forwarded(request)
+        return part.shared_term(d, request)
 
-    def _function(self) -> Callable[..., Values]:
-        return partial(formulas.scaled, factor=check_real(self.factor, "factor", minimum=0))
-
-
-class NormalizedKernel(Combined):
-    """The cosine between a kernel's features. Build one with ``kernel.normalized()``.
-
-    Parameters
-    ----------
-    kernel : kernel
-
-    Examples
-    --------
-    >>> import rfkernels as rk
-    >>> rk.SetKernel().normalized().set_params(kernel__gamma=0.5)
-    SetKernel(gamma=0.5).normalized()
-    """
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def finite(self, width: int, **options: Any) -> SampledWrapper:
+        if self.operation is TANGENT:  # The defaults are its part's.
+            return cast(SampledWrapper, vars(self)["kernel"].finite(width, **options).ntk())
+        return super().finite(width, **options)
 
     def __repr__(self) -> str:
-        return f"{_bracketed(self.kernel, 2)}.normalized()"
+        def text_of(node: Kernel, parts: dict[str, tuple[str, int]]) -> tuple[str, int]:
+            if not isinstance(node, Wrapper):
+                return repr(node), 2
+            own, *least = node.operation.precedence
+            texts = node._changed(step_of(node)[1])
+            options = [f", {name}={texts[name]}" for name in Draw._fields[1:] if name in texts]
+            for (name, (text, precedence)), needed in zip(parts.items(), least, strict=False):
+                texts[name] = f"({text})" if precedence < needed else text
+            return node.operation.template.format(**texts, options="".join(options)), own
 
-    def _function(self) -> Callable[..., Values]:
-        return formulas.normalised
+        return fold(cast(Kernel, self), text_of, _is_wrapper)[0]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        nodes = walk(cast(Kernel, self), _is_wrapper)
+        return assemble, ([step_of(node) if _is_wrapper(node) else node for node in nodes],)
 
-class ReadoutKernel(Combined):
-    """The RBF kernel of another's features. Build one with ``kernel.readout(gamma)``.
+    def __sklearn_clone__(self) -> Self:
+        return copy.deepcopy(self)
 
-    Parameters
-    ----------
-    kernel : kernel
-    gamma : float
-        Positive. It multiplies the squared distance between features.
+    @property
+    def _name(self) -> str:
+        return self.operation.name
 
-    Examples
-    --------
-    >>> import rfkernels as rk
-    >>> rk.AttentionKernel().readout().set_params(gamma=0.5)
-    AttentionKernel().readout(0.5)
-    """
+    def _with(self, parts: dict[str, Any]) -> Wrapper:
+        return wrap(self.operation, **self.get_params(deep=False) | parts)
 
-    def __init__(self, kernel: Kernel, gamma: float = 1.0) -> None:
-        self.kernel = kernel
-        self.gamma = gamma
+    def _settings(self) -> dict[str, Any]:
+        """Its checked parameters, apart from its parts."""
+        values = {p.name: p.check(getattr(self, p.name), p.name) for p in self.parameters}
+        return {name: value for name, value in values.items() if name not in self.operation.parts}
 
-    def __repr__(self) -> str:
-        return f"{_bracketed(self.kernel, 2)}.readout({self.gamma!r})"
+    def _for_separate_queries(self) -> Kernel:
+        return self._with({k: v._for_separate_queries() for k, v in parts_of(self).items()})
 
-    def _function(self) -> Callable[..., Values]:
-        gamma = check_real(self.gamma, "gamma", minimum=0, exclusive=True)
-        return partial(formulas.read_out, gamma=gamma)
-
-    def _advice(self, of_first_leaf: Advice) -> Advice:
-        return of_first_leaf._replace(
-            nearly_diagonal="Lower the readout's gamma, or read out kernel.normalized().",
-            nearly_constant="Raise the readout's gamma.",
+    def _traits_from(self, parts: dict[str, Traits]) -> Traits:
+        if len(parts) < len(self.operation.parts):
+            self._settings()  # Names the parameter that is no kernel.
+        if self.operation is TANGENT:
+            return parts["kernel"]._replace(tangent=False)
+        if self.operation is FINITE:
+            return parts["kernel"]._replace(finite=True, finite_options=())
+        traits, is_linear = parts.values(), self.operation.is_linear
+        return Traits(
+            flat=any(each.flat for each in traits),
+            per_token=all(each.per_token for each in traits),
+            cross=all(each.cross for each in traits),
+            causal=all(each.causal for each in traits),
+            mean_over_keys=is_linear and all(each.mean_over_keys for each in traits),
+            tangent=is_linear and all(each.tangent for each in traits),
         )
 
+    def _forwarded(self, request: Request) -> tuple[Kernel, Request]:
+        """The part of a tangent or finite kernel, and what to ask of it."""
+        settings, part = self._settings(), vars(self)["kernel"]
+        if self.operation is TANGENT:
+            return _require_tangent(part), request._replace(tangent=True)
+        options = _require_widths(part).traits.finite_options
+        for name, value in settings.items():
+            if value is not None and name not in options:
+                users = "a transformer" if name == "heads" else "attention kernels"
+                raise UnsupportedError(f"{name} is for {users}, not {part!r}.", argument=name)
+        return part, request._replace(draw=Draw(**settings))
 
-def leaves_of(kernel: Kernel) -> Iterator[Kernel]:
-    """The kernels that are no combination themselves, from left to right."""
-    if not isinstance(kernel, Combined):
-        yield kernel
-        return
-    for part in kernel._parts():
-        yield from leaves_of(part)
+
+class SampledWrapper(Wrapper, SampledKernel):
+    """A finite width, or the tangent kernel of sampled heads."""
+
+
+def wrap(operation: Operation, /, **values: Any) -> Wrapper:
+    is_sampled = operation is TANGENT and isinstance(values["kernel"], SampledKernel)
+    return (SampledWrapper if is_sampled or operation is FINITE else Wrapper)(operation, values)
+
+
+def assemble(steps: Iterable[Kernel | tuple[str, dict[str, Any]]]) -> Kernel:
+    """Build a kernel from postfix order. An operation takes the parts it lacks from before it."""
+    stack: list[Kernel] = []
+    for step in steps:
+        if not isinstance(step, Kernel):
+            operation, values = OPERATIONS[step[0]], {}
+            for name, default, _, _ in reversed(operation.parameters):
+                takes_part = name in operation.parts and name not in step[1] and stack
+                values[name] = stack.pop() if takes_part else step[1].get(name, default)
+            if step[1].keys() - values.keys() or any(v is NO_DEFAULT for v in values.values()):
+                raise ParameterError(f"its {operation.name} has the wrong parameters")
+            step = wrap(operation, **values)
+        stack.append(step)
+    if len(stack) != 1:
+        raise ParameterError("its parts do not make one kernel")
+    return stack[0]
+
+
+def is_made_by(kernel: object, operation: Operation) -> bool:
+    return isinstance(kernel, Wrapper) and kernel.operation is operation
+
+
+def leaves_of(kernel: Kernel) -> list[Kernel]:
+    """The kernels that are no formula of others, from left to right."""
+    return [node for node in walk(kernel, _is_formula) if not _is_formula(node)]
 
 
 def formula_of(kernel: Kernel) -> Formula:
-    if not isinstance(kernel, Combined):
-        return Formula()
-    return Formula(kernel._function(), tuple(map(formula_of, kernel._parts())))
+    """What `kernel` makes of the entries of its leaves."""
+    steps: list[Step] = []
+    for node in walk(kernel, _is_formula):
+        if isinstance(node, Wrapper) and node.operation.formula is not None:
+            steps.append(
+                (partial(node.operation.formula, **node._settings()), len(node.operation.parts))
+            )
+        else:
+            steps.append((None, 0))
+    return Formula(steps)
 
 
-def _with_leaves(kernel: Kernel, changed: Callable[[Kernel], Kernel]) -> Kernel:
-    if not isinstance(kernel, Combined):
-        return changed(kernel)
-    twin = copy.copy(kernel)
-    for name, part in zip(kernel._operands, kernel._parts(), strict=True):
-        setattr(twin, name, _with_leaves(part, changed))
-    return twin
+def _is_wrapper(kernel: Kernel) -> bool:
+    return isinstance(kernel, Wrapper)
 
 
-def _copies(a: Kernel, b: Kernel) -> tuple[Kernel, Kernel]:
-    """So that setting a parameter of one part changes nothing else."""
-    return copy.deepcopy(a), copy.deepcopy(b)
+def _is_formula(kernel: Kernel) -> bool:
+    return isinstance(kernel, Wrapper) and kernel.operation.formula is not None
 
 
-def _bracketed(kernel: object, precedence: int) -> str:
-    is_looser = isinstance(kernel, Combined) and kernel._precedence < precedence
-    return f"({kernel!r})" if is_looser else repr(kernel)
+def _commutes_with_ntk(kernel: Kernel) -> bool:
+    """Layers side by side are one wider network, and a finite width keeps its weights."""
+    return is_made_by(kernel, FINITE) or (
+        isinstance(kernel, Wrapper) and kernel.operation.is_linear
+    )
+
+
+def _require_tangent(kernel: Kernel) -> Kernel:
+    if is_made_by(kernel, TANGENT):
+        raise UnsupportedError(f"{kernel!r} has no tangent kernel, since it is one already.")
+    if _commutes_with_ntk(kernel):  # Only `set_params` can have put it there.
+        raise UnsupportedError(f"Write ({kernel!r}).ntk() for its tangent kernel.")
+    if not kernel.traits.tangent:
+        raise UnsupportedError(
+            f"{kernel!r} has no tangent kernel, since it is the limit of no network with random "
+            "weights. You can combine tangent kernels instead, as in kernel.ntk().normalized()."
+        )
+    return kernel
+
+
+def _require_widths(kernel: Kernel) -> Kernel:
+    if is_made_by(kernel, FINITE):
+        raise UnsupportedError(
+            f"{kernel!r} is finite already. Only an exact kernel has other widths: use its "
+            "attribute kernel."
+        )
+    if not kernel.traits.finite_options:
+        raise NoHeadsError(
+            f"{kernel!r} has no heads of its own to sample, and so no finite-width features. You "
+            "can combine finite kernels instead, as in k1.finite(100) + k2.finite(100)."
+        )
+    return kernel

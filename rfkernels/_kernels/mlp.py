@@ -1,20 +1,20 @@
 """The kernel of a flat ReLU layer, which attention is compared with."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._base.samples import Samples, sequences_of
-from rfkernels._base.sequences import Sequences
-from rfkernels._gram.batch import Advice, Batch
+from rfkernels._gram.batch import Advice, Batch, RowBatch, require_in_range
+from rfkernels._kernels.base import Request, Traits
+from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling import layer
-from rfkernels._kernels.sampling.layer import Draw, Factored, HeadSizes, Layer
+from rfkernels._kernels.sampling.layer import Factored, HeadSizes, Layer
 from rfkernels._kernels.sampling.seeds import standard_normals
-from rfkernels._kernels.scales import require_in_range
-from rfkernels._kernels.tangent import Trainable
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.coefficients import KAPPA_32, OUTER_KAPPA, OUTER_TANGENT
 from rfkernels._simd.functions import four_kappa, four_tangent
@@ -25,7 +25,7 @@ from rfkernels._simd.vectors import VECTOR_BYTES, by_precision, lanes, load, sto
 _KAPPA_64, _TANGENT_64 = OUTER_KAPPA[-1][1], OUTER_TANGENT[-1][1]
 
 
-class MLPKernel(Trainable, sampled=True):
+class MLPKernel(Combinable):
     """The infinite-width kernel of a random ReLU layer on the flattened sequence (RFMLP).
 
     A sequence of T tokens becomes one vector z, with a 1 appended, and a unit is ``relu(w @ z)``
@@ -43,72 +43,44 @@ class MLPKernel(Trainable, sampled=True):
     [0.5, 0.5]
     """
 
-    def __init__(self) -> None:
-        """There is nothing to set."""
+    traits = Traits(flat=True, tangent=True, finite_options=("width", "seed"))
 
-    def _flattens(self) -> bool:
-        return True
-
-    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
-        return FlatSequences.of(sequences_of(samples), name, dtype, tangent=False)
-
-    def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
-        return FlatSequences.of(sequences_of(samples), name, dtype, tangent=True)
-
-    def _sample(self, samples: Samples, name: str, dtype: FloatType, draw: Draw) -> Layer:
-        if draw.head_dim is not None:
-            raise ValueError(f"head_dim is for attention kernels; {self!r} has no heads.")
-        flat, fan_in = _flatten(sequences_of(samples))
-        size = flat.shape[1]
-        if draw.tangent:
-            head = HeadSizes(size + 1, size + 1, 2)
-            return TangentUnits(draw, head, dtype, Advice(), flat, 1 / fan_in)
-        return SampledUnits(draw, HeadSizes(size, size, 1), dtype, Advice(), flat, 1 / fan_in)
-
-
-def _flatten(sequences: Sequences) -> tuple[FloatArray, int]:
-    """One row for each sequence, with its T tokens end to end and then a 1; and T + 1."""
-    n, length, d = sequences.shape
-    flat = np.empty((n, length * d + 1))
-    flat[:, :-1], flat[:, -1] = sequences.tokens.reshape(n, length * d), 1.0
-    return flat, length + 1
+    def prepare(self, samples: Samples, request: Request) -> Batch:
+        sequences, dtype, draw = sequences_of(samples), request.dtype, request.draw
+        n, length, d = sequences.shape
+        flat = np.empty((n, size := length * d + 1))
+        flat[:, :-1], flat[:, -1] = sequences.tokens.reshape(n, length * d), 1.0
+        variance = 1 / (length + 1)
+        if draw is not None and request.tangent:
+            return TangentUnits(draw, HeadSizes(size + 1, size + 1, 2), flat, variance, dtype=dtype)
+        if draw is not None:
+            return SampledUnits(draw, HeadSizes(size, size, 1), flat, variance, dtype=dtype)
+        sizes = normalise(flat) / np.sqrt(length + 1)
+        require_in_range(sizes, dtype, request.name, Advice().overflow)
+        units = flat if request.tangent else flat.astype(dtype, copy=False)
+        entries = partial(_entries, request.tangent)
+        return FlatSequences((units, sizes), entries, request.tangent, dtype=dtype)
 
 
 @dataclass
-class FlatSequences(Batch):
+class FlatSequences(RowBatch):
     """Sequences as single vectors: their directions, and their norms times the weights' scale."""
 
-    units: RealArray
-    sizes: FloatArray
-    dtype: FloatType
     tangent: bool
-    advice = Advice()
-
-    @classmethod
-    def of(cls, sequences: Sequences, name: str, dtype: FloatType, tangent: bool) -> Self:
-        flat, fan_in = _flatten(sequences)
-        sizes = normalise(flat) / np.sqrt(fan_in)
-        require_in_range(sizes, dtype, name, cls.advice.overflow)
-        return cls(flat if tangent else flat.astype(dtype, copy=False), sizes, dtype, tangent)
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def __getitem__(self, selection: Selection) -> Self:
-        sizes = np.ascontiguousarray(self.sizes[selection])
-        return replace(self, units=self.units[selection], sizes=sizes)
-
-    def block(self, other: Self) -> FloatArray:
-        shape, count = (len(self), len(other)), len(self) * len(other)
-        padded = np.empty(count + VECTOR_BYTES, self.units.dtype)
-        padded[count:] = 0
-        cosines = dot_products(self.units, other.units, out=padded[:count].reshape(shape))
-        block = cosines if cosines.dtype == np.float64 else np.empty(shape)
-        _weigh_kappas(padded, self.sizes, other.sizes, self.tangent, block)
-        return block
 
     def diagonal(self) -> FloatArray:
-        return self.sizes**2 / (1 if self.tangent else 2)
+        return np.square(self.arrays[1]) / (1 if self.tangent else 2)
+
+
+def _entries(tangent: bool, x: tuple[RealArray, ...], y: tuple[RealArray, ...]) -> FloatArray:
+    (x_units, x_sizes), (y_units, y_sizes) = x, y
+    shape, count = (len(x_units), len(y_units)), len(x_units) * len(y_units)
+    padded = np.empty(count + VECTOR_BYTES, x_units.dtype)
+    padded[count:] = 0
+    cosines = dot_products(x_units, y_units, out=padded[:count].reshape(shape))
+    block = cosines if cosines.dtype == np.float64 else np.empty(shape)
+    _weigh_kappas(padded, x_sizes, y_sizes, tangent, block)
+    return block
 
 
 @jit
@@ -136,6 +108,8 @@ def _weigh_kappas(
 
 @dataclass
 class SampledUnits(Layer):
+    """The batch of a flat ReLU layer of finite width."""
+
     inputs: FloatArray
     weight_variance: float
 
@@ -168,7 +142,7 @@ class TangentUnits(SampledUnits, Factored):
     """The gradient in a unit's weights is the input, times its outgoing weight if it is active."""
 
     @property
-    def carriers(self) -> FloatArray:
+    def left_factors(self) -> FloatArray:
         return self.inputs
 
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:

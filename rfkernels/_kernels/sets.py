@@ -6,21 +6,28 @@ from typing import Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray, check_real
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.messages import compose
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._base.samples import Samples, unpacked
 from rfkernels._gram.batch import RESCALE, Advice, Batch
 from rfkernels._kernels.attention.geometry import Pairs, clip_bounds, count_repeats
 from rfkernels._kernels.attention.pair_batches import PANEL_NUMBERS, PANEL_PAIRS
 from rfkernels._kernels.attention.pair_loop import Factors, Strip, pair_loop
-from rfkernels._kernels.combined import Headless
+from rfkernels._kernels.base import Request, Traits
+from rfkernels._kernels.combined import Combinable
+from rfkernels._kernels.parameters import (
+    parameter,
+    positive,
+)
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.functions import exp2
 from rfkernels._simd.jit import jit
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum
 
 _ADVICE = Advice(
-    nearly_diagonal=f"Lower gamma, or {RESCALE}.", nearly_constant=f"Raise gamma, or {RESCALE}."
+    nearly_diagonal=compose("Lower gamma, or {}.", RESCALE),
+    nearly_constant=compose("Raise gamma, or {}.", RESCALE),
 )
 # Of gamma |s|^2. Beyond it, a distance from dot products would lose more than 1e-12 of a term.
 _FARTHEST = 300.0
@@ -54,15 +61,13 @@ def _add_by_differences(
 
 @dataclass
 class TokenSets(Batch):
-    """It works in float64, whatever the type of the result."""
+    """The batch of the set kernel. It works in float64, whatever the type of the result."""
 
     tokens: FloatArray  # The distinct ones of each set.
     weights: FloatArray
     offsets: IntArray
     sets: IntArray  # That of each sample. Single queries share theirs.
     gamma: float
-    dtype: FloatType
-    advice: Advice = _ADVICE
 
     @property
     def loads(self) -> FloatArray:
@@ -82,12 +87,12 @@ class TokenSets(Batch):
         out = np.zeros((len(self.offsets) - 1, len(other.offsets) - 1))
         for x, x_weights in self._panels():
             # Only differences count, and about their middle the tokens' squares are least.
-            with np.errstate(over="ignore"):  # `_about` then declines.
+            with np.errstate(over="ignore"):  # `_centred` then declines.
                 centre = np.median(x.keys[:: len(x.keys) // 32 + 1], axis=0)
-            rows = self._about(centre, x, x_weights)
+            rows = self._centred(centre, x, x_weights)
             for y, y_weights in other._panels():
                 checkpoint()
-                if rows and (columns := self._about(centre, y, y_weights)):
+                if rows and (columns := self._centred(centre, y, y_weights)):
                     add_set_terms(*rows, *columns, None, out)
                 else:
                     _add_by_differences(x, x_weights, y, y_weights, self.gamma, out)
@@ -102,10 +107,10 @@ class TokenSets(Batch):
             panels.append((pairs, self.weights[part].copy()))
         return panels
 
-    def _about(
+    def _centred(
         self, centre: FloatArray, pairs: Pairs, weights: FloatArray
     ) -> tuple[Pairs, Factors] | None:
-        """As the loop takes them, or None if some lie too far out."""
+        """Tokens centred and scaled for the loop, or None if some lie too far out."""
         with np.errstate(over="ignore", invalid="ignore"):
             keys = (pairs.keys - centre) * math.sqrt(2 * self.gamma / math.log(2))
             halves = np.einsum("ij,ij->i", keys, keys)[:, np.newaxis] / 2
@@ -114,7 +119,7 @@ class TokenSets(Batch):
         return pairs._replace(keys=keys), Factors(np.ones(len(pairs.owners)), weights, -halves)
 
 
-class SetKernel(Headless):
+class SetKernel(Combinable):
     """The mean of ``exp(-gamma |s - t|^2)`` over the tokens s and t of two sequences.
 
     It has no query, and ignores the order of the tokens. Of `CrossSequences` it sees the keys.
@@ -131,21 +136,17 @@ class SetKernel(Headless):
     [[0.5677]]
     """
 
-    def __init__(self, gamma: float = 1.0) -> None:
-        self.gamma = gamma
+    gamma: float = parameter(default=1.0, check=positive)
 
-    def _takes_cross(self) -> bool:
-        return True
+    traits = Traits(cross=True, mean_over_keys=True)
 
-    def _averages_keys(self) -> bool:
-        return type(self) is SetKernel
-
-    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Batch:
-        gamma = check_real(self.gamma, "gamma", minimum=0, exclusive=True)
+    def prepare(self, samples: Samples, request: Request) -> Batch:
+        gamma = self._checked().gamma
         contexts = unpacked(samples)
         keys = contexts.keys()
         repeats = count_repeats(keys.tokens.copy(), keys.offsets.copy())
         firsts = np.flatnonzero(repeats)
         weights = (repeats / np.repeat(keys.lengths, keys.lengths))[firsts]
         offsets = firsts.searchsorted(keys.offsets)
-        return TokenSets(keys.tokens[firsts], weights, offsets, contexts.owners(), gamma, dtype)
+        sets = keys.tokens[firsts], weights, offsets, contexts.owners()
+        return TokenSets(*sets, gamma, dtype=request.dtype, advice=_ADVICE)

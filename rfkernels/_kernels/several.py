@@ -1,22 +1,34 @@
-"""The Gram matrices of several kernels on the same samples."""
+"""Several kernels on the same samples: each one's Gram matrix, or a formula of them all."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rfkernels._base.checks import FloatType, RealArray, check_dtype
+from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_dtype
+from rfkernels._base.messages import compose
+from rfkernels._base.parts import Selection
 from rfkernels._base.samples import Samples, sequences_of
-from rfkernels._gram.batch import Several
-from rfkernels._gram.matrix import fill_tiles, plan_tiles
-from rfkernels._kernels.base import Kernel, Term, check_kernel, read_both
+from rfkernels._gram.batch import Batch, Several, require_in_range
+from rfkernels._gram.matrix import gram_diagonal
+from rfkernels._kernels.base import (
+    FLOAT64,
+    Kernel,
+    Request,
+    Term,
+    check_kernel,
+    issue_warnings,
+    read_both,
+)
+from rfkernels._kernels.operations import Formula, Values
 from rfkernels._runtime.memory import allocate
 from rfkernels._runtime.progress import check_progress
 from rfkernels._runtime.threads import thread_count
+from rfkernels.exceptions import ParameterError
 
 _MOST_TOGETHER = 16  # Bounds a tile, and the tables that a batch holds.
 _LEAST_SAVING = 192  # Multiply-adds a pair of keys. Holding dot products costs about that.
@@ -64,29 +76,32 @@ def grams(
     out = allocate(shape, "array of Gram matrices", "Pass fewer kernels at a time.", dtype)
     alone = set(range(len(kernels)))
     for numbers in sharing_groups(kernels, rows) if out.size else ():  # An empty list has no d.
-        together = [kernels[number] for number in numbers]
+        together = [(kernels[number], Request(dtype=dtype)) for number in numbers]
         try:
-            x = bind_together(together, rows, "X", dtype)
-            y = None if columns is None else bind_together(together, columns, "Y", dtype)
+            x = _prepare_together(together, rows, "X")
+            y = None if columns is None else _prepare_together(together, columns, "Y")
         except ValueError:  # Alone, the culprit will be named.
             continue
-        target = cast(RealArray, _Layers(out, numbers))
-        fill_tiles(x, y, target, plan_tiles(x, y), n_threads, progress)
+        for batch in [x] if y is None else [x, y]:
+            issue_warnings(batch)
+        x.plan(y).fill_tiles(cast(RealArray, _SomeMatrices(out, numbers)), n_threads, progress)
         alone -= {*numbers}
     for number in sorted(alone):
         kernel = kernels[number]
         try:
             kernel(rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number])
         except ValueError as error:
-            raise ValueError(f"kernels[{number}], {kernel!r}: {error}") from None
+            error.args = (compose("kernels[{}], {!r}: {}", number, kernel, error),)
+            raise
     return out
 
 
 def check_kernels(kernels: object) -> list[Kernel]:
     if isinstance(kernels, str) or not isinstance(kernels, Iterable):
-        raise ValueError(f"kernels must be a list of kernels, got {kernels!r}.")
+        message = f"kernels must be a list of kernels, got {kernels!r}."
+        raise ParameterError(message, argument="kernels")
     if not (listed := [check_kernel(kernel) for kernel in kernels]):
-        raise ValueError("kernels is empty.")
+        raise ParameterError("kernels is empty.", argument="kernels")
     return listed
 
 
@@ -95,7 +110,7 @@ def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int
     d, families = sequences_of(samples).tokens.shape[1], defaultdict(list)
     for number, kernel in enumerate(kernels):
         with suppress(ValueError):  # A kernel with a bad parameter stays alone, and is named.
-            if (term := kernel._term(d)) is not None:
+            if (term := kernel.shared_term(d, Request())) is not None:
                 families[term.family].append((term.offset, number))
     for family in families.values():
         numbers = [number for _, number in sorted(family)]
@@ -103,15 +118,15 @@ def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int
         yield from (part.tolist() for part in parts if (len(part) - 1) * d >= _LEAST_SAVING)
 
 
-def bind_together(kernels: list[Kernel], samples: Samples, name: str, dtype: FloatType) -> Several:
-    """Bind one of the `sharing_groups`."""
+def _prepare_together(group: list[tuple[Kernel, Request]], samples: Samples, name: str) -> Several:
+    """Prepare one of the `sharing_groups`."""
     d = sequences_of(samples).tokens.shape[1]
-    terms = cast(list[Term], [kernel._term(d) for kernel in kernels])
-    return terms[0].bind_all(terms, samples, name, dtype)
+    terms = cast(list[Term], [kernel.shared_term(d, request) for kernel, request in group])
+    return terms[0].prepare_all(terms, samples, group[0][1]._replace(name=name))
 
 
 @dataclass
-class _Layers:
+class _SomeMatrices:
     """Takes tiles for some of the matrices."""
 
     matrices: RealArray
@@ -119,3 +134,108 @@ class _Layers:
 
     def __setitem__(self, key: tuple[object, slice, slice], values: RealArray) -> None:
         self.matrices[self.numbers, key[1], key[2]] = values
+
+
+@dataclass
+class Combination(Batch):
+    """The batch of a formula of kernels. Its parts are in float64, as it may divide or subtract."""
+
+    formula: Formula
+    parts: list[Batch]  # One for each leaf, or for several that share their dot products.
+    members: list[list[int]]  # The numbers of each part's leaves.
+    leaf_diagonals: FloatArray  # (leaves, samples)
+    own_diagonal: FloatArray
+
+    @classmethod
+    def of(cls, formula: Formula, leaves: list[Kernel], samples: Samples, request: Request) -> Self:
+        name, resolutions = request.name, leaf_resolutions(request.resolution, len(leaves))
+        asked = [(k, Request(name, resolution=r)) for k, r in zip(leaves, resolutions, strict=True)]
+        parts, members = list[Batch](), list[list[int]]()
+        for group in sharing_groups(leaves, samples):
+            with suppress(ValueError):  # Alone, the culprit will give its own advice.
+                parts.append(several := _prepare_together([asked[i] for i in group], samples, name))
+                members.append(group)
+                for number, resolution in zip(group, several.resolutions, strict=True):
+                    resolutions[number] = resolution
+        for number in sorted({*range(len(leaves))}.difference(*members)):
+            parts.append(leaves[number].prepare(samples, asked[number][1]))
+            members.append([number])
+            resolutions[number] = parts[-1].resolution
+        diagonals = np.empty((len(leaves), len(samples)))
+        for part, numbers in zip(parts, members, strict=True):
+            diagonals[numbers] = gram_diagonal(part, 1, progress=False)
+        own, warnings = _checked_diagonal(formula, diagonals, request)
+        return cls(
+            *(formula, parts, members, diagonals, own),
+            dtype=request.dtype,
+            advice=parts[0].advice,
+            warnings=(*(each for part in parts for each in part.warnings), *warnings),
+            resolution=_pack(resolutions),
+        )
+
+    @property
+    def loads(self) -> FloatArray:
+        return np.asarray(np.max([part.loads for part in self.parts], axis=0))
+
+    def __len__(self) -> int:
+        return len(self.own_diagonal)
+
+    def __getitem__(self, selection: Selection) -> Self:
+        return replace(
+            self,
+            parts=[part[selection] for part in self.parts],
+            leaf_diagonals=self.leaf_diagonals[:, selection],
+            own_diagonal=self.own_diagonal[selection],
+        )
+
+    def diagonal(self) -> FloatArray:
+        return self.own_diagonal
+
+    def block(self, other: Self) -> FloatArray:
+        leaves = map(Values, self._leaf_blocks(other), self.leaf_diagonals, other.leaf_diagonals)
+        return self.formula.of(leaves).block
+
+    def _leaf_blocks(self, other: Self) -> Iterator[FloatArray]:
+        """Each leaf's entries in turn, computed late so that a long sum holds few at once."""
+        places = {leaf: place for place, leaves in enumerate(self.members) for leaf in leaves}
+        ready: dict[int, FloatArray] = {}
+        for leaf, place in sorted(places.items()):
+            if leaf not in ready:
+                block = self.parts[place].block(other.parts[place])
+                ready |= zip(self.members[place], block if block.ndim > 2 else [block], strict=True)
+            yield ready.pop(leaf)
+
+
+def _checked_diagonal(
+    formula: Formula, diagonals: FloatArray, request: Request
+) -> tuple[FloatArray, list[Warning]]:
+    """A formula's diagonal and warnings. Any step may overflow, which a later one would hide."""
+    warnings = []
+
+    def check(values: Values, dtype: FloatType = FLOAT64) -> None:
+        remedy = "scale the tokens down, or combine kernels that are normalized()"
+        require_in_range(np.sqrt(np.abs(values.rows)), dtype, request.name, remedy)
+        if values.warning is not None:
+            warnings.append(values.warning)
+
+    leaves = (Values(np.empty((len(each), 0)), each, np.empty(0)) for each in diagonals)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = formula.of(leaves, check)
+    check(values._replace(warning=None), request.dtype)
+    return values.rows, warnings
+
+
+def _pack(resolutions: list[tuple[int, ...]]) -> tuple[int, ...]:
+    """The leaves' resolutions as one, as model files hold it: each after its length."""
+    return sum(((len(each), *each) for each in resolutions), ()) if any(resolutions) else ()
+
+
+def leaf_resolutions(packed: tuple[int, ...], count: int) -> list[tuple[int, ...]]:
+    """Take a combination's resolution apart."""
+    resolutions, rest = [], packed or (0,) * count
+    while rest and 0 <= rest[0] < len(rest):
+        resolutions.append(rest[1 : 1 + rest[0]])
+        rest = rest[1 + rest[0] :]
+    if rest or len(resolutions) != count:
+        raise ParameterError(f"The resolution {packed} does not fit a kernel of {count} parts.")
+    return resolutions

@@ -4,7 +4,6 @@ Such a kernel of a sample is the mean of the same kernel of its (query, key) pai
 sample of its own. `CrossSequences` can hold those, whichever tokens the queries are.
 """
 
-import copy
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,12 +12,14 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import cut, offsets_of, positions_of, row_parts
 from rfkernels._base.samples import CrossSequences, Samples, crossed, is_cross
 from rfkernels._base.sequences import from_packed
-from rfkernels._gram.batch import times
-from rfkernels._gram.matrix import gram_matrix
+from rfkernels._gram.matrix import gram_matrix, times
 from rfkernels._kernels.attention.tokens import split_tokens
-from rfkernels._kernels.base import Kernel, averages_keys, bind
-from rfkernels._kernels.combined import Combined, formula_of, leaves_of
-from rfkernels._kernels.formulas import Values
+from rfkernels._kernels.base import Kernel, bind
+from rfkernels._kernels.combined import formula_of, leaves_of
+from rfkernels._kernels.operations import Values
+from rfkernels._kernels.parameters import walk
+from rfkernels._kernels.several import leaf_resolutions
+from rfkernels.exceptions import UnsupportedError
 
 _NUMBERS_HELD = 2**22
 
@@ -32,11 +33,10 @@ class FittedFunction(NamedTuple):
 
 
 def require_mean_over_keys(kernel: Kernel) -> None:
-    if averages_keys(kernel):
+    if kernel.traits.mean_over_keys:
         return
-    while isinstance(kernel, Combined) and not all(map(averages_keys, kernel._parts())):
-        kernel = next(part for part in kernel._parts() if not averages_keys(part))
-    raise ValueError(
+    kernel = next(node for node in walk(kernel) if not node.traits.mean_over_keys)
+    raise UnsupportedError(
         f"explain needs a kernel that is a mean over keys, but in {kernel!r} a key's effect "
         "depends on the other keys, so it has no exact share. Those that do are one layer without "
         "softmax, SetKernel, and their sums and multiples."
@@ -44,19 +44,21 @@ def require_mean_over_keys(kernel: Kernel) -> None:
 
 
 def key_shares(
-    kernel: Kernel, choices: tuple[int, ...], f: FittedFunction, new: Samples, n_jobs: int | None
+    kernel: Kernel, resolution: tuple[int, ...], f: FittedFunction, new: Samples, n_jobs: int | None
 ) -> list[FloatArray]:
     """For each new sample, an array of shape (keys, targets) whose sum over keys is f."""
     if len(new) == 0:
         return []
-    leaves = list(leaves_of(kernel._keeping(choices) if choices else kernel))
+    leaves = leaves_of(kernel)
+    resolutions = [resolution] if leaves == [kernel] else leaf_resolutions(resolution, len(leaves))
     # The formula is linear, so its value at a unit vector is that leaf's factor.
-    factors = formula_of(kernel).of(Values(*[unit] * 3) for unit in np.eye(len(leaves))).block
+    factors = formula_of(kernel).of(Values(unit, unit, unit) for unit in np.eye(len(leaves))).block
     places, shares = [], []
-    for leaf, factor in zip(leaves, factors, strict=True):
-        one_query, query, causal = _with_default_query(leaf)
-        own = _Queries.of(new, query, causal)
-        values = _at_pairs(one_query, f, _Queries.of(f.samples, query, causal), own, n_jobs)
+    for leaf, factor, kept in zip(leaves, factors, resolutions, strict=True):
+        # To a kernel without a query, such as the set kernel, all the tokens are keys.
+        query, causal = leaf.traits.query or "mean", leaf.traits.causal
+        known, own = (_Queries.of(each, query, causal) for each in (f.samples, new))
+        values = _at_pairs(leaf._for_separate_queries(), kept, f, known, own, n_jobs)
         counts = own.n_keys
         shares.append(factor * values * np.repeat(own.weights / counts, counts)[:, np.newaxis])
         skips_a_token = query == "first" and not is_cross(new)
@@ -91,7 +93,7 @@ class _Queries(NamedTuple):
         return cut(loads, 1.0, 2048)
 
     def as_samples(self, part: slice, *, by_key: bool) -> CrossSequences:
-        """One for each query, or for each of its keys."""
+        """A sample for each query, or for each (query, key) pair."""
         queries, counts = self.queries[part], self.n_keys[part]
         keys = self.keys[np.repeat(self.starts[part], counts) + positions_of(offsets_of(counts))]
         if by_key:
@@ -100,29 +102,24 @@ class _Queries(NamedTuple):
         return crossed(from_packed(tokens, counts + 1), np.ones_like(counts))
 
 
-def _with_default_query(leaf: Kernel) -> tuple[Kernel, str, bool]:
-    """A twin that takes `CrossSequences`, and the `query` and `causal` that it has lost."""
-    twin, params = copy.deepcopy(leaf), leaf.get_params()
-    for name in params:
-        if name.endswith("query"):
-            flag = name.removesuffix("query") + "causal"
-            return twin.set_params(**{name: "first", flag: False}), params[name], params[flag]
-    return twin, "mean", False  # A set kernel, whose keys are all the tokens.
-
-
 def _at_pairs(
-    kernel: Kernel, f: FittedFunction, known: _Queries, new: _Queries, n_jobs: int | None
+    kernel: Kernel,
+    resolution: tuple[int, ...],
+    f: FittedFunction,
+    known: _Queries,
+    new: _Queries,
+    n_jobs: int | None,
 ) -> FloatArray:
     """The function at each (query, key) pair of `new`."""
     coef, values = f.coef[known.owners] * known.weights[:, np.newaxis], []
     for part in new.parts():
-        pairs = bind(kernel, new.as_samples(part, by_key=True))
-        if pairs.features is not None and f.feature_coef is not None:
+        pairs = bind(kernel, new.as_samples(part, by_key=True), resolution=resolution)
+        if f.feature_coef is not None:
             values.append(times(pairs.features, f.feature_coef, n_jobs))
             continue
         values.append(np.zeros((len(pairs), coef.shape[1])))
         for some in known.parts():
-            columns = bind(kernel, known.as_samples(some, by_key=False))
+            columns = bind(kernel, known.as_samples(some, by_key=False), resolution=resolution)
             for rows in row_parts(len(pairs), len(columns)):
                 values[-1][rows] += gram_matrix(pairs[rows], columns, n_jobs=n_jobs) @ coef[some]
     return np.concatenate(values)

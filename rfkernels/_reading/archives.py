@@ -11,7 +11,7 @@ from rfkernels._base.checks import real_array
 from rfkernels._base.messages import compose
 from rfkernels._base.sequences import Sequences, as_sequences, from_packed
 from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays, read_safetensors
-from rfkernels._reading.request import LabelledSequences, Request, keyword, listing, quote, warn
+from rfkernels._reading.request import LabelledSequences, ReadOptions, keyword, listing, quote, warn
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import FileError, InputError, ParameterError
 
@@ -35,11 +35,11 @@ _UNUSED = (
 _BY_POSITION = re.compile(r"arr_\d+")  # As np.savez names what it is given without a name.
 
 
-def read_numpy(path: str, request: Request) -> LabelledSequences:
+def read_numpy(path: str, request: ReadOptions) -> LabelledSequences:
     return _interpret(read_arrays(path, "biufUS", check_sizes), request, is_in_order=True)
 
 
-def read_tensors(path: str, request: Request) -> LabelledSequences:
+def read_tensors(path: str, request: ReadOptions) -> LabelledSequences:
     # The format does not keep the order of saving. Numbers in the names do.
     arrays = read_safetensors(path, check_sizes)
     names = sorted(arrays, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
@@ -61,7 +61,7 @@ def check_sizes(headers: Headers) -> None:
     require_memory(needed, "Working on this input", "Split it into parts.")
 
 
-def _interpret(arrays: Arrays, request: Request, *, is_in_order: bool) -> LabelledSequences:
+def _interpret(arrays: Arrays, request: ReadOptions, *, is_in_order: bool) -> LabelledSequences:
     if request.columns is not None:
         raise ParameterError(
             compose("{} is for tables, and this is a file of arrays", keyword("columns"))
@@ -106,7 +106,7 @@ def _interpret(arrays: Arrays, request: Request, *, is_in_order: bool) -> Labell
     return LabelledSequences(X, y, _one_each(ids, "ids", len(X), most_axes=1))
 
 
-def _assign_roles(arrays: Arrays, request: Request) -> tuple[Arrays, Arrays]:
+def _assign_roles(arrays: Arrays, request: ReadOptions) -> tuple[Arrays, Arrays]:
     """The arrays whose names tell their role, by role, and the others, by name."""
     found: Arrays = {}
     rest = dict(arrays)
@@ -134,7 +134,7 @@ def _assign_roles(arrays: Arrays, request: Request) -> tuple[Arrays, Arrays]:
     return found, rest
 
 
-def _find_tokens(found: Arrays, rest: Arrays, request: Request) -> str | None:
+def _find_tokens(found: Arrays, rest: Arrays, request: ReadOptions) -> str | None:
     """The name of the array that holds every sequence, if one does."""
     batches = [name for name, array in rest.items() if array.ndim == 3]
     if len(rest) != 1:
@@ -183,7 +183,7 @@ def _from_separate(arrays: Arrays) -> Sequences:
         raise InputError(compose("{} That is the array {}.", error, name)) from None
 
 
-def _from_batch(found: Arrays, request: Request) -> Sequences:
+def _from_batch(found: Arrays, request: ReadOptions) -> Sequences:
     tokens = found["tokens"]
     if tokens.dtype.kind in "US":
         raise FileError("expected real numbers as tokens, found text")

@@ -16,7 +16,7 @@ import pyarrow.csv
 from rfkernels._base.messages import compose, restated
 from rfkernels._reading.layout import Layout, find_layout, split_cells
 from rfkernels._reading.long_table import read_long_table
-from rfkernels._reading.request import LabelledSequences, Request, keyword, warn
+from rfkernels._reading.request import LabelledSequences, ReadOptions, keyword, warn
 from rfkernels._reading.table import Rows, Table, numbered
 from rfkernels.exceptions import FileError
 
@@ -30,7 +30,7 @@ _LONGEST_LINE = 2**20
 _COMMENTS = ("# ", "% ")
 
 
-def read_text(path: str, request: Request) -> LabelledSequences:
+def read_text(path: str, request: ReadOptions) -> LabelledSequences:
     with open(path, "rb") as file:
         encoding = request.encoding or json.detect_encoding(file.read(4))  # Some kind of UTF.
     try:
@@ -43,7 +43,7 @@ def read_text(path: str, request: Request) -> LabelledSequences:
     raise FileError(compose(template, encoding, keyword("encoding")))
 
 
-def _read_as_windows(path: str, request: Request) -> LabelledSequences:
+def _read_as_windows(path: str, request: ReadOptions) -> LabelledSequences:
     template = "is not UTF-8, so it was read as Windows-1252. {} names another"
     guess = compose(template, keyword("encoding"))
     try:
@@ -56,7 +56,7 @@ def _read_as_windows(path: str, request: Request) -> LabelledSequences:
     return data
 
 
-def _read(path: str, encoding: str, request: Request) -> LabelledSequences:
+def _read(path: str, encoding: str, request: ReadOptions) -> LabelledSequences:
     # Decoding, cutting into cells and converting them overlap, since Arrow lets go of the GIL.
     with open(path, encoding=encoding) as file, ThreadPoolExecutor(2) as pool:
         head = _next_lines(file, _FIRST_BLOCK) or [""]

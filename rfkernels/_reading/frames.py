@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from rfkernels._reading.long_table import read_long_table
-from rfkernels._reading.request import LabelledSequences, Request
+from rfkernels._reading.request import LabelledSequences, ReadOptions
 from rfkernels._reading.table import Column, Rows, Table, check_width
 from rfkernels.exceptions import FileError, InputError
 
 _BLOCK_CELLS = 2**20
 
 
-def read_frame(frame: Any, request: Request) -> LabelledSequences:
+def read_frame(frame: Any, request: ReadOptions) -> LabelledSequences:
     indexes: tuple[str, ...] = ()
     if hasattr(frame, "iloc"):
         indexes = tuple(str(name) for name in frame.index.names if name not in (None, *frame))
@@ -35,7 +35,7 @@ def read_frame(frame: Any, request: Request) -> LabelledSequences:
     return read_long_table(_table(names, parts, len(frame), indexes), request)
 
 
-def read_parquet(path: str, request: Request) -> LabelledSequences:
+def read_parquet(path: str, request: ReadOptions) -> LabelledSequences:
     import pyarrow.parquet
 
     with open(path, "rb") as stream:

@@ -11,7 +11,7 @@ from rfkernels._base.messages import compose
 from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import looks_like_number
 from rfkernels._reading.header import Line, Sample, names_in
-from rfkernels._reading.request import Request, keyword, warn
+from rfkernels._reading.request import ReadOptions, keyword, warn
 from rfkernels._reading.table import MOST_COLUMNS, check_width
 from rfkernels.exceptions import FileError
 
@@ -35,7 +35,7 @@ def split_cells(lines: Iterable[str], delimiter: str, *, strict: bool) -> Any:
     return csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def find_layout(lines: list[str], request: Request) -> Layout:
+def find_layout(lines: list[str], request: ReadOptions) -> Layout:
     names = (request.by, request.label, *(request.columns or request.known_columns or ()))
     asked = {normalise_name(name) for name in names if isinstance(name, str)} - {""}
     asked = {name for name in asked if not looks_like_number(name)}

@@ -11,7 +11,7 @@ from rfkernels._base.messages import compose
 from rfkernels._base.sequences import from_packed
 from rfkernels._reading import cells
 from rfkernels._reading.labels import Whole, group_rows, label_groups
-from rfkernels._reading.request import LabelledSequences, Request, quote
+from rfkernels._reading.request import LabelledSequences, ReadOptions, quote
 from rfkernels._reading.roles import Roles, assign_roles
 from rfkernels._reading.table import Column, Rows, Table
 from rfkernels._runtime.memory import require_memory
@@ -22,7 +22,7 @@ _BYTES_A_NUMBER = 17
 _BYTES_A_ROW = 120
 
 
-def read_long_table(table: Table, request: Request) -> LabelledSequences:
+def read_long_table(table: Table, request: ReadOptions) -> LabelledSequences:
     blocks = _without_empty_rows(table.blocks)
     if (first := next(blocks, None)) is None:
         raise InputError("the table has no rows")
@@ -71,7 +71,7 @@ def _without_empty_rows(blocks: Iterator[Rows]) -> Iterator[Rows]:
             yield Rows([column.filter(filled) for column in columns], numbers[~is_empty])
 
 
-def _notation(table: Table, first: Rows, roles: Roles, request: Request) -> cells.Notation:
+def _notation(table: Table, first: Rows, roles: Roles, request: ReadOptions) -> cells.Notation:
     if request.decimal:
         return cells.Notation(request.decimal, is_stated=True)
     positions = [*roles.features, *([] if roles.label is None else [roles.label])]

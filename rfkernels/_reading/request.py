@@ -30,7 +30,7 @@ class LabelledSequences(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """The arguments of `read_sequences`, and what the command line knows of the data's use."""
 
     by: Key | None = None

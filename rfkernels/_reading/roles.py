@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rfkernels._base.messages import compose
 from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import Content, content_of
-from rfkernels._reading.request import Key, Request, keyword, listing, quote, warn
+from rfkernels._reading.request import Key, ReadOptions, keyword, listing, quote, warn
 from rfkernels._reading.table import Rows, Table
 from rfkernels.exceptions import InputError, ParameterError
 
@@ -24,7 +24,7 @@ class Roles(NamedTuple):
     names: tuple[str, ...]  # Of the features.
 
 
-def assign_roles(table: Table, first: Rows, request: Request) -> Roles:
+def assign_roles(table: Table, first: Rows, request: ReadOptions) -> Roles:
     finder = _Finder(table)
     by = None if request.by is None else finder.one(request.by, _asks("by"))
     label = None if request.label is None else finder.one(request.label, _asks("label"))

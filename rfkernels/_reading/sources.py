@@ -14,7 +14,7 @@ from rfkernels._base.checks import check_choice, check_flag, must_be, require
 from rfkernels._base.messages import compose, restated
 from rfkernels._io.files import regular_size
 from rfkernels._reading.archives import read_numpy, read_tensors
-from rfkernels._reading.request import Key, LabelledSequences, Request, keyword
+from rfkernels._reading.request import Key, LabelledSequences, ReadOptions, keyword
 from rfkernels.exceptions import FileError, InputError, ParameterError
 
 _TORCH = rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc|PK\x03\x04.{26}[^\0]*/data\.pkl"
@@ -118,7 +118,7 @@ def make_request(
     delimiter: object,
     decimal: object,
     encoding: str | None,
-) -> Request:
+) -> ReadOptions:
     if not (delimiter is None or (isinstance(delimiter, str) and _is_delimiter(delimiter))):
         raise must_be(keyword("delimiter"), "one ASCII character", delimiter)
     if encoding is not None:
@@ -130,7 +130,7 @@ def make_request(
     listed = (
         columns if isinstance(columns, Iterable) and not isinstance(columns, str) else [columns]
     )
-    return Request(
+    return ReadOptions(
         None if by is None else _key(by, "by"),
         None if label is None else _key(label, "label"),
         None if columns is None else tuple(_key(each, "columns") for each in listed),
@@ -142,7 +142,7 @@ def make_request(
     )
 
 
-def read_source(source: Any, request: Request) -> LabelledSequences:
+def read_source(source: Any, request: ReadOptions) -> LabelledSequences:
     if isinstance(source, str | os.PathLike):
         with naming(path := os.fspath(source)):
             return _read_file(path, request)
@@ -171,7 +171,7 @@ def naming(path: str) -> Iterator[None]:
         raise MemoryError(compose("{}: {}", path, error)) from None
 
 
-def _read_file(path: str, request: Request) -> LabelledSequences:
+def _read_file(path: str, request: ReadOptions) -> LabelledSequences:
     if os.path.isdir(path):
         raise FileError("not a regular file, but a folder. Join the parts of a table in one file")
     if regular_size(path) == 0:

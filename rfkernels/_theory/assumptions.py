@@ -13,9 +13,9 @@ from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.attention.terms import checked_bias
 from rfkernels._kernels.base import Kernel, check_kernel
-from rfkernels._kernels.combined import ScaledKernel
+from rfkernels._kernels.combined import is_made_by
 from rfkernels._kernels.mlp import MLPKernel
-from rfkernels._kernels.tangent import TangentKernel
+from rfkernels._kernels.operations import SCALED, TANGENT
 from rfkernels._targets.function import Function, lacks_series
 from rfkernels._targets.series import Series
 from rfkernels._targets.target import Target
@@ -113,11 +113,12 @@ def model_of(
     def refusal(assumption: str) -> ValueError:
         return UnsupportedError(f"{caller} assumes {assumption}, but got {kernel!r}. {alternative}")
 
-    layer, scale, tangent = check_kernel(kernel), 1.0, False
-    while type(layer) is ScaledKernel:
+    layer: Any = check_kernel(kernel)
+    scale, tangent = 1.0, False
+    while is_made_by(layer, SCALED):
         scale *= check_real(layer.factor, "A kernel's factor", minimum=0, exclusive=True)
         layer = layer.kernel
-    if type(layer) is TangentKernel:
+    if is_made_by(layer, TANGENT):
         layer, tangent = layer.kernel, True
     if (family := _FAMILIES.get(type(layer))) is None:
         raise refusal("infinite width, and one of the paper's own kernels")
@@ -126,17 +127,14 @@ def model_of(
             raise refusal("an attention or exp kernel")
         return Model(family, tangent, scale)
 
-    parameters = layer.get_params()
     fixed: dict[str, Any] = {"weight_variance": 0.25} if family == "exp" else {}
     fixed |= {"offset": 1.0, "query": "first", "causal": False}
     for name, required in fixed.items():
-        if not np.array_equal(parameters[name], required):
+        if not np.array_equal(getattr(layer, name), required):
             raise refusal(f"{name}={required!r}")
     # ReLU is homogeneous, so larger weights are a larger kernel with a smaller bias.
-    gain = 4 * check_real(
-        parameters["weight_variance"], "weight_variance", minimum=0, exclusive=True
-    )
-    bias = checked_bias(parameters.get("bias", 0.0), d)
+    gain = 4 * check_real(layer.weight_variance, "weight_variance", minimum=0, exclusive=True)
+    bias = checked_bias(layer.bias, d)
     if not bias.any():
         return Model("exp" if family == "exp" else "attention", tangent, scale * gain)
     if family == "exp" or "biased" not in allowed:

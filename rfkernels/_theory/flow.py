@@ -82,7 +82,7 @@ def gradient_flow(
     require_room(n, 4)
 
     x = bind(kernel, train)
-    x_new = bind(kernel, new, "X_new", x.choices)
+    x_new = bind(kernel, new, "X_new", x.resolution)
     rates, modes, readout, cutoff = _decompose(x, instants.max(initial=0))
     columns = labels.reshape(n, -1)
     projected, visible = modes.T @ columns, rates > cutoff

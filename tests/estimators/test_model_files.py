@@ -158,8 +158,8 @@ def test_nothing_is_unpickled(path, saved, tmp_path):
 
 def test_a_newer_format(path, saved):
     header, arrays = contents(path)
-    write(path, header | {"version": 3}, arrays)
-    refusal(path, "format version 3.*Upgrade")
+    write(path, header | {"version": 4}, arrays)
+    refusal(path, "format version 4.*Upgrade")
 
 
 def test_sizes_past_the_limits_are_refused_before_memory_is_taken(path, saved, monkeypatch):
@@ -167,10 +167,11 @@ def test_sizes_past_the_limits_are_refused_before_memory_is_taken(path, saved, m
     tracemalloc.start()
     try:
         for name in ("width", "head_dim"):
-            kernel = header["kernel"] | {"params": header["kernel"]["params"] | {name: 10**12}}
+            exact, finite = header["kernel"]["postfix"]
+            kernel = {"postfix": [exact, finite | {"params": finite["params"] | {name: 10**12}}]}
             write(path, header | {"kernel": kernel}, arrays)
             refusal(path, f"{name} of at most")
-        write(path, header | {"note": "x" * 2**16}, arrays)
+        write(path, header | {"note": "x" * 2**20}, arrays)
         refusal(path, "header is longer")
         write(path, header, arrays | {f"a{i}": 0 for i in range(1024)})
         refusal(path, "limit is 1,024")

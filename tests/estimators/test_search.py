@@ -121,7 +121,7 @@ def test_the_winner_gets_no_advice_on_settings_that_the_user_never_chose(X, monk
 
 @pytest.mark.slow
 def test_kernels_that_doubt_their_accuracy_are_left_out(X, monkeypatch):
-    monkeypatch.setattr("rfkernels._kernels.formulas._LARGEST_COSINE", 0.5)
+    monkeypatch.setattr("rfkernels._kernels.operations._LARGEST_COSINE", 0.5)
     tried = auto(X[:80], attended(X[:80])).candidates_
     assert {each.error for each in tried if "normalized" in repr(each.kernel)} == {np.inf}
 

@@ -11,13 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from child_process import PATIENCE, wait_until
-from probes import Spy
+from probes import Spy, bound
 from sklearn.base import clone
 
 import rfkernels as rk
 from rfkernels._gram import cluster
 from rfkernels._gram.cluster import ClusterOperator
-from rfkernels._kernels.base import bind
 from rfkernels._solvers import nystrom
 
 distributed = pytest.importorskip("distributed")
@@ -55,13 +54,13 @@ def _send_everything_to_the_workers(monkeypatch):
 
 
 def operator_of(client, kernel, data):
-    return ClusterOperator(client, bind(kernel, data))
+    return ClusterOperator(client, bound(kernel, data))
 
 
 def kernel_that_calls(on_block):
     class Calling(rk.AttentionKernel):
-        def _bind(self, *arguments):
-            return Spy(super()._bind(*arguments), on_block)
+        def prepare(self, *arguments):
+            return Spy(super().prepare(*arguments), on_block)
 
     return Calling()
 

@@ -15,7 +15,7 @@ from probes import subclass_with_offset, watched
 
 import rfkernels as rk
 from rfkernels._gram import file as gram_file
-from rfkernels._gram import matrix as tiling
+from rfkernels._gram import routes as tiling
 from rfkernels._io.files import locked
 
 X = rk.datasets.sphere_sequences(23, n_keys=3, d=4)
@@ -54,7 +54,7 @@ def compute(kernel, *arguments, on_tile=None, **options):
     try:
         return watched(kernel, on_block=counted)(*arguments, n_jobs=1, **options), count
     finally:
-        del kernel._bind
+        del kernel.prepare
 
 
 def interrupt(kernel, *arguments, after=4, **options):
@@ -122,7 +122,7 @@ def test_a_traceback_that_is_kept_as_in_a_notebook_does_not_hold_the_lock(path):
 
 def test_a_killed_writer_holds_off_others_until_it_dies_and_is_then_resumed(path, draft):
     source = f"""
-        from rfkernels._gram import matrix as tiling
+        from rfkernels._gram import routes as tiling
         tiling._LONGEST_SIDE = {SIDE}
         from probes import watched
         left = iter(range(6))

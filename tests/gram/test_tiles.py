@@ -7,11 +7,10 @@ import naive
 import numpy as np
 import pytest
 from kernel_cases import every_kernel, random_sequences
-from probes import watched
+from probes import bound, watched
 
 import rfkernels as rk
-from rfkernels._gram import matrix as tiling
-from rfkernels._kernels.base import bind
+from rfkernels._gram import routes as tiling
 from rfkernels._runtime import memory
 from rfkernels._runtime import progress as progress_module
 
@@ -39,13 +38,13 @@ def test_many_sequences_agree_with_a_few_at_a_time(kernel, rng):
     gram = kernel(X)
     naive.assert_accurate(gram[np.ix_(picks, picks)], naive.gram(kernel, few), kernel, few)
     np.testing.assert_allclose(kernel.diag(X), gram.diagonal(), rtol=1e-11, atol=1e-13)
-    batch = bind(kernel, X)
+    batch = bound(kernel, X)
     naive.assert_accurate(batch[picks].block(batch[picks]), kernel(few), kernel, few)
 
 
 def test_a_square_matrix_takes_one_triangle():
     kernel = rk.AttentionKernel()
-    tiles = tiling.plan_tiles(bind(kernel, rk.datasets.sphere_sequences(5000, 16, 2)))
+    tiles = tiling.plan_tiles(bound(kernel, rk.datasets.sphere_sequences(5000, 16, 2)))
     assert 0.5 < sum((r.stop - r.start) * (c.stop - c.start) for r, c in tiles) / 5000**2 < 0.52
 
 

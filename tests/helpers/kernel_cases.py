@@ -1,10 +1,10 @@
 """The kernels that the shared tests run over. A new kernel is one more line here."""
 
-import naive
 import numpy as np
 import pytest
 
 import rfkernels as rk
+from rfkernels._kernels.base import traits_of
 
 ATTENTION_KERNELS = [
     make(query=query)
@@ -30,8 +30,23 @@ SAMPLED_KERNELS = [
     rk.SoftmaxAttentionKernel(2.0, width=3, weight_variance=0, query="last"),
     rk.SoftmaxAttentionKernel(width=3).ntk(),
 ]
-KERNELS = EXACT_KERNELS + SAMPLED_KERNELS
+KERNELS = EXACT_KERNELS + SAMPLED_KERNELS  # `naive` has a twin of each of these.
+ALL_KERNELS = [
+    *KERNELS,
+    rk.AttentionKernel(query="all", causal=True),
+    rk.SetKernel(0.7),
+    rk.TransformerKernel(2),
+    rk.TransformerKernel(attention="softmax", causal=True, pooling="last"),
+    rk.TransformerKernel(attention="exp", score_scale=0.5).ntk(),
+    rk.TransformerKernel().finite(8, heads=2),
+    rk.TransformerKernel().ntk().finite(4),
+    rk.BiasedAttentionKernel(0.5).finite(5, seed=1),
+    rk.MLPKernel().finite(5).ntk(),
+    rk.AttentionKernel(query="mean") + 2.0 * rk.SetKernel(),
+    rk.ExpAttentionKernel(query="mean").normalized() * rk.SetKernel().readout(0.5),
+]
 
+every_kind_of_kernel = pytest.mark.parametrize("kernel", ALL_KERNELS, ids=repr)
 every_kernel = pytest.mark.parametrize("kernel", KERNELS, ids=repr)
 every_exact_kernel = pytest.mark.parametrize("kernel", EXACT_KERNELS, ids=repr)
 every_attention_kernel = pytest.mark.parametrize(
@@ -42,6 +57,6 @@ both_precisions = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
 def random_sequences(rng, kernel, lengths, d=3):
     """Tokens of mixed norms. The MLP gets one length, as it must."""
-    if isinstance(naive.plain(kernel), rk.MLPKernel):
+    if traits_of(kernel).flat:
         lengths = [4] * len(lengths)
     return [rng.normal(size=(n, d)) * rng.uniform(0.2, 1.5, (n, 1)) / d**0.5 for n in lengths]

@@ -12,8 +12,9 @@ import numpy as np
 from scipy.special import erf, ndtr
 
 import rfkernels as rk
+from rfkernels._kernels.combined import is_made_by
+from rfkernels._kernels.operations import TANGENT
 from rfkernels._kernels.sampling.seeds import standard_normals
-from rfkernels._kernels.tangent import TangentKernel
 
 NODES, NODE_WEIGHTS = np.polynomial.legendre.leggauss(96)
 TAIL = 9.5  # The normal density is below 1e-19 beyond this.
@@ -32,7 +33,7 @@ ACTIVATIONS = {
 
 
 def is_tangent(kernel):
-    return isinstance(kernel, TangentKernel)
+    return is_made_by(kernel, TANGENT)
 
 
 def plain(kernel):

@@ -2,6 +2,7 @@
 
 import rfkernels as rk
 from rfkernels._gram.batch import Batch
+from rfkernels._kernels.base import bind, read
 
 
 def ignore(x, y):
@@ -13,7 +14,7 @@ class Spy(Batch):
 
     def __init__(self, inner, on_block=ignore, on_matrix=ignore):
         self.inner, self.on_block, self.on_matrix = inner, on_block, on_matrix
-        self.dtype, self.advice = inner.dtype, inner.advice
+        super().__init__(dtype=inner.dtype, advice=inner.advice)
 
     @property
     def loads(self):
@@ -29,14 +30,18 @@ class Spy(Batch):
         self.on_block(self, other)
         return self.inner.block(other.inner)
 
-    def fill(self, other, *arguments):
+    def plan(self, other):
         self.on_matrix(self, other)
-        return False
+        return super().plan(other)
+
+
+def bound(kernel, X):
+    return bind(kernel, read(kernel, X))
 
 
 def watched(kernel, **reports):
     """Make `kernel` bind its input to a `Spy`. It keeps its class, and so its fingerprint."""
-    kernel._bind = lambda *arguments: Spy(type(kernel)._bind(kernel, *arguments), **reports)
+    kernel.prepare = lambda *arguments: Spy(type(kernel).prepare(kernel, *arguments), **reports)
     return kernel
 
 
@@ -44,8 +49,8 @@ def subclass_with_offset(offset):
     """Versions of a user's kernel, alike in name and parameters."""
 
     class Edited(rk.AttentionKernel):
-        def _bind(self, *arguments):
-            return rk.AttentionKernel(offset=offset)._bind(*arguments)
+        def prepare(self, *arguments):
+            return rk.AttentionKernel(offset=offset).prepare(*arguments)
 
     return Edited()
 

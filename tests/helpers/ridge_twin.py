@@ -63,8 +63,8 @@ class CountingKernel(rk.AttentionKernel):
 
     shapes = []  # noqa: RUF012  Shared on purpose, since estimators copy their kernel.
 
-    def _bind(self, *arguments):
-        return Spy(super()._bind(*arguments), on_matrix=self.record)
+    def prepare(self, *arguments):
+        return Spy(super().prepare(*arguments), on_matrix=self.record)
 
     def record(self, x, y):
         self.shapes.append((len(x), None if y is None else len(y)))

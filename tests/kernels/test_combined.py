@@ -6,10 +6,10 @@ import naive
 import numpy as np
 import pytest
 from kernel_cases import random_sequences
+from probes import bound
 from sklearn.base import clone
 
 import rfkernels as rk
-from rfkernels._kernels.base import bind
 
 A, B = rk.BiasedAttentionKernel(-1.5, offset=0.5), rk.ExpAttentionKernel(0.3, offset=0.2)
 
@@ -57,7 +57,7 @@ def test_against_the_definition(kernel, formula, d, rng):
 @pytest.mark.usefixtures("pairs_share")
 def test_parts_share_one_pass_over_wide_tokens():
     kernel = (A.normalized() + rk.SetKernel()) * B.readout()
-    assert [part.outputs for part in bind(kernel, np.ones((1, 2, 64)) / 8).parts] == [(2,), ()]
+    assert [part.outputs for part in bound(kernel, np.ones((1, 2, 64)) / 8).parts] == [(2,), ()]
 
 
 def test_many_tiles_and_single_tokens(rng):

@@ -21,8 +21,8 @@ SHARING = [
 
 
 class Doubled(rk.AttentionKernel):
-    def _bind(self, samples, name, dtype):
-        return rk.AttentionKernel(weight_variance=0.5)._bind(samples, name, dtype)
+    def prepare(self, samples, request):
+        return rk.AttentionKernel(weight_variance=0.5).prepare(samples, request)
 
 
 @pytest.fixture

@@ -8,16 +8,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import (
+    ALL_KERNELS,
+    KERNELS,
     both_precisions,
-    every_attention_kernel,
-    every_exact_kernel,
     every_kernel,
+    every_kind_of_kernel,
     random_sequences,
 )
 from scipy.linalg import qr
 from sklearn.base import clone
 
 import rfkernels as rk
+from rfkernels._kernels.combined import leaves_of
+from rfkernels._kernels.operations import OPERATIONS
+from rfkernels._kernels.parameters import step_of, walk
 
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 batches = {
@@ -27,47 +31,73 @@ batches = {
 }
 
 
-@every_kernel
+def those(condition):
+    kernels = [kernel for kernel in ALL_KERNELS if condition(kernel)]
+    return pytest.mark.parametrize("kernel", kernels, ids=repr)
+
+
+def allowed_error(kernel, X):
+    if kernel in KERNELS:
+        return naive.allowed_error(kernel, X)
+    return 1e-11 * np.sqrt(np.outer(kernel.diag(X), kernel.diag(X)))
+
+
+def assert_same_gram(computed, kernel, X):
+    assert np.all(np.abs(computed - kernel(X)) <= allowed_error(kernel, X))
+
+
+def test_the_list_has_every_class_and_operation():
+    listed = {step_of(node)[0] for kernel in ALL_KERNELS for node in walk(kernel)}
+    assert listed == {*OPERATIONS, *(name for name in rk.__all__ if name.endswith("Kernel"))}
+
+
+@every_kind_of_kernel
 @given(**batches)
 def test_symmetric_and_positive_semidefinite(kernel, rng, lengths, d):
     X = random_sequences(rng, kernel, lengths, d)
     X.append(X[0])
     gram = kernel(X)
     assert np.array_equal(gram, gram.T)
-    assert np.linalg.eigvalsh(gram).min() >= -np.trace(naive.allowed_error(kernel, X))
+    assert np.linalg.eigvalsh(gram).min() >= -np.trace(allowed_error(kernel, X))
 
 
-@every_kernel
+@every_kind_of_kernel
 @given(**batches)
 def test_diagonal_and_rectangular_calls_agree_with_the_square_one(kernel, rng, lengths, d):
     X = random_sequences(rng, kernel, lengths, d)
-    gram = kernel(X)
-    assert np.all(
-        np.abs(kernel.diag(X) - gram.diagonal()) <= naive.allowed_error(kernel, X).diagonal()
-    )
-    naive.assert_accurate(kernel(X, X[::-1]), gram[:, ::-1], kernel, X, X[::-1])
+    errors = np.abs(kernel.diag(X) - kernel(X).diagonal())
+    assert np.all(errors <= allowed_error(kernel, X).diagonal())
+    assert_same_gram(kernel(X, X[::-1])[:, ::-1], kernel, X)
 
 
-@every_attention_kernel
+@those(lambda kernel: not (kernel.traits.flat or kernel.traits.causal))
 @given(**batches)
 def test_keys_may_be_shuffled_or_all_repeated(kernel, rng, lengths, d):
-    X = random_sequences(rng, kernel, lengths, d)
-    query = naive.plain(kernel).query
+    X, query = random_sequences(rng, kernel, lengths, d), kernel.traits.query
     parts = [np.split(x, [int(query == "first"), len(x) - (query == "last")]) for x in X]
     shuffled = [np.vstack([before, rng.permutation(keys), after]) for before, keys, after in parts]
     repeated = [np.vstack([before, keys, keys, after]) for before, keys, after in parts]
-    naive.assert_accurate(kernel(shuffled, repeated), kernel(X), kernel, X)
+    assert_same_gram(kernel(shuffled, repeated), kernel, X)
 
 
-@every_exact_kernel
+@those(lambda kernel: kernel.traits.causal)
+@given(**batches)
+def test_a_causal_output_ignores_later_tokens(kernel, rng, lengths, d):
+    X = random_sequences(rng, kernel, lengths, d)
+    longer = [np.vstack([x, rng.normal(size=(2, d))]) for x in X]
+    earlier = np.concatenate([np.arange(len(x) + 2) < len(x) for x in X])
+    assert_same_gram(kernel(rk.PerToken(longer)[earlier]), kernel, rk.PerToken(X))
+
+
+@those(lambda kernel: not any(leaf.traits.finite for leaf in leaves_of(kernel)))
 @given(**batches)
 def test_joint_rotation_changes_nothing(kernel, rng, lengths, d):
     X = random_sequences(rng, kernel, lengths, d)
     rotation = qr(rng.normal(size=(d, d)))[0]
-    naive.assert_accurate(kernel([x @ rotation for x in X]), kernel(X), kernel, X)
+    assert_same_gram(kernel([x @ rotation for x in X]), kernel, X)
 
 
-@every_kernel
+@every_kind_of_kernel
 @given(**batches)
 def test_padding_is_ignored_wherever_it_stands(kernel, rng, lengths, d):
     X = random_sequences(rng, kernel, lengths, d)
@@ -108,10 +138,11 @@ def without_offset(kernel):
     return clone(kernel).set_params(**dict.fromkeys(names, 0))
 
 
-@every_kernel
+@every_kind_of_kernel
 def test_clones_pickles_and_reprs_are_the_same_kernel(kernel, rng):
     X = random_sequences(rng, kernel, [2, 4])
-    for copy in (clone(kernel), pickle.loads(pickle.dumps(kernel)), eval(f"rk.{kernel!r}")):
+    classes = {name: getattr(rk, name) for name in rk.__all__ if name.endswith("Kernel")}
+    for copy in (clone(kernel), pickle.loads(pickle.dumps(kernel)), eval(repr(kernel), classes)):
         assert np.array_equal(copy(X), kernel(X))
 
 

@@ -69,9 +69,9 @@ def test_prediction_streams_bounded_blocks_against_a_side_prepared_once(small_bl
     X, y = twin.sample(250, 2)
     model = rk.KernelRidge(twin.CountingKernel.fresh()).fit(X[:150], y[:150])
     expected = KERNEL(X[150:], X[:150]) @ model.dual_coef_ + model.intercept_
-    prepared, prepare = [], model.kernel_._bind
+    prepared, prepare = [], model.kernel_.prepare
     monkeypatch.setattr(
-        model.kernel_, "_bind", lambda X, *rest: prepared.append(len(X)) or prepare(X, *rest)
+        model.kernel_, "prepare", lambda X, *rest: prepared.append(len(X)) or prepare(X, *rest)
     )
     twin.CountingKernel.shapes.clear()
     assert_allclose(model.predict(X[150:]), expected, atol=1e-12)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, RealArray, check_integer
+from rfkernels._base.checks import FloatArray, RealArray, check_integer, real_array
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
@@ -17,20 +17,43 @@ from rfkernels._kernels.activations.biased_loop import (
     add_biased_tangents,
     add_biased_terms,
 )
-from rfkernels._kernels.activations.relu import Rectifier
-from rfkernels._kernels.attention.binding import bind_pairs
+from rfkernels._kernels.activations.relu import ReLU
+from rfkernels._kernels.attention.activation import Activation, prepare_pairs
 from rfkernels._kernels.attention.kernel import AttentionBase
-from rfkernels._kernels.attention.terms import Output, Summand
-from rfkernels._kernels.base import read_both
+from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.base import Request, read_both
+from rfkernels._kernels.parameters import (
+    parameter,
+)
+from rfkernels.exceptions import (
+    ParameterError,
+)
 
 _MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
 
 
-class _Shifted(Summand):
-    weigh = staticmethod(hermite.weigh_shifts)
-    series_reach, loop_cost = SERIES_REACH, 60
+class ShiftedReLU(ReLU):
+    """ReLU, with the exact terms of weights that have a mean."""
 
-    def loudness(self, table: RealArray) -> FloatArray:
+    loops, weigh = (add_biased_terms, add_biased_tangents), staticmethod(hermite.weigh_shifts)
+    prepare = Activation.prepare  # The shortcut for self-attention needs a mean of 0.
+    series_reach, loop_cost = SERIES_REACH, 60
+    advice = ReLU.advice._replace(
+        overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"
+    )
+
+    @property
+    def expanded_width(self) -> int:  # type: ignore[override]
+        return TANGENT_TERMS if self.tangent else int(max(TABLE_TERMS.values()))
+
+    def expand(self, table: RealArray) -> RealArray:
+        if not self.tangent:
+            return hermite.tabulate(table.ravel(), TABLE_TERMS[table.dtype])
+        whole = hermite.tabulate(table.ravel(), TANGENT_TERMS)
+        whole[:, hermite.COEFFICIENTS :] *= np.sqrt(1 + np.arange(TANGENT_TERMS))
+        return whole
+
+    def true_sizes(self, table: RealArray) -> FloatArray:
         # Below zero, J(a, a, 1) falls as the normal density does.
         return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
 
@@ -39,26 +62,6 @@ class _Shifted(Summand):
 
     def coefficients(self, table: FloatArray, length: int) -> FloatArray:
         return table[:, hermite.COEFFICIENTS :]
-
-
-class ShiftedTangent(_Shifted):
-    loop, expanded_width, needs_float64 = staticmethod(add_biased_tangents), TANGENT_TERMS, True
-
-    def expand(self, table: RealArray) -> RealArray:
-        whole = hermite.tabulate(table.ravel(), TANGENT_TERMS)
-        whole[:, hermite.COEFFICIENTS :] *= np.sqrt(1 + np.arange(TANGENT_TERMS))
-        return whole
-
-
-class ShiftedReLU(_Shifted, Rectifier):
-    loop, expanded_width = staticmethod(add_biased_terms), int(max(TABLE_TERMS.values()))
-    tangent = ShiftedTangent()
-    advice = Rectifier.advice._replace(
-        overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"
-    )
-
-    def expand(self, table: RealArray) -> RealArray:
-        return hermite.tabulate(table.ravel(), TABLE_TERMS[table.dtype])
 
 
 class BoundedGram(NamedTuple):
@@ -75,7 +78,7 @@ class BoundedGram(NamedTuple):
     error_bound: FloatArray
 
 
-class BiasedAttentionKernel(AttentionBase, sampled=True):
+class BiasedAttentionKernel(AttentionBase):
     """The infinite-width kernel of ReLU attention whose random weights have a mean (BRFA).
 
     A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
@@ -108,20 +111,9 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
     (5, 5)
     """
 
-    _activation = ShiftedReLU()
+    bias: ArrayLike = parameter(default=1.0, check=real_array)
 
-    def __init__(
-        self,
-        bias: ArrayLike = 1.0,
-        *,
-        weight_variance: float = 0.25,
-        offset: float = 1.0,
-        query: str = "first",
-        causal: bool = False,
-    ) -> None:
-        super().__init__(
-            bias, weight_variance=weight_variance, offset=offset, query=query, causal=causal
-        )
+    _activation = ShiftedReLU()
 
     def series(self, X: object, Y: object = None, *, terms: int) -> BoundedGram:
         """Compute the Gram matrix from the Hermite series of J, cut after `terms` terms.
@@ -153,16 +145,15 @@ class BiasedAttentionKernel(AttentionBase, sampled=True):
         """
         terms = check_integer(terms, "terms", minimum=1)
         if terms > _MOST_TERMS:
-            raise ValueError(
-                f"terms must be at most {_MOST_TERMS:,}; call the kernel for the limit."
-            )
+            message = f"terms must be at most {_MOST_TERMS:,}; call the kernel for the limit."
+            raise ParameterError(message, argument="terms")
         summands = hermite.CutSeries(terms), hermite.SeriesBound(terms)
 
-        def bind(samples: Samples, name: str) -> Batch:
-            tokens, law = self._inputs(samples, name)
+        def prepare(samples: Samples, name: str) -> Batch:
+            tokens, law = self._checked()._inputs(samples, name)
             sums = [Output(summand, law) for summand in summands]
-            return bind_pairs(tokens, sums, self._activation.advice, name, np.dtype(np.float64))
+            return prepare_pairs(tokens, sums, self._activation.advice, Request(name))
 
         rows, columns = read_both(self, X, Y)
-        x, y = bind(rows, "X"), None if columns is None else bind(columns, "Y")
+        x, y = prepare(rows, "X"), None if columns is None else prepare(columns, "Y")
         return BoundedGram(*gram_matrix(x, y, progress="auto"))

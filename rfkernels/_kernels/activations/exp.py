@@ -3,14 +3,19 @@
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.checks import FloatArray, RealArray, real_array
+from rfkernels._base.messages import compose, worded
 from rfkernels._gram.batch import RESCALE
 from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Scores, Summand, Weighing
+from rfkernels._kernels.attention.terms import PairWeights, Scores
+from rfkernels._kernels.parameters import (
+    parameter,
+)
 from rfkernels._simd.functions import exp2
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum, where
@@ -61,12 +66,27 @@ def _strip_sum(strip: Strip, query_cosines: Vector, tangent: bool) -> Vector:
     return sums
 
 
-class _ExpTerms(Summand):
-    def weigh(self, scores: Scores) -> Weighing:
+class Exp(Activation):
+    compiled, loops = staticmethod(exponential), (add_exp_terms, add_exp_tangents)
+    slope = np.exp
+    advice = Activation.advice._replace(
+        overflow=compose(
+            "it grows as exp(2 * weight_variance * norm^4) in the token norm. Scale the tokens "
+            "down,{} or lower weight_variance or bias",
+            worded(" as preprocessing.UnitTokens does,", ""),
+        ),
+        nearly_diagonal=compose("Lower weight_variance, or {}.", RESCALE),
+    )
+
+    def __call__(self, scores: FloatArray) -> FloatArray:
+        return np.exp(scores)
+
+    def weigh(self, scores: Scores) -> PairWeights:
         sigmas = np.exp(scores.log_sigmas)
         in_base_two = sigmas * math.sqrt(_LOG2_E)
         table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
-        return Weighing(sigmas * (scores.shifts + sigmas), table)
+        reaches = np.hypot(1.0, sigmas) if self.tangent else None
+        return PairWeights(sigmas * (scores.shifts + sigmas), table, reaches)
 
     def series_length(self, table: RealArray) -> int:
         """The squared coefficients are Poisson's probabilities, of mean sigma^2."""
@@ -83,29 +103,7 @@ class _ExpTerms(Summand):
         terms[0] = np.exp2(table[:, 1])
         for degree in range(1, length):
             np.multiply(terms[degree - 1], sigmas / math.sqrt(degree), out=terms[degree])
-        return terms.T
-
-
-class ExpTangent(_ExpTerms):
-    loop = staticmethod(add_exp_tangents)
-    needs_float64 = True  # Its factor 1 + sigma^2 would lift float32's errors past the bound.
-
-    def weigh(self, scores: Scores) -> Weighing:
-        return super().weigh(scores)._replace(reaches=np.hypot(1.0, np.exp(scores.log_sigmas)))
-
-    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
-        return np.asarray(super().coefficients(table, length) * np.sqrt(1 + np.arange(length)))
-
-
-class Exp(_ExpTerms, Activation):
-    function, loop = staticmethod(exponential), staticmethod(add_exp_terms)
-    value = slope = np.exp
-    tangent = ExpTangent()
-    advice = Activation.advice._replace(
-        overflow="it grows as exp(2 * weight_variance * norm^4) in the token norm. Scale the "
-        "tokens down, as preprocessing.UnitTokens does, or lower weight_variance or bias",
-        nearly_diagonal=f"Lower weight_variance, or {RESCALE}.",
-    )
+        return terms.T * np.sqrt(1 + np.arange(length)) if self.tangent else terms.T
 
     def heavy_tail(self, sigma: float, width: int, head_dim: int | None) -> str | None:
         remedy = "Scale the tokens down, or lower weight_variance or offset."
@@ -121,7 +119,7 @@ class Exp(_ExpTerms, Activation):
         return None
 
 
-class ExpAttentionKernel(AttentionBase, sampled=True):
+class ExpAttentionKernel(AttentionBase):
     """The infinite-width kernel of attention with exp scores and no normalisation (ERFA).
 
     A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
@@ -152,5 +150,7 @@ class ExpAttentionKernel(AttentionBase, sampled=True):
     >>> rk.ExpAttentionKernel().diag(X).round(4).tolist()  # 2 e^2
     [14.7781, 14.7781]
     """
+
+    bias: ArrayLike = parameter(default=0.0, check=real_array)
 
     _activation = Exp()

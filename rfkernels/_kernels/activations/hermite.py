@@ -1,12 +1,13 @@
 """The Hermite series of J(a, b, rho) = E[relu(Z + a) relu(Z' + b)]: sum of A_l(a) A_l(b) rho^l."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Scores, Summand, Weighing
+from rfkernels._kernels.attention.terms import PairWeights, Scores, Summand
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.vectors import Vector, absolute, by_precision, filled, fma, load
 
@@ -14,9 +15,11 @@ from rfkernels._simd.vectors import Vector, absolute, by_precision, filled, fma,
 SHIFT, DENSITY, DISTRIBUTION, COEFFICIENTS = range(4)
 
 
-def weigh_shifts(scores: Scores) -> Weighing:
+def weigh_shifts(scores: Scores) -> PairWeights:
     """Weigh each pair by its sigma, and keep its shift a for `tabulate`."""
-    return Weighing(scores.log_sigmas, scores.shifts[:, np.newaxis], np.hypot(1.0, scores.shifts))
+    return PairWeights(
+        scores.log_sigmas, scores.shifts[:, np.newaxis], np.hypot(1.0, scores.shifts)
+    )
 
 
 @jit
@@ -94,13 +97,15 @@ def add_series_bounds(strip: Strip, query_cosines: Vector) -> Vector:
     return sums * load(strip.column_table, 0, strip.column)
 
 
+@dataclass
 class CutSeries(Summand):
     """The first `terms` terms of the series."""
 
-    loop, weigh = staticmethod(add_series_terms), staticmethod(weigh_shifts)
+    terms: int
+    loops, weigh = (add_series_terms,), staticmethod(weigh_shifts)
 
-    def __init__(self, terms: int) -> None:
-        self.terms = self.expanded_width = terms
+    def __post_init__(self) -> None:
+        self.expanded_width = self.terms
 
     def expand(self, table: RealArray) -> RealArray:
         whole = tabulate(table.ravel(), self.terms)
@@ -108,9 +113,9 @@ class CutSeries(Summand):
 
 
 class SeriesBound(CutSeries):
-    """A bound on the other terms."""
+    """A bound on the terms of the series after the first `terms`."""
 
-    loop = staticmethod(add_series_bounds)
+    loops = (add_series_bounds,)
 
     def expand(self, table: RealArray) -> RealArray:
         """Tabulate sqrt(T(a)), where T(a) = J(a, a, 1) less the squared coefficients kept."""

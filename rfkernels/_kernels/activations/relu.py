@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.activations.relu_self_attention import ReLUSelfAttention
 from rfkernels._kernels.attention.activation import Activation
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Scores, Summand, Weighing, WeightLaw
+from rfkernels._kernels.attention.terms import PairWeights, Scores, WeightLaw
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.base import Request
 from rfkernels._simd.coefficients import (
     CENTRAL_KAPPA,
     CENTRAL_TANGENT,
@@ -110,50 +111,29 @@ def relu(scores: Vector) -> Vector:
     return maximum(0.0, scores)  # In this order, NaN stays NaN.
 
 
-class Rectifier(Activation):
-    """The sampled heads of ReLU, which are the same with a bias and without."""
+class ReLU(Activation):
+    """ReLU, with the exact terms of weights without a bias."""
 
-    function = staticmethod(relu)
+    compiled, loops = staticmethod(relu), (add_relu_terms, add_relu_tangents)
 
-    @staticmethod
-    def value(scores: FloatArray) -> FloatArray:
+    def __call__(self, scores: FloatArray) -> FloatArray:
         return np.maximum(scores, 0.0)
 
     @staticmethod
     def slope(scores: FloatArray) -> FloatArray:
         return (scores > 0).astype(np.float64)
 
+    def weigh(self, scores: Scores) -> PairWeights:
+        return PairWeights(scores.log_sigmas)
 
-def _weigh_sigmas(scores: Scores) -> Weighing:
-    return Weighing(scores.log_sigmas)
-
-
-class ReLUTangent(Summand):
-    loop, weigh = staticmethod(add_relu_tangents), staticmethod(_weigh_sigmas)
-    needs_float64 = True
-
-
-class ReLU(Rectifier):
-    """For weights without a bias."""
-
-    loop, weigh = staticmethod(add_relu_terms), staticmethod(_weigh_sigmas)
-    tangent = ReLUTangent()
-
-    def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
+    def prepare(self, tokens: QueriesAndKeys, law: WeightLaw, request: Request) -> Batch:
         assert not law.bias.any(), "A bias needs ShiftedReLU."
         if tokens.cross or not tokens.shares_keys:
-            return super().bind(tokens, law, name, dtype)
-        return ReLUSelfAttention.of(tokens, law.variance, False, self.advice, name, dtype)
-
-    def bind_tangent(
-        self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType
-    ) -> Batch:
-        if tokens.cross or not tokens.shares_keys:
-            return super().bind_tangent(tokens, law, name, dtype)
-        return ReLUSelfAttention.of(tokens, law.variance, True, self.advice, name, dtype)
+            return super().prepare(tokens, law, request)
+        return ReLUSelfAttention.of(tokens, law.variance, self.advice, request)
 
 
-class AttentionKernel(AttentionBase, sampled=True):
+class AttentionKernel(AttentionBase):
     """The infinite-width kernel of ReLU attention with random query-key weights (RFA).
 
     A head draws W with independent N(0, v) entries, and maps a sequence to the mean over its
@@ -185,16 +165,3 @@ class AttentionKernel(AttentionBase, sampled=True):
     """
 
     _activation = ReLU()
-
-    def __init__(
-        self,
-        *,
-        weight_variance: float = 0.25,
-        offset: float = 1.0,
-        query: str = "first",
-        causal: bool = False,
-    ) -> None:
-        self.weight_variance = weight_variance
-        self.offset = offset
-        self.query = query
-        self.causal = causal

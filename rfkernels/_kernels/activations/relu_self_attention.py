@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType
+from rfkernels._base.checks import FloatArray
 from rfkernels._base.parts import Selection, row_parts, select_rows
-from rfkernels._gram.batch import Advice
+from rfkernels._gram.batch import Advice, require_in_range
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
-from rfkernels._kernels.scales import require_in_range
+from rfkernels._kernels.base import Request
 from rfkernels._kernels.tokenwise import sums
 from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
 from rfkernels._kernels.tokenwise.stacks import (
@@ -44,16 +44,8 @@ class ReLUSelfAttention(TokenBatch):
     tangent: bool
 
     @classmethod
-    def of(
-        cls,
-        tokens: QueriesAndKeys,
-        variance: float,
-        tangent: bool,
-        advice: Advice,
-        name: str,
-        dtype: FloatType,
-    ) -> Self:
-        """Bind `tokens`, which are overwritten, to the kernel or with `tangent` to its NTK."""
+    def of(cls, tokens: QueriesAndKeys, variance: float, advice: Advice, request: Request) -> Self:
+        """The batch of the kernel or its NTK. `tokens` are overwritten."""
         units, offsets = tokens.keys, tokens.key_offsets
         with np.errstate(over="ignore", invalid="ignore"):  # Reported below.
             norms = normalise(units) * variance ** (1 / 6)
@@ -64,8 +56,9 @@ class ReLUSelfAttention(TokenBatch):
                 sizes = np.add.reduceat([norms, norms**2], offsets[:-1], axis=1).prod(axis=0)
         if tokens.places is not None:
             sizes = np.repeat(sizes, np.diff(offsets))[tokens.places]
-        require_in_range(sizes, dtype, tokens.counted(name), advice.overflow)
-        return cls(units, offsets, tokens.places, dtype, advice, norms, tokens.causal, tangent)
+        require_in_range(sizes, request.dtype, tokens.counted(request.name), advice.overflow)
+        fields = units, offsets, tokens.places, norms, tokens.causal, request.tangent
+        return cls(*fields, dtype=request.dtype, advice=advice)
 
     @property
     def _series(self) -> PowerSum:

@@ -1,19 +1,21 @@
 """Attention with any smooth function of the scores."""
 
-import copy
 import math
 from collections.abc import Callable
+from dataclasses import KW_ONLY, replace
 from functools import partial
-from typing import Self
 
 import numpy as np
 import scipy  # Its special functions load on first use.
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, check_real, first_non_finite, numeric_array, spell
-from rfkernels._kernels.activations.smooth_series import LOOSEST_TOL, Resolution, SmoothSeries
-from rfkernels._kernels.attention.activation import Activation, Elementwise
+from rfkernels._base.checks import FloatArray, first_non_finite, numeric_array, real_array, spell
+from rfkernels._kernels.activations.smooth_series import LOOSEST_TOL, Resolution, Smooth
+from rfkernels._kernels.attention.activation import Activation, Elementwise, HeadRule
 from rfkernels._kernels.attention.kernel import AttentionBase
+from rfkernels._kernels.base import Request
+from rfkernels._kernels.parameters import parameter, positive
+from rfkernels.exceptions import ParameterError
 
 
 def _sigmoid(x: FloatArray) -> FloatArray:
@@ -39,28 +41,28 @@ _NAMED: dict[str, tuple[Elementwise, Elementwise]] = {
 
 
 def _named(name: str, derivative: int, scores: FloatArray) -> FloatArray:
-    """Through this a batch holds only the name, and so can be pickled."""
+    """Apply a named function or its derivative. Unlike a lambda, a partial of this pickles."""
     return _NAMED[name][derivative](scores)
 
 
-def _checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
+def _apply_checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
     """Apply a user's function, which gets a flat copy to do with as it likes."""
     needs = "activation must map a NumPy array to one of the same shape, as np.tanh does"
     try:
         result = function(scores.flatten())
     except (TypeError, ValueError) as error:
         remedy = "Wrap one from PyTorch as lambda z: f(torch.from_numpy(z))"
-        raise ValueError(f"{needs}. {remedy}. On such an array it failed: {error}") from error
+        raise ParameterError(f"{needs}. {remedy}. On such an array it failed: {error}") from error
     values = numeric_array(result, "The activation's result")
     if values.dtype.kind in "iu":
-        raise ValueError(
+        raise ParameterError(
             "The activation returned integers, as np.vectorize does with all values if the first "
             "is one. Pass it otypes=[float], or else return floats."
         )
     if values.shape != (scores.size,):
-        raise ValueError(f"{needs}, but it turned shape {(scores.size,)} into {values.shape}.")
+        raise ParameterError(f"{needs}, but it turned shape {(scores.size,)} into {values.shape}.")
     if (place := first_non_finite(values)) and math.isfinite(score := scores.flat[place[0]]):
-        raise ValueError(
+        raise ParameterError(
             f"The activation gives {spell(values[place])} at {score:.4g}. A score is normal, so "
             "the function must be finite for all real numbers. If it overflows, scale the tokens "
             "down or lower weight_variance."
@@ -68,11 +70,23 @@ def _checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
     return values.astype(np.float64, copy=False).reshape(scores.shape)
 
 
-class Smooth(SmoothSeries, Activation):
-    """Its sampled heads run in NumPy."""
+def _check_activation(value: object, name: str) -> object:
+    if not (callable(value) or (isinstance(value, str) and value in _NAMED)):
+        raise ParameterError(
+            f"{name} must be a function or one of {', '.join(map(repr, _NAMED))}, got "
+            f"{value!r}. ReLU, exp and softmax have kernels of their own.",
+            argument=name,
+        )
+    return value
 
 
-class SmoothAttentionKernel(AttentionBase, sampled=True):
+def _check_tol(value: object, name: str) -> float:
+    if (tol := positive(value, name)) > LOOSEST_TOL:
+        raise ParameterError(f"{name} must be at most {LOOSEST_TOL}, got {value!r}.", argument=name)
+    return tol
+
+
+class SmoothAttentionKernel(AttentionBase):
     """The infinite-width kernel of attention with any smooth activation, such as GELU.
 
     A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
@@ -115,45 +129,20 @@ class SmoothAttentionKernel(AttentionBase, sampled=True):
     [3.0, 3.0]
     """
 
-    _settled: Resolution | None = None
+    activation: str | Callable[[FloatArray], ArrayLike] = parameter(
+        default="gelu", check=_check_activation
+    )
+    bias: ArrayLike = parameter(default=0.0, check=real_array)
+    _: KW_ONLY
+    tol: float = parameter(default=1e-12, check=_check_tol)
 
-    def __init__(
-        self,
-        activation: str | Callable[[FloatArray], ArrayLike] = "gelu",
-        bias: ArrayLike = 0.0,
-        *,
-        tol: float = 1e-12,
-        weight_variance: float = 0.25,
-        offset: float = 1.0,
-        query: str = "first",
-        causal: bool = False,
-    ) -> None:
-        super().__init__(
-            bias, weight_variance=weight_variance, offset=offset, query=query, causal=causal
-        )
-        self.activation = activation
-        self.tol = tol
-
-    def _keeping(self, choices: tuple[int, ...]) -> Self:
-        kept = copy.copy(self)
-        kept._settled = Resolution.checked(choices)
-        return kept
-
-    @property
-    def _activation(self) -> Activation:  # type: ignore[override]
-        tol = check_real(self.tol, "tol", minimum=0, exclusive=True)
-        if tol > LOOSEST_TOL:
-            raise ValueError(f"tol must be at most {LOOSEST_TOL}, got {self.tol!r}.")
+    def _rule(self, request: Request) -> HeadRule:
+        if isinstance(self.activation, Activation):  # It knows its own closed form.
+            return replace(self.activation, tangent=request.tangent)
         if callable(self.activation):
-            value, slope = partial(_checked, self.activation), None
-        elif isinstance(self.activation, str) and self.activation in _NAMED:
-            value, slope = (partial(_named, self.activation, derivative) for derivative in (0, 1))
+            function, slope = partial(_apply_checked, self.activation), None
         else:
-            raise ValueError(
-                f"activation must be a function or one of {', '.join(map(repr, _NAMED))}, got "
-                f"{self.activation!r}. ReLU, exp and softmax have kernels of their own."
-            )
-        at, settled = self._settled or Resolution(), self._settled is not None
-        smooth = Smooth(value, tol, resolution=at, settled=settled)
-        smooth.slope, smooth.tangent = slope, SmoothSeries(value, tol, True, at, settled)
-        return smooth
+            function, slope = (partial(_named, self.activation, order) for order in (0, 1))
+        settled = bool(request.resolution)
+        at = Resolution.checked(request.resolution) if settled else Resolution()
+        return Smooth(function, self.tol, slope, at, settled, tangent=request.tangent)

@@ -11,17 +11,22 @@ import numpy as np
 import scipy  # Its sparse arrays load on first use.
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
+from rfkernels._base.messages import compose, option
 from rfkernels._base.parts import row_parts
+from rfkernels._gram.batch import overflow
 from rfkernels._kernels.activations.hermite import COEFFICIENTS, hermite_series
-from rfkernels._kernels.attention.activation import Elementwise
-from rfkernels._kernels.attention.geometry import Pairs, PairSizes, clip_bounds
+from rfkernels._kernels.attention.activation import Activation, Elementwise
+from rfkernels._kernels.attention.geometry import Pairs, PairSizes, clip_bounds, relative_weights
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
-from rfkernels._kernels.attention.terms import Scores, Summand, Weighing, WeightLaw
-from rfkernels._kernels.scales import overflow, relative_weights
+from rfkernels._kernels.attention.terms import PairWeights, Scores, WeightLaw
 from rfkernels._runtime.memory import allocate
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import normalise
 from rfkernels._simd.vectors import Vector, absolute, filled, fma, largest, load, maximum
+from rfkernels.exceptions import (
+    NumericalError,
+    ParameterError,
+)
 
 # The Hermite coefficients of any function of a normal score, and how many a tolerance needs.
 #
@@ -45,10 +50,10 @@ class Resolution(NamedTuple):
 
     @classmethod
     def checked(cls, numbers: tuple[int, ...]) -> Self:
-        """From a model file."""
+        """Validate the numbers that a model file holds."""
         limits = range(2, _MOST_TERMS + 1), range(_FINEST_LEVEL + 1), range(1, _WIDEST_REACH + 1)
         if len(numbers) != len(limits) or not all(map(operator.contains, limits, numbers)):
-            raise ValueError(f"{numbers} is no resolution of a Hermite series.")
+            raise ParameterError(f"{numbers} is no resolution of a Hermite series.")
         return cls(*numbers)
 
     @property
@@ -207,21 +212,27 @@ def add_smooth_terms(strip: Strip, query_cosines: Vector) -> Vector:
 
 
 @dataclass
-class SmoothSeries(Summand):
-    """All the pairs of a block share one resolution, so that a cut series is a kernel too."""
+class Smooth(Activation):
+    """Any activation, by its Hermite series. Its sampled heads run in NumPy.
 
-    value: Elementwise
+    All the pairs of a block share one resolution, so that a cut series is a kernel too.
+    """
+
+    function: Elementwise
     tol: float
-    for_tangent: bool = False
-    resolution: Resolution = field(default_factory=Resolution)
+    slope: Elementwise | None = None
+    at: Resolution = field(default_factory=Resolution)
     settled: bool = False  # Whether a fit has fixed the number of terms. The grid may still grow.
     stale: bool = False  # Whether the batch's table is of a lower resolution.
 
-    loop, needs_float64 = staticmethod(add_smooth_terms), True
+    loops, needs_float64 = (add_smooth_terms, add_smooth_terms), True
 
     def __post_init__(self) -> None:
-        self.expanded_width = COEFFICIENTS + self.resolution.terms + _BINS
-        self.loop_cost = self.resolution.terms
+        self.expanded_width = COEFFICIENTS + self.at.terms + _BINS
+        self.loop_cost = self.at.terms
+
+    def __call__(self, scores: FloatArray) -> FloatArray:
+        return self.function(scores)
 
     def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], law: WeightLaw, name: str) -> Self:
         search = _Search(self)
@@ -231,30 +242,30 @@ class SmoothSeries(Summand):
                 fits = np.abs(laws.means) + laws.sigmas < 1e300  # False at NaN too.
                 if not fits.all():
                     owner = np.repeat(pairs.owners, np.diff(pairs.bounds))[fits.argmin()]
-                    raise overflow(np.dtype(np.float64), _REMEDY, f" on sequence {owner} of {name}")
+                    raise overflow(np.dtype(np.float64), _REMEDY, name, owner)
                 search.cover(laws, sizes.log_values, pairs)
         if search.tol > self.tol:
             raise search.refusal(name)
         if self.settled:
-            return replace(self, resolution=search.at)
+            return replace(self, at=search.at)
         # Rounding up makes batches that are alike agree, and so keep their tables.
-        return replace(self, resolution=search.at._replace(terms=-(-search.terms // 8) * 8))
+        return replace(self, at=search.at._replace(terms=-(-search.terms // 8) * 8))
 
     @property
-    def choices(self) -> tuple[int, ...]:
-        return tuple(self.resolution)
+    def resolution(self) -> tuple[int, ...]:
+        return tuple(self.at)
 
     def against(self, other: Self) -> Self:
-        if self.resolution.terms >= other.resolution.terms:
+        if self.at.terms >= other.at.terms:
             return self
         # A short series will not do against a long one: its tail meets large coefficients.
-        return replace(self, resolution=self.resolution.joined(other.resolution), stale=True)
+        return replace(self, at=self.at.joined(other.at), stale=True)
 
-    def weigh(self, scores: Scores) -> Weighing:
+    def weigh(self, scores: Scores) -> PairWeights:
         table = self._tabulate(_normals(scores))
         coefficients = table[:, COEFFICIENTS:-_BINS]
         reaches = np.sqrt(np.einsum("ij,ij->i", coefficients, coefficients))
-        return Weighing(np.log(table[:, _NORM]), table, reaches)
+        return PairWeights(np.log(table[:, _NORM]), table, reaches)
 
     def expand(self, table: RealArray) -> RealArray:
         if not self.stale:
@@ -267,20 +278,20 @@ class SmoothSeries(Summand):
         return finer
 
     def series_length(self, table: RealArray) -> int:
-        return self.resolution.terms
+        return self.at.terms
 
     def coefficients(self, table: FloatArray, length: int) -> FloatArray:
         return table[:, COEFFICIENTS:-_BINS]
 
     def _tabulate(self, laws: Normals) -> FloatArray:
-        at, remedy = self.resolution, "Raise tol, scale the tokens down, or pass fewer sequences."
+        at, remedy = self.at, "Raise tol, scale the tokens down, or pass fewer sequences."
         table = allocate((len(laws.means), self.expanded_width), "table of coefficients", remedy)
         sizes = np.arange(1, _BINS + 1)[:, np.newaxis] / _BINS
         hidden = min(self.tol, 1e-12) / 10 / sizes ** np.arange(at.terms)  # Tails, for each bin.
         for part in row_parts(len(table), at.terms + len(at.nodes), NUMBERS_HELD):
             checkpoint()
             few, places = laws.take(part).distinct()
-            norms, _, coefficients = expand(self.value, few, at, self.for_tangent)
+            norms, _, coefficients = expand(self.function, few, at, self.tangent)
             tails = np.cumsum(coefficients[:, ::-1] ** 2, axis=1)[:, ::-1]
             needs = [np.count_nonzero(tails > limits, axis=1) for limits in hidden]
             rows = np.column_stack([*few, norms, coefficients, *needs])
@@ -296,16 +307,16 @@ def _normals(scores: Scores) -> Normals:
 class _Search:
     """Raises a resolution until it serves every pair seen so far, or else raises `tol`."""
 
-    def __init__(self, series: SmoothSeries) -> None:
-        self.series, self.tol, self.at, self.terms = series, series.tol, series.resolution, 1
+    def __init__(self, series: Smooth) -> None:
+        self.series, self.tol, self.at, self.terms = series, series.tol, series.at, 1
         self.culprit = 0, 0.0  # The sequence that last raised `tol`, and its largest sigma.
 
     def cover(self, laws: Normals, log_key_norms: FloatArray, pairs: Pairs) -> None:
         for part in self._parts(pairs.bounds):
             queries, bounds = clip_bounds(pairs.bounds, part.start, part.stop)
-            some = self.series.value, laws.take(part), log_key_norms[part], bounds
+            some = self.series.function, laws.take(part), log_key_norms[part], bounds
             while True:
-                errors = shortfall(*some, self.at, self.series.for_tangent)
+                errors = shortfall(*some, self.at, self.series.tangent)
                 if self.series.settled:
                     errors.cut[:] = 0
                 if errors.worst.max() <= self.tol:
@@ -331,14 +342,16 @@ class _Search:
             yield slice(start, stop)
             start = stop
 
-    def refusal(self, name: str) -> ValueError:
+    def refusal(self, name: str) -> NumericalError:
         sequence, sigma = self.culprit
         possible = float(f"{2 * self.tol:.0e}") if self.tol < 1 else np.inf
-        offer = f"tol={possible:g} can be met on {name}"
-        offer += ", by a model that is fitted with it. Or" if self.series.settled else ". Or"
-        return ValueError(
-            f"The activation's series cannot meet tol={self.series.tol:g} on sequence {sequence} "
-            f"of {name}: the function is too rough or works in float32, or its scores, whose "
-            f"standard deviation is up to {sigma:.3g}, are too wide. "
-            f"{offer if possible <= LOOSEST_TOL else 'No tol helps:'} {_REMEDY}."
+        by_whom = ", by a model that is fitted with it" if self.series.settled else ""
+        offer = compose("{} can be met on {}{}. Or", option("tol", possible), name, by_whom)
+        message = compose(
+            "The activation's series cannot meet {} on sequence {} of {}: the function is too "
+            "rough or works in float32, or its scores, whose standard deviation is up to {:.3g}, "
+            "are too wide. {} {}.",
+            *(option("tol", self.series.tol), sequence, name, sigma),
+            *(offer if possible <= LOOSEST_TOL else "No tol helps:", _REMEDY),
         )
+        return NumericalError(message, sample=sequence)

@@ -1,27 +1,34 @@
 """Softmax attention. Its limit has no closed form, so its heads are sampled."""
 
 import math
+from dataclasses import KW_ONLY
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, FloatType
+from rfkernels._base.checks import FloatArray, check_count, real_array
 from rfkernels._base.samples import Samples
+from rfkernels._gram.batch import Batch
 from rfkernels._kernels.activations.exp import vector_exp
 from rfkernels._kernels.attention.activation import HeadRule
 from rfkernels._kernels.attention.head_loop import Activate, HeadVector, head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
-from rfkernels._kernels.sampling.finite import FiniteKernel
-from rfkernels._kernels.sampling.layer import Draw, Layer
+from rfkernels._kernels.base import Request, Traits
+from rfkernels._kernels.combined import SampledWrapper
+from rfkernels._kernels.parameters import (
+    non_negative,
+    parameter,
+    positive_integer,
+)
 from rfkernels._kernels.sampling.sampled import SampledKernel
-from rfkernels._kernels.tangent import TangentKernel
+from rfkernels._kernels.sampling.seeds import LARGEST_HEAD_DIM, LARGEST_WIDTH, Draw, check_seed
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.products import two_rows
 from rfkernels._simd.vectors import LANES, Vector, filled, fma, load, maximum, store, where
 
 
 def _fading_exp(scores: Vector) -> Vector:
-    """Exactly 0 far down, where the floor of `vector_exp` would let a huge key through."""
+    """Exp that is exactly 0 far down, where a floor would let a huge key through."""
     return where(scores < -340.0, 0.0, vector_exp(scores))
 
 
@@ -50,7 +57,7 @@ def _find_softmax(
 
 
 class Softmax(HeadRule):
-    function = staticmethod(head_loop(_fading_exp, _find_softmax))
+    compiled = staticmethod(head_loop(_fading_exp, _find_softmax))
 
     def attention(self, scores: FloatArray) -> FloatArray:
         weights: FloatArray = np.exp(scores - scores.max(axis=-1, keepdims=True))
@@ -62,48 +69,7 @@ class Softmax(HeadRule):
         return np.asarray(weights * (values - np.sum(weights * values, axis=-1, keepdims=True)))
 
 
-class SampledTangent(TangentKernel, SampledKernel, sampled=True):
-    """The tangent kernel of the heads that a `SoftmaxAttentionKernel` samples.
-
-    Build one with ``kernel.ntk()``.
-
-    Parameters
-    ----------
-    kernel : SoftmaxAttentionKernel
-
-    Examples
-    --------
-    >>> import rfkernels as rk
-    >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
-    >>> rk.SoftmaxAttentionKernel(width=10).ntk().standard_error(X).shape
-    (5, 5)
-    """
-
-    kernel: "SoftmaxAttentionKernel"
-
-    def finite(
-        self, width: int, *, seed: int | None = None, head_dim: int | None = None
-    ) -> FiniteKernel:
-        """Return the tangent kernel of ``kernel.finite(width, seed=seed)``.
-
-        Parameters
-        ----------
-        width : int
-            The number of heads.
-        seed : int, optional
-            By default the softmax kernel's own.
-        head_dim : None
-            Anything else is refused on use, since other weights would then be trained.
-
-        Returns
-        -------
-        kernel
-            A kernel like any other, whose ``features(X)`` are the gradients.
-        """
-        return self.kernel.finite(width, seed=seed, head_dim=head_dim).ntk()
-
-
-class SoftmaxAttentionKernel(AttentionBase, SampledKernel, sampled=True):
+class SoftmaxAttentionKernel(AttentionBase, SampledKernel):
     """The kernel of `width` **sampled** softmax heads: an estimate of their infinite-width limit.
 
     A head draws W with independent N(W0, v) entries, and maps a sequence to the mean over its
@@ -140,30 +106,27 @@ class SoftmaxAttentionKernel(AttentionBase, SampledKernel, sampled=True):
     ((5, 5), True)
     """
 
-    _needs_variance = False
+    bias: ArrayLike = parameter(default=0.0, check=real_array)
+    _: KW_ONLY
+    width: int = parameter(default=4096, check=positive_integer, largest_saved=LARGEST_WIDTH)
+    seed: int = parameter(default=0, check=check_seed)
+    head_dim: int | None = parameter(
+        default=None, check=check_count, largest_saved=LARGEST_HEAD_DIM
+    )
+    weight_variance: float = parameter(default=0.25, check=non_negative)
 
-    def __init__(
-        self,
-        bias: ArrayLike = 0.0,
-        *,
-        width: int = 4096,
-        seed: int = 0,
-        head_dim: int | None = None,
-        weight_variance: float = 0.25,
-        offset: float = 1.0,
-        query: str = "first",
-        causal: bool = False,
-    ) -> None:
-        super().__init__(
-            bias, weight_variance=weight_variance, offset=offset, query=query, causal=causal
-        )
-        self.width = width
-        self.seed = seed
-        self.head_dim = head_dim
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(mean_over_keys=False, finite=True)
 
-    def finite(
+    def prepare(self, samples: Samples, request: Request) -> Batch:
+        own = self._checked()
+        draw = request.draw or Draw(own.width, own.seed, None, own.head_dim)
+        return super().prepare(samples, request._replace(draw=draw))
+
+    def finite(  # type: ignore[override]
         self, width: int, *, seed: int | None = None, head_dim: int | None = None
-    ) -> FiniteKernel:
+    ) -> SampledWrapper:
         """Sample another number of the same kind of heads.
 
         Parameters
@@ -185,33 +148,7 @@ class SoftmaxAttentionKernel(AttentionBase, SampledKernel, sampled=True):
         """
         seed = self.seed if seed is None else seed
         head_dim = self.head_dim if head_dim is None else head_dim
-        return FiniteKernel(self, width, seed=seed, head_dim=head_dim)
+        return super().finite(width, seed=seed, head_dim=head_dim)
 
-    def ntk(self) -> SampledTangent:
-        """Return the tangent kernel of these sampled heads, as defined in `AttentionKernel.ntk`.
-
-        Returns
-        -------
-        kernel
-            It is sampled too, and has ``features``, ``standard_error`` and ``finite``.
-
-        Examples
-        --------
-        >>> import rfkernels as rk
-        >>> X = rk.datasets.sphere_sequences(5, n_keys=4, d=3)
-        >>> rk.SoftmaxAttentionKernel().ntk().finite(100)(X).shape
-        (5, 5)
-        """
-        return SampledTangent(self)
-
-    def _rule(self) -> HeadRule:
+    def _rule(self, request: Request) -> HeadRule:
         return Softmax()
-
-    def _bind(self, samples: Samples, name: str, dtype: FloatType) -> Layer:
-        return self._sample(samples, name, dtype, self._draw())
-
-    def _bind_tangent(self, samples: Samples, name: str, dtype: FloatType) -> Layer:
-        return self._sample(samples, name, dtype, self._draw().with_gradients())
-
-    def _draw(self) -> Draw:
-        return Draw.checked(self.width, self.seed, self.head_dim)

@@ -1,32 +1,37 @@
-"""An activation: the one object in which attention kernels differ."""
+"""An activation, the one object in which attention kernels differ, and its exact batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType
-from rfkernels._gram.batch import RESCALE, Advice, Batch
-from rfkernels._kernels.attention.binding import bind_pairs
+from rfkernels._base.checks import FloatArray
+from rfkernels._base.messages import compose
+from rfkernels._gram.batch import RESCALE, Advice, Batch, require_in_range
+from rfkernels._kernels.attention.every_query import EveryQuery, parts_of
+from rfkernels._kernels.attention.geometry import AllPairs, one_query_pairs
 from rfkernels._kernels.attention.head_loop import HeadLoop
-from rfkernels._kernels.attention.terms import Output, Summand, WeightLaw
+from rfkernels._kernels.attention.pair_batches import OneQuery, PairBatch, Side, working_type
+from rfkernels._kernels.attention.terms import Extent, Output, Summand, WeightLaw
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.base import Request
+from rfkernels.exceptions import AccuracyWarning, UnsupportedError
 
 Elementwise = Callable[[FloatArray], FloatArray]
 
+# That of a ReLU 6 deviations below zero. Beyond, a matrix is no longer semidefinite to 1e-9.
+_LEAST_TRUE_SIZE = 1e-4
+
 
 class HeadRule(ABC):
-    """How a sampled head turns one query's scores, along the last axis, into weights of keys.
+    """How a sampled head turns one query's scores, along the last axis, into weights of keys."""
 
-    Loops belong to the class and not to an instance, so that a pickle carries only their name,
-    and a worker finds them in its own cache.
-    """
-
-    function: HeadLoop | None = None  # The whole head, compiled. Without it, `attention` serves.
+    compiled: HeadLoop | None = None  # The whole head. Without it, `attention` serves.
     advice = Advice(
         "scale the tokens down, or lower weight_variance",
-        nearly_diagonal=f"Raise offset, or {RESCALE}.",
-        nearly_constant=f"Bring offset nearer to 0, or {RESCALE}.",
+        nearly_diagonal=compose("Raise offset, or {}.", RESCALE),
+        nearly_constant=compose("Bring offset nearer to 0, or {}.", RESCALE),
     )
 
     @abstractmethod
@@ -46,27 +51,25 @@ class HeadRule(ABC):
 
 
 class Activation(HeadRule, Summand):
-    """A function of each score alone. As a summand, E[act(score) act(score')] <k, k'>."""
+    """A function of each score alone, with its kernel's term G <k, k'> and its tangent kernel's.
 
-    # These three give it a tangent kernel: the function and its derivative in NumPy, and the
-    # summand with G + rho dG/drho in the place of G.
-    value: Elementwise
-    slope: Elementwise | None = None
-    tangent: Summand | None = None
+    G is E[act(score) act(score')].
+    """
 
-    def bind(self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType) -> Batch:
+    slope: Elementwise | None = None  # The derivative, for the tangent kernel of sampled heads.
+
+    @abstractmethod
+    def __call__(self, scores: FloatArray) -> FloatArray:
+        """The function itself, in NumPy."""
+
+    def prepare(self, tokens: QueriesAndKeys, law: WeightLaw, request: Request) -> Batch:
         """The exact kernel's batch. Override this where the sum over pairs has a shortcut."""
-        return bind_pairs(tokens, [Output(self, law)], self.advice, name, dtype)
-
-    def bind_tangent(
-        self, tokens: QueriesAndKeys, law: WeightLaw, name: str, dtype: FloatType
-    ) -> Batch:
-        if self.tangent is None:
-            raise ValueError(f"The activation {type(self).__name__} has no tangent kernel.")
-        return bind_pairs(tokens, [Output(self.tangent, law)], self.advice, name, dtype)
+        if self.tangent >= len(self.loops):
+            raise UnsupportedError(f"The activation {type(self).__name__} has no tangent kernel.")
+        return prepare_pairs(tokens, [Output(self, law)], self.advice, request)
 
     def attention(self, scores: FloatArray) -> FloatArray:
-        return np.asarray(self.value(scores) / scores.shape[-1])
+        return np.asarray(self(scores) / scores.shape[-1])
 
     @property
     def has_gradient(self) -> bool:
@@ -75,3 +78,36 @@ class Activation(HeadRule, Summand):
     def gradient(self, scores: FloatArray, values: FloatArray) -> FloatArray:
         assert self.slope is not None
         return np.asarray(self.slope(scores) * (values / scores.shape[-1]))
+
+
+def prepare_pairs(
+    tokens: QueriesAndKeys, sums: list[Output], advice: Advice, request: Request
+) -> PairBatch:
+    """The batch of sums over pairs of pairs, which share dot products. `tokens` are overwritten."""
+    name, dtype = tokens.counted(request.name), request.dtype
+    batch: PairBatch
+    extents: Iterable[Extent]
+    if tokens.shares_keys:
+        geometry = AllPairs.of(tokens)
+        sums = [each.fitted(parts_of(geometry), name) for each in sums]
+        batch = EveryQuery.of(sums, geometry, dtype)
+        extents = batch.extents()
+    else:
+        pairs, sizes = one_query_pairs(tokens)
+        sums = [each.fitted([(pairs, sizes)], name) for each in sums]
+        working = working_type(sums, dtype)
+        factors, extents = zip(*(each.factors(pairs, sizes, working) for each in sums), strict=True)
+        batch = OneQuery(sums, Side(pairs.astype(working), list(factors)), dtype=dtype)
+
+    warnings = []
+    for extent in extents:
+        require_in_range(extent.ceilings, dtype, name, advice.overflow)
+        if extent.largest_size < _LEAST_TRUE_SIZE * extent.largest_weight:
+            template = (
+                "The heads are all but silent on {}: every score lies so far below zero that the "
+                "kernel's values may be smaller than their rounding errors. Bring the bias nearer "
+                "to 0, or raise weight_variance."
+            )
+            warnings.append(AccuracyWarning(compose(template, name), argument=request.name))
+    resolution = sum((each.summand.resolution for each in sums), ())
+    return replace(batch, advice=advice, warnings=tuple(warnings), resolution=resolution)

@@ -9,7 +9,6 @@ import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, FloatType
 from rfkernels._base.parts import Selection, cut, row_parts, select_rows
-from rfkernels._gram.batch import Advice
 from rfkernels._kernels.attention.geometry import (
     AllPairs,
     Pairs,
@@ -26,10 +25,10 @@ from rfkernels._kernels.attention.pair_loop import Factors
 from rfkernels._kernels.attention.products import Operands, Runs, beyond_reach, series_sums
 from rfkernels._kernels.attention.terms import Extent, Output, Summand
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.base import FLOAT64
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import dot_products
 
-_FLOAT64 = np.dtype(np.float64)
 _SERIES_NUMBERS = 2**21  # The coefficients of one side that are held at once.
 _SERIES_TOKENS = 512  # On one side of a tile, and of a panel.
 _SHORTEST_FOR_SERIES, _LONGEST_FOR_SERIES = 10, 2048  # Keys. Their cosines are held whole.
@@ -53,13 +52,13 @@ class EveryQuery(PairBatch):
     suits_series: bool  # Few of its tokens are nearly parallel. Each panel decides too.
 
     @classmethod
-    def of(cls, sums: list[Output], dtype: FloatType, advice: Advice, geometry: AllPairs) -> Self:
+    def of(cls, sums: list[Output], geometry: AllPairs, dtype: FloatType) -> Self:
         keys = geometry.tokens.keys
         few = keys[:: len(keys) // 64 + 1]
         near = (
             np.abs(few @ few.T)[np.triu_indices(len(few), 1)] > sums[0].summand.series_reach + 1e-9
         )
-        return cls(sums, dtype, advice, geometry, bool(near.sum() <= len(near) / 4))
+        return cls(sums, geometry, bool(near.sum() <= len(near) / 4), dtype=dtype)
 
     @property
     def loads(self) -> FloatArray:
@@ -95,7 +94,7 @@ class EveryQuery(PairBatch):
         return self._by_panels(other)
 
     def _by_panels(self, other: Self) -> FloatArray:
-        """The queries of `other` are to lie in the lanes."""
+        """The entries, panel by panel, with the queries of `other` in the vector lanes."""
         out = np.zeros((len(self), len(other)))
         (own,), (theirs,) = self.against(other), other.against(self)
         for y in other._panels(theirs):
@@ -119,14 +118,14 @@ class EveryQuery(PairBatch):
         return Side(pairs.astype(working), factors)
 
     def extents(self) -> Iterator[Extent]:
-        """For each output, with one ceiling for each sample."""
+        """The extent of each output, with one ceiling for each sample."""
         for output in self.sums:
-            ceilings, largest, loudest = np.zeros(len(self)), 0.0, 0.0
+            ceilings, weight, size = np.zeros(len(self)), 0.0, 0.0
             for pairs, sizes in parts_of(self.geometry, output.summand.expanded_width):
                 extent = output.factors(pairs, sizes, working_type(self.sums, self.dtype))[1]
                 np.add.at(ceilings, pairs.owners, np.minimum(extent.ceilings, 1e200))
-                largest, loudest = max(largest, extent.largest), max(loudest, extent.loudest)
-            yield Extent(ceilings, largest, loudest)
+                weight, size = max(weight, extent.largest_weight), max(size, extent.largest_size)
+            yield Extent(ceilings, weight, size)
 
 
 @dataclass
@@ -178,11 +177,11 @@ class _Panel:
     @cached_property
     def _side(self) -> tuple[Pairs, Factors]:
         pairs, sizes = self.batch.geometry.between(self._pairs.start, self._pairs.stop)
-        factors = self.batch.sums[0].factors(pairs, sizes, _FLOAT64)[0]
+        factors = self.batch.sums[0].factors(pairs, sizes, FLOAT64)[0]
         return pairs, factors._replace(table=self.summand.expand(factors.table))
 
     def _series_length(self, other: Self, hard_share: float) -> int:
-        """That of the series, or 0 if the loop over pairs is cheaper."""
+        """The number of terms of the series, or 0 if the loop over pairs is cheaper."""
         sizes = len(self._pairs), len(other._pairs)
         direct = sizes[0] * sizes[1] * (self.summand.loop_cost + self._tokens.keys.shape[1])
         left = direct * (1 - _COST_OF_PICKING * hard_share)

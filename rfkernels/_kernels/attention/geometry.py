@@ -101,6 +101,14 @@ class AllPairs:
         return pairs, PairSizes(log_queries, log_keys, log_keys, self._counts[queries])
 
 
+def relative_weights(log_weights: FloatArray, bounds: IntArray) -> tuple[FloatArray, FloatArray]:
+    """Split weights into their share of the largest in their group, and the log of that one."""
+    log_peaks = np.maximum.reduceat(log_weights, bounds[:-1])
+    divisors = np.where(log_peaks == -np.inf, 0.0, log_peaks)
+    weights = np.exp(log_weights - np.repeat(divisors, bounds[1:] - bounds[:-1]))
+    return weights, log_peaks
+
+
 def clip_bounds(bounds: IntArray, start: int, stop: int) -> tuple[slice, IntArray]:
     """Find the queries of the pairs start:stop, and their bounds within those pairs."""
     first, end = bounds.searchsorted(start, side="right") - 1, bounds.searchsorted(stop)

@@ -1,4 +1,4 @@
-"""Sampled attention heads: their weights, and their features by the compiled loop."""
+"""Sampled attention heads: their weights, features and gradients."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,16 +12,24 @@ from rfkernels._kernels.attention.activation import HeadRule
 from rfkernels._kernels.attention.head_loop import Attending, Heads
 from rfkernels._kernels.attention.terms import WeightLaw
 from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.base import Request
 from rfkernels._kernels.sampling import layer
-from rfkernels._kernels.sampling.layer import Draw, Factored, HeadSizes, Layer
-from rfkernels._kernels.sampling.seeds import standard_normals
+from rfkernels._kernels.sampling.layer import Factored, HeadSizes, Layer, NoHeadsError
+from rfkernels._kernels.sampling.seeds import Draw, standard_normals
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import padded_zeros
 from rfkernels._simd.vectors import LANES
+from rfkernels.exceptions import (
+    UnsupportedError,
+)
+
+_NUMBERS_HELD = 2**17
 
 
 @dataclass
 class SampledHeads(Layer):
+    """The batch of a finite attention layer. A subclass applies the weights drawn here."""
+
     tokens: QueriesAndKeys
     law: WeightLaw
     rule: HeadRule
@@ -32,11 +40,11 @@ class SampledHeads(Layer):
     ) -> Self:
         size = tokens.keys.shape[1]
         head = cls.sizes(HeadSizes(_normals_in_w(size, draw) + size, size**2, size))
-        return cls(draw, head, dtype, rule.advice, tokens, law, rule)
+        return cls(draw, head, tokens, law, rule, dtype=dtype, advice=rule.advice)
 
     @staticmethod
     def sizes(plain: HeadSizes) -> HeadSizes:
-        """What this class makes of the sizes of a head that holds W and gives its output."""
+        """This class's sizes, from those of a head that holds W and gives its output."""
         return plain
 
     @property
@@ -77,6 +85,8 @@ def _normals_in_w(size: int, draw: Draw) -> int:
 
 
 class CompiledHeads(SampledHeads):
+    """Heads by their rule's compiled loop, side by side in vector lanes."""
+
     @staticmethod
     def sizes(plain: HeadSizes) -> HeadSizes:
         return plain._replace(lanes=LANES)
@@ -89,7 +99,7 @@ class CompiledHeads(SampledHeads):
         return vectors.reshape(n_vectors, size, size * LANES)
 
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
-        assert self.rule.function is not None
+        assert self.rule.compiled is not None
         # Arrays that have crossed a process may be read-only, which Numba would compile anew for.
         arrays = (
             self.tokens.queries,
@@ -104,19 +114,17 @@ class CompiledHeads(SampledHeads):
         budget = layer.MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
         for queries in row_parts(len(tokens.queries), query_cost, budget):
             checkpoint()
-            if not self.rule.function(tokens, queries.start, queries.stop, heads, out):
+            if not self.rule.compiled(tokens, queries.start, queries.stop, heads, out):
                 return False
         return True
 
 
-# Sampled heads in NumPy: for activations that are not compiled, and for gradients.
-#
-# Arrays have the axes (sequences, queries, heads, keys or coordinates), or some of them.
-
-_NUMBERS_HELD = 2**17
-
-
 class ArrayHeads(SampledHeads):
+    """Heads in NumPy: for activations that are not compiled, and for gradients.
+
+    Arrays have the axes (sequences, queries, heads, keys or coordinates), or some of them.
+    """
+
     def arrange(self, weights: FloatArray) -> FloatArray:
         """As (rows of W, heads, coordinates), so that one product gives every head's probe."""
         size = self.tokens.keys.shape[1]
@@ -226,7 +234,7 @@ class OneQueryTangentHeads(TangentHeads, Factored):
         return TangentHeads.sizes(plain)._replace(features=2 * plain.features)
 
     @property
-    def carriers(self) -> FloatArray:
+    def left_factors(self) -> FloatArray:
         return self.tokens.queries
 
     def against(self, other: Layer) -> Layer:
@@ -236,3 +244,28 @@ class OneQueryTangentHeads(TangentHeads, Factored):
 
     def _by_weights(self, queries: FloatArray, by_probe: FloatArray) -> FloatArray:
         return by_probe[:, 0]
+
+
+def sample_heads(
+    tokens: QueriesAndKeys, law: WeightLaw, rule: HeadRule, draw: Draw, request: Request
+) -> SampledHeads:
+    """The batch of a finite layer, or of its tangent kernel."""
+    if request.tangent and draw.head_dim is not None:
+        raise UnsupportedError(
+            "There is no tangent kernel with head_dim: it would train separate query and key "
+            "matrices, whose limit is another kernel. Leave head_dim out.",
+            argument="head_dim",
+        )
+    if request.tangent and not rule.has_gradient:
+        raise NoHeadsError(
+            "The tangent kernel of sampled heads needs the activation's slope, which is not "
+            "known for a function of your own. Use the exact kernel.ntk(), or a named one."
+        )
+    kind: type[SampledHeads]
+    if law.variance == 0:
+        kind = FixedHead
+    elif request.tangent:
+        kind = TangentHeads if tokens.has_several_queries else OneQueryTangentHeads
+    else:
+        kind = ArrayHeads if rule.compiled is None else CompiledHeads
+    return kind.of(tokens, law, rule, draw, request.dtype)

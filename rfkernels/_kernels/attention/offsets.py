@@ -10,16 +10,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Advice, Batch, Several
-from rfkernels._kernels.attention.binding import bind_pairs
+from rfkernels._kernels.attention.activation import prepare_pairs
 from rfkernels._kernels.attention.geometry import Pairs, one_query_pairs
 from rfkernels._kernels.attention.pair_batches import PANEL_PAIRS, OneQuery, Side
 from rfkernels._kernels.attention.pair_loop import Cosines
 from rfkernels._kernels.attention.terms import Output
 from rfkernels._kernels.attention.tokens import split_tokens
+from rfkernels._kernels.base import Request
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
 
@@ -40,36 +41,38 @@ class PairTerm(NamedTuple):
         return self.query, self.output.summand.needs_float64
 
     @staticmethod
-    def bind_all(terms: list["PairTerm"], samples: Samples, name: str, dtype: FloatType) -> Several:
-        """Terms of one offset must be neighbours."""
+    def prepare_all(terms: list["PairTerm"], samples: Samples, request: Request) -> Several:
+        """The batch of all these kernels. Terms of one offset must be neighbours."""
 
-        def bind(alike: list[PairTerm]) -> Any:
-            tokens = split_tokens(samples, alike[0].query, False, alike[0].offset, name)
-            return bind_pairs(tokens, [term.output for term in alike], alike[0].advice, name, dtype)
+        def prepare(alike: list[PairTerm]) -> Any:
+            tokens = split_tokens(samples, alike[0].query, False, alike[0].offset, request.name)
+            return prepare_pairs(tokens, [term.output for term in alike], alike[0].advice, request)
 
-        bare = split_tokens(samples, terms[0].query, False, 0.0, name)
+        bare = split_tokens(samples, terms[0].query, False, 0.0, request.name)
+        batch: OneByOne | SeveralOffsets
         if bare.shares_keys:
-            return OneByOne([bind([term]) for term in terms], dtype, terms[0].advice)
-        by_offset = groupby(terms, lambda term: term.offset)
-        members = [_without_directions(bind(list(alike))) for _, alike in by_offset]
-        return SeveralOffsets.of(one_query_pairs(bare)[0], members)
+            batch = OneByOne([prepare([term]) for term in terms], dtype=request.dtype)
+        else:
+            by_offset = groupby(terms, lambda term: term.offset)
+            members = [_without_directions(prepare(list(alike))) for _, alike in by_offset]
+            batch = SeveralOffsets.of(one_query_pairs(bare)[0], members)
+        warnings = tuple(each for member in batch.members for each in member.warnings)
+        return replace(batch, advice=terms[0].advice, warnings=warnings)
 
 
 @dataclass
 class OneByOne(Several):
-    """For `CrossSequences` with several queries to a set of keys, which share in another way."""
+    """Kernels computed separately, for `CrossSequences` with several queries to a set of keys."""
 
     members: list[Batch]
-    dtype: FloatType
-    advice: Advice
 
     @property
     def outputs(self) -> tuple[int, ...]:
         return (len(self.members),)
 
     @property
-    def choices_by_output(self) -> list[tuple[int, ...]]:
-        return [member.choices for member in self.members]
+    def resolutions(self) -> list[tuple[int, ...]]:
+        return [member.resolution for member in self.members]
 
     @property
     def loads(self) -> FloatArray:
@@ -90,7 +93,7 @@ class OneByOne(Several):
 
 
 def _without_directions(batch: OneQuery) -> OneQuery:
-    """Keep only the a and the b of each token."""
+    """Reduce each unit token (a u, b) to (a, b)."""
 
     def parts(units: RealArray) -> RealArray:
         lengths = np.sqrt(np.einsum("ij,ij->i", units[:, :-1], units[:, :-1], dtype=np.float64))
@@ -98,31 +101,29 @@ def _without_directions(batch: OneQuery) -> OneQuery:
 
     pairs, factors = batch.whole
     pairs = pairs._replace(queries=parts(pairs.queries), keys=parts(pairs.keys))
-    return OneQuery(batch.sums, batch.dtype, batch.advice, Side(pairs, factors))
+    return replace(batch, whole=Side(pairs, factors))
 
 
 @dataclass
 class SeveralOffsets(Several):
-    """Its outputs are those of its `members`, one after another."""
+    """Kernels that share dot products. Its outputs are those of its `members`, in order."""
 
     bare: OneQuery  # The tokens at offset 0, with no sums.
     members: list[OneQuery]  # As `_without_directions` leaves them.
-    dtype: FloatType
-    advice: Advice
 
     @classmethod
     def of(cls, bare: Pairs, members: list[OneQuery]) -> Self:
-        dtype, advice = members[0].dtype, members[0].advice
+        dtype = members[0].dtype
         side = Side(bare.astype(members[0].whole.pairs.keys.dtype), [])
-        return cls(OneQuery([], dtype, advice, side), members, dtype, advice)
+        return cls(OneQuery([], side, dtype=dtype), members, dtype=dtype)
 
     @property
     def outputs(self) -> tuple[int, ...]:
         return (sum(len(member.sums) for member in self.members),)
 
     @property
-    def choices_by_output(self) -> list[tuple[int, ...]]:
-        return [each.summand.choices for member in self.members for each in member.sums]
+    def resolutions(self) -> list[tuple[int, ...]]:
+        return [each.summand.resolution for member in self.members for each in member.sums]
 
     @property
     def loads(self) -> FloatArray:
@@ -133,7 +134,7 @@ class SeveralOffsets(Several):
 
     def __getitem__(self, selection: Selection) -> Self:
         members = [member[selection] for member in self.members]
-        return type(self)(self.bare[selection], members, self.dtype, self.advice)
+        return replace(self, bare=self.bare[selection], members=members)
 
     def one_by_one(self) -> OneByOne:
         def restored(units: RealArray, parts: RealArray) -> RealArray:
@@ -145,8 +146,8 @@ class SeveralOffsets(Several):
             queries, keys = restored(bare.queries, pairs.queries), restored(bare.keys, pairs.keys)
             for output, own in zip(member.sums, factors, strict=True):
                 side = Side(pairs._replace(queries=queries, keys=keys), [own])
-                members.append(OneQuery([output], self.dtype, self.advice, side))
-        return OneByOne(members, self.dtype, self.advice)
+                members.append(OneQuery([output], side, dtype=self.dtype))
+        return OneByOne(members, dtype=self.dtype)
 
     def block(self, other: Self | OneByOne) -> FloatArray:
         if isinstance(other, OneByOne):

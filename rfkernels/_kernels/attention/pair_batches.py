@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._base.parts import Selection, row_parts, select_rows
-from rfkernels._gram.batch import Advice, Batch
+from rfkernels._gram.batch import Batch
 from rfkernels._kernels.attention.geometry import (
     Pairs,
     clip_bounds,
@@ -52,17 +52,13 @@ class Side(NamedTuple):
 
 @dataclass
 class PairBatch(Batch):
+    """The batch of one or several sums over pairs of (query, key) pairs."""
+
     sums: list[Output]
-    dtype: FloatType
-    advice: Advice
 
     @property
     def outputs(self) -> tuple[int, ...]:
         return (len(self.sums),) if len(self.sums) > 1 else ()
-
-    @property
-    def choices(self) -> tuple[int, ...]:
-        return sum((each.summand.choices for each in self.sums), ())
 
     @property
     @abstractmethod
@@ -130,7 +126,7 @@ class OneQuery(PairBatch):
 
     def __getitem__(self, selection: Selection) -> Self:
         whole = self.whole.part(selection, *select_rows(self.whole.pairs.bounds, selection), 0)
-        return type(self)(self.sums, self.dtype, self.advice, whole)
+        return replace(self, whole=whole)
 
     def _between(self, start: int, stop: int) -> Side:
         if stop - start == len(self.whole.pairs.keys):

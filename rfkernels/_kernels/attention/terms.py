@@ -1,15 +1,18 @@
-"""What an exact kernel adds up over pairs of (query, key) pairs, given their geometry."""
+"""The law of each pair's score, and the term that an exact kernel sums over pairs of pairs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray, real_array
-from rfkernels._kernels.attention.geometry import Pairs, PairSizes
+from rfkernels._kernels.attention.geometry import Pairs, PairSizes, relative_weights
 from rfkernels._kernels.attention.pair_loop import Factors, PairLoop
-from rfkernels._kernels.scales import relative_weights
+from rfkernels.exceptions import (
+    ParameterError,
+)
 
 
 class Scores(NamedTuple):
@@ -52,40 +55,54 @@ class WeightLaw(NamedTuple):
 def checked_bias(bias: object, d: int) -> FloatArray:
     mean = real_array(bias, "bias")
     if d and mean.shape not in ((), (d, d), (d + 1, d + 1)):  # An empty list has no d.
-        raise ValueError(
+        raise ParameterError(
             f"bias must be a number or, for tokens of dimension d={d}, a matrix of shape "
-            f"{(d, d)} or {(d + 1, d + 1)}; got shape {mean.shape}."
+            f"{(d, d)} or {(d + 1, d + 1)}; got shape {mean.shape}.",
+            argument="bias",
         )
     return mean.copy() if d else np.zeros(())
 
 
-class Weighing(NamedTuple):
-    """What each pair brings to its terms, besides the norm of its key."""
+class PairWeights(NamedTuple):
+    """Each pair's factor outside the loop, besides its key's norm, and its data for the loop."""
 
     log_weights: FloatArray
     table: FloatArray | None = None  # (pairs, any): what else the loop needs to know.
     reaches: FloatArray | None = None  # The loop's term is at most two pairs' reaches, or else 1.
 
 
+@dataclass
 class Summand(ABC):
-    """A term for two pairs: the product of their weights, times what `loop` makes of them."""
+    """A term for two pairs: the product of their weights, times what a loop makes of them."""
 
-    loop: PairLoop
+    tangent: bool = field(default=False, kw_only=True)  # Then G + rho dG/drho stands for G.
+
+    # The kernel's loop, and then the tangent kernel's if it has one. They belong to the class, so
+    # that a pickle carries only their name, and a worker finds them in its own cache.
+    loops: ClassVar[tuple[PairLoop, ...]]
     expanded_width = 0  # The most columns that `expand` gives.
-    needs_float64 = False  # Then a result in float32 is only rounded.
     series_reach = 1.0  # The largest |rho| at which `coefficients` will do.
     loop_cost = 14  # The loop's multiply-adds for a term, roughly, without its dot product.
 
+    @property
+    def loop(self) -> PairLoop:
+        return self.loops[self.tangent]
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 would miss the promised accuracy, so that a result is only rounded."""
+        return self.tangent
+
     @abstractmethod
-    def weigh(self, scores: Scores) -> Weighing: ...
+    def weigh(self, scores: Scores) -> PairWeights: ...
 
     def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], law: WeightLaw, name: str) -> Self:
         """The summand for all the pairs of one batch, if they decide how long a series is."""
         return self
 
     @property
-    def choices(self) -> tuple[int, ...]:
-        """What `fitted` decided."""
+    def resolution(self) -> tuple[int, ...]:
+        """The length and grid of its series, as `fitted` chose them."""
         return ()
 
     def against(self, other: Self) -> Self:
@@ -104,17 +121,17 @@ class Summand(ABC):
         """From an expanded table, the a_l for which the term is t times sum of a_l a'_l rho^l."""
         raise NotImplementedError
 
-    def loudness(self, table: RealArray) -> FloatArray | None:
+    def true_sizes(self, table: RealArray) -> FloatArray | None:
         """Each pair's true size as a share of its weight, where that can be far below 1."""
         return None
 
 
 class Extent(NamedTuple):
-    """How large some pairs' terms are."""
+    """Bounds on the sizes of some pairs' terms."""
 
     ceilings: FloatArray  # (queries,): each one's share of what `require_in_range` takes.
-    largest: float  # The largest full weight of a pair, which sets the size of the errors.
-    loudest: float  # The largest of those weights times its loudness.
+    largest_weight: float  # The largest full weight of a pair, which sets the size of the errors.
+    largest_size: float  # The largest of those weights times its share in `true_sizes`.
 
 
 class Output(NamedTuple):
@@ -141,8 +158,8 @@ class Output(NamedTuple):
             weights[weights < np.sqrt(np.finfo(dtype).tiny)] = 0  # Products would be denormal.
             table = np.empty((len(weights), 0)) if table is None else table
             cast = (array.astype(dtype, copy=False) for array in (weights, table))
-            loudest = largest = float(np.max(roots, initial=0) ** 2)
-            if (loudness := self.summand.loudness(table)) is not None:
-                peaks = np.maximum.reduceat(weights * loudness, starts)
-                loudest = float(np.max(peaks * roots**2, initial=0))
-            return Factors(roots, *cast), Extent(shares, largest, loudest)
+            largest_size = largest_weight = float(np.max(roots, initial=0) ** 2)
+            if (true_sizes := self.summand.true_sizes(table)) is not None:
+                peaks = np.maximum.reduceat(weights * true_sizes, starts)
+                largest_size = float(np.max(peaks * roots**2, initial=0))
+            return Factors(roots, *cast), Extent(shares, largest_weight, largest_size)

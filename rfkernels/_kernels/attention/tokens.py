@@ -5,8 +5,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.messages import compose, option, worded
 from rfkernels._base.parts import Selection, offsets_of, owners_of, select_contexts, select_rows
 from rfkernels._base.samples import Samples, are_queries, unpacked
+from rfkernels.exceptions import (
+    InputError,
+)
 
 QUERY_MODES = ("first", "last", "mean", "all")
 
@@ -33,12 +37,14 @@ class QueriesAndKeys(NamedTuple):
 
     @property
     def has_several_queries(self) -> bool:
-        """Whether a sample may have them."""
+        """Whether a sample may have several queries."""
         return self.queries is self.keys or len(self.queries) >= len(self.query_offsets)
 
     def counted(self, name: str) -> str:
         """The batch's `name` for a message that numbers its samples as sequences."""
-        return name if self.places is None else f"{name} (a PerToken, so that is its row)"
+        if self.places is None:
+            return name
+        return worded(f"{name} (a PerToken, so that is its row)", name)
 
     def select(self, selection: Selection) -> Self:
         queries, query_offsets = select_rows(self.query_offsets, selection)
@@ -94,10 +100,13 @@ def split_tokens(
         return QueriesAndKeys(queries, one_each, tokens, offsets)
 
     if (lonely := np.flatnonzero(sequences.lengths == 1)).size:
-        raise ValueError(
-            f"Sequence {lonely[0]} of {name} has one token, so with {query=} it has no keys. "
-            "Add a token, or use query='mean' or query='all'."
+        template = (
+            "Sequence {} of {} has one token, so with {} it has no keys. Add a token, or use {} or "
+            "{}."
         )
+        modes = (option("query", each) for each in (query, "mean", "all"))
+        message = compose(template, lonely[0], name, *modes)
+        raise InputError(message, argument=name, sample=lonely[0])
     places = starts if query == "first" else offsets[1:] - 1
     is_key = np.ones(len(tokens), dtype=bool)
     is_key[places] = False

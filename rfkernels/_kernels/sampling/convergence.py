@@ -4,21 +4,25 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
-from rfkernels._base.samples import as_samples
-from rfkernels._gram.matrix import plan_tiles, write_mirrored
+from rfkernels._gram.routes import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
-from rfkernels._kernels.sampling.finite import FiniteKernel, SampledWhole, is_samplable
-from rfkernels._kernels.sampling.layer import Draw, Layer, NoHeadsError, by_heads
-from rfkernels._kernels.sampling.sampled import SampledKernel, sampled_layer, squared_gram_norms
-from rfkernels._kernels.sampling.seeds import check_seed
+from rfkernels._kernels.combined import Combinable
+from rfkernels._kernels.sampling.layer import Layer, NoHeadsError, by_heads
+from rfkernels._kernels.sampling.sampled import sampled_layer, squared_gram_norms
+from rfkernels._kernels.sampling.seeds import Draw, check_seed
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
+from rfkernels.exceptions import (
+    InputError,
+    NumericalError,
+    ParameterError,
+)
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
@@ -49,7 +53,7 @@ class Convergence:
     def slope(self) -> float:
         """The least-squares slope of log error against log width; -1/2 in theory."""
         if len(set(self.widths)) < 2 or not self.errors.all():
-            raise ValueError("A slope needs two different widths, and errors above zero.")
+            raise NumericalError("A slope needs two different widths, and errors above zero.")
         return float(np.polyfit(np.log(self.widths), np.log(self.errors), 1)[0])
 
 
@@ -109,18 +113,26 @@ def convergence(
     """
     checked, seed = _check_widths(widths), check_seed(seed)
     if sampler is not None and not callable(sampler):
-        raise ValueError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
-    samples, layer = read(kernel, X) if isinstance(kernel, Kernel) else as_samples(X), None
-    if not isinstance(kernel, SampledWhole):
-        layer = _heads(
-            kernel, samples, max(*checked, _FEWEST_HEADS), seed, head_dim, sampler is None
-        )
+        raise ParameterError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
+    samples, traits, layer = read(check_kernel(kernel), X), kernel.traits, None
+    # Left out, head_dim is the kernel's default, and a softmax kernel has one of its own.
+    options = {} if head_dim is None else {"head_dim": head_dim}
+
+    def finite(width: int, seed: int) -> Kernel:
+        return cast(Combinable, kernel).finite(width, seed=seed, **options)
+
+    if not traits.deep:
+        try:
+            layer = sampled_layer(finite(max(*checked, _FEWEST_HEADS), seed), samples)
+        except NoHeadsError:
+            if sampler is None:
+                raise
     n = len(samples)
     require_memory(3 * 8 * n**2, f"Comparing {n:,} x {n:,} matrices", "Pass fewer sequences.")
-    exact = check_kernel(kernel)(samples)
+    exact = kernel(samples)
     largest = float(exact.max(initial=0))
     if largest == 0:
-        raise ValueError(
+        raise InputError(
             "The exact Gram matrix of X is empty or zero, so no error is relative to it."
         )
     exact /= largest  # Fourth powers of the features must neither overflow nor underflow.
@@ -129,16 +141,16 @@ def convergence(
         assert sampler is not None
         gram = real_array(sampler(X, width, seed), "The sampler's result")
         if gram.shape != exact.shape:
-            raise ValueError(f"sampler must return shape {exact.shape}, but gave {gram.shape}.")
+            raise InputError(f"sampler must return shape {exact.shape}, but gave {gram.shape}.")
         return gram / largest
 
     widths_array = np.array(checked, dtype=np.int64)
     distances: dict[int, Any]
     variance: Any
-    if isinstance(kernel, SampledWhole):
+    if traits.deep:
 
         def own_gram(width: int, seed: int) -> FloatArray:
-            return np.asarray(kernel.finite(width, seed=seed, head_dim=head_dim)(samples) / largest)
+            return np.asarray(finite(width, seed)(samples) / largest)
 
         # It need not fall as 1 / width, so each width has its own.
         by_width = {w: _variance_across_seeds(own_gram, w, seed) for w in dict.fromkeys(checked)}
@@ -147,11 +159,11 @@ def convergence(
     elif layer is None:
         distances, variance = {}, _variance_across_seeds(users_gram, min(checked), seed)
     else:
-        distances, variance = _walk_heads(layer, checked, exact, largest)
+        distances, variance = _errors_by_width(layer, checked, exact, largest)
     if sampler is not None:
         distances = {w: np.linalg.norm(users_gram(w, seed) - exact) for w in dict.fromkeys(checked)}
     shares = 1 / widths_array
-    if isinstance(kernel, SampledKernel) and variance > 0:
+    if traits.finite and variance > 0:
         own = sampled_layer(kernel, samples).draw
         same_heads = sampler is None and own.seed == seed and head_dim in (None, own.head_dim)
         shares = _against_sampled(own, widths_array, same_heads)
@@ -163,33 +175,19 @@ def convergence(
 def _check_widths(widths: object) -> list[int]:
     listed = list(widths) if isinstance(widths, Iterable) else []
     if not listed:
-        raise ValueError(f"widths must be a list of at least one integer, got {widths!r}.")
+        raise ParameterError(f"widths must be a list of at least one integer, got {widths!r}.")
     return [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
 
 
-def _heads(
-    kernel: Kernel, samples: object, width: int, seed: int, head_dim: int | None, needed: bool
-) -> Layer | None:
-    finite = FiniteKernel(kernel, width, seed=seed, head_dim=head_dim)
-    if is_samplable(kernel) and head_dim is None:
-        finite = kernel.finite(width, seed=seed)  # A softmax kernel has a head_dim of its own.
-    try:
-        return sampled_layer(finite, samples)
-    except NoHeadsError:
-        if needed:
-            raise
-        return None
-
-
-class _Walk(NamedTuple):
+class _Errors(NamedTuple):
     distances: dict[int, Any]  # From the exact matrix, by width.
     variance: float  # Of one head's Gram matrix, summed over its entries.
 
 
-def _walk_heads(layer: Layer, widths: list[int], exact: FloatArray, unit: float) -> _Walk:
-    """Go through the heads once. `exact` and the results are in units of `unit`."""
+def _errors_by_width(layer: Layer, widths: list[int], exact: FloatArray, unit: float) -> _Errors:
+    """The errors at all widths, from one pass over the heads. Matrices are in units of `unit`."""
     if layer.all_alike:
-        return _Walk(dict.fromkeys(widths, 0.0), 0.0)
+        return _Errors(dict.fromkeys(widths, 0.0), 0.0)
     total = np.zeros_like(exact)  # The sum of the Gram matrices of the heads seen so far.
     distances, squares, seen, size = {}, [], 0, layer.head.features
     for group in by_heads([layer], thread_count(None)):
@@ -212,7 +210,9 @@ def _walk_heads(layer: Layer, widths: list[int], exact: FloatArray, unit: float)
             RuntimeWarning,
             stacklevel=3,
         )
-    return _Walk(distances, max(head_squares.sum() - np.vdot(total, total) / seen, 0) / (seen - 1))
+    return _Errors(
+        distances, max(head_squares.sum() - np.vdot(total, total) / seen, 0) / (seen - 1)
+    )
 
 
 def _rests_on_few(head_squares: FloatArray) -> str | None:

@@ -10,19 +10,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_count, check_integer
+from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import Selection, row_parts
-from rfkernels._gram.batch import Advice, Batch, Features, work_of
-from rfkernels._gram.matrix import Tile, plan_tiles, write_mirrored
-from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW, check_seed
-from rfkernels._kernels.scales import overflow
+from rfkernels._gram.batch import Batch, Features, overflow, work_of
+from rfkernels._gram.routes import Route, Tile, plan_tiles, write_mirrored
+from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW, Draw
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
 from rfkernels._runtime.threads import run_tasks
+from rfkernels.exceptions import (
+    UnsupportedError,
+)
 
 MULTIPLY_ADDS_BETWEEN_CHECKPOINTS = 2**31
 
@@ -31,35 +33,14 @@ _WEIGHTS_HELD = 2**19
 _FEATURES_HELD = 2**23
 _MOST_COLUMNS = 8192  # Keeps a tile's product short enough for Ctrl-C.
 
+ONLY_ATTENTION_HEADS = "weights and values are those of attention heads; this kernel has none."
 _REMEDY = (
     "scale the tokens down, or lower the weight_variance, offset or bias of an attention kernel"
 )
 
 
-class NoHeadsError(ValueError):
-    """A sound kernel has no sampled layer, though its user may have one."""
-
-
-class Draw(NamedTuple):
-    """Which heads to sample. A hidden unit of an MLP counts as a head."""
-
-    width: int
-    seed: int
-    head_dim: int | None
-    tangent: bool = False  # Whether the features are the gradients in all the weights.
-
-    @classmethod
-    def checked(cls, width: object, seed: object, head_dim: object) -> Self:
-        width = check_integer(width, "width", minimum=1)
-        return cls(width, check_seed(seed), check_count(head_dim, "head_dim"))
-
-    def with_gradients(self) -> Self:
-        if self.head_dim is not None:
-            raise ValueError(
-                "There is no tangent kernel with head_dim: it would train separate query and key "
-                "matrices, whose limit is another kernel. Leave head_dim out."
-            )
-        return self._replace(tangent=True)
+class NoHeadsError(UnsupportedError):
+    """The library cannot sample this kernel's heads, though a user's sampler may."""
 
 
 class HeadSizes(NamedTuple):
@@ -86,12 +67,10 @@ class HeadSizes(NamedTuple):
 
 @dataclass
 class Layer(Batch):
-    """A subclass draws the weights of some heads, and applies them. Features are float64."""
+    """The batch of independent heads. A subclass draws and applies them, in float64."""
 
     draw: Draw
     head: HeadSizes
-    dtype: FloatType
-    advice: Advice
     all_alike: ClassVar[bool] = False  # Then one head is computed, and stands for all.
 
     @property
@@ -121,7 +100,7 @@ class Layer(Batch):
 
     def matrices(self, heads: range) -> tuple[FloatArray, FloatArray]:
         """W and the initial value vector of each of these attention heads."""
-        raise ValueError("weights and values are those of attention heads; this kernel has none.")
+        raise UnsupportedError(ONLY_ATTENTION_HEADS)
 
     def inner(self, other: Self, tile: Tile, rows: RealArray, columns: RealArray) -> RealArray:
         """The entries of `tile`, from the features of some heads along the last axis."""
@@ -175,17 +154,22 @@ class Layer(Batch):
         refuse_overflow(norms)
         return norms
 
-    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
-        # Blocks compute a sequence's features again and again, but need no workspace that grows
+    def plan(self, other: Self | None) -> Route[Any]:
+        # Tiles compute a sequence's features again and again, but need no workspace that grows
         # with n. So they take over once even the fewest heads are large beside the input.
         layers = [self] if other is None else [self, other]
         fewest = sum(map(len, layers)) * min(self.head.fewest, self.width) * self.head.features
-        if fewest > 2 * max(_FEATURES_HELD, sum(layer.input_size for layer in layers)):
-            return False
-        work = work_of(self, other)
+        fits = fewest <= 2 * max(_FEATURES_HELD, sum(layer.input_size for layer in layers))
+        return (_ByHeads if fits else Route)(self, other)
+
+
+class _ByHeads(Route[Layer]):
+    """Goes through the heads once, and adds up the products of each group's features."""
+
+    def fill(self, out: RealArray, n_threads: int, progress: Progress) -> None:
+        work = work_of(self.x, self.y)
         with progress_bar(work, progress) as advance:
-            _add_up_products(self, other, out, n_threads, lambda share: advance(share * work))
-        return True
+            _add_up_products(self.x, self.y, out, n_threads, lambda share: advance(share * work))
 
 
 def by_heads(layers: list[Layer], n_threads: int) -> Iterator[FloatArray]:
@@ -283,14 +267,15 @@ def refuse_overflow(values: RealArray) -> None:
 
 
 class Factored(Layer):
-    """A head gives two halves, p and u, which stand for p and the outer product of c and u.
+    """Heads whose gradients are outer products, and need not be written out for a Gram matrix.
 
-    The *carrier* c of a sequence is the same for every head: its one query, or an MLP's input.
+    A head gives two halves, p and u, which stand for p and the outer product of c and u. A
+    sequence's left factor c is the same for every head: its one query, or an MLP's input.
     """
 
     @property
     @abstractmethod
-    def carriers(self) -> FloatArray:
+    def left_factors(self) -> FloatArray:
         """One row for each sequence."""
 
     @property
@@ -299,12 +284,14 @@ class Factored(Layer):
 
     def inner(self, other: Self, tile: Tile, rows: RealArray, columns: RealArray) -> RealArray:
         (p, u), (other_p, other_u) = self.halves(rows), other.halves(columns)
-        carried = self.carriers[tile.rows] @ other.carriers[tile.columns].T
-        products: RealArray = p @ other_p.swapaxes(-2, -1) + u @ other_u.swapaxes(-2, -1) * carried
+        left_products = self.left_factors[tile.rows] @ other.left_factors[tile.columns].T
+        products: RealArray = (
+            p @ other_p.swapaxes(-2, -1) + u @ other_u.swapaxes(-2, -1) * left_products
+        )
         return products
 
     def squared_norms(self, features: FloatArray) -> FloatArray:
-        p, u, c = map(super().squared_norms, (*self.halves(features), self.carriers))
+        p, u, c = map(super().squared_norms, (*self.halves(features), self.left_factors))
         return p + u * c
 
     def halves(self, features: RealArray) -> tuple[RealArray, RealArray]:
@@ -315,6 +302,8 @@ class Factored(Layer):
 
 
 class _WrittenOut(NamedTuple):
+    """The `Features` of a factored layer, with the outer products multiplied out."""
+
     layer: Factored
 
     @property
@@ -327,27 +316,27 @@ class _WrittenOut(NamedTuple):
 
     def rows(self, selection: Selection, n_threads: int) -> FloatArray:
         halves = self.layer.rows(selection, n_threads)
-        return self._multiplied(halves, self.layer.carriers[selection])
+        return self._multiplied(halves, self.layer.left_factors[selection])
 
     def pieces(self, n_threads: int) -> Iterator[tuple[slice, slice, FloatArray]]:
         for rows, columns, halves in self.layer.pieces(n_threads):
             wide = slice(self._place(columns.start), self._place(columns.stop))
             for part in row_parts(len(halves), wide.stop - wide.start):
                 few = slice(rows.start + part.start, rows.start + part.stop)
-                yield few, wide, self._multiplied(halves[part], self.layer.carriers[few])
+                yield few, wide, self._multiplied(halves[part], self.layer.left_factors[few])
 
     def _place(self, column: int) -> int:
         """Where the head that starts at the layer's `column` starts here."""
-        return column // 2 * (1 + int(self.layer.carriers.shape[1]))
+        return column // 2 * (1 + int(self.layer.left_factors.shape[1]))
 
-    def _multiplied(self, halves: FloatArray, carriers: FloatArray) -> FloatArray:
+    def _multiplied(self, halves: FloatArray, left_factors: FloatArray) -> FloatArray:
         (n, count), size = halves.shape, self.layer.head.features // 2
         remedy = "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it."
         features = allocate((n, self._place(count)), "matrix of gradients", remedy)
-        heads = features.reshape(n, count // (2 * size), 1 + carriers.shape[1], size)
+        heads = features.reshape(n, count // (2 * size), 1 + left_factors.shape[1], size)
         both = halves.reshape(n, count // (2 * size), 2, size)
         heads[:, :, 0] = both[:, :, 0]
         with np.errstate(over="ignore"):
-            np.multiply(carriers[:, None, :, None], both[:, :, 1:], out=heads[:, :, 1:])
+            np.multiply(left_factors[:, None, :, None], both[:, :, 1:], out=heads[:, :, 1:])
         refuse_overflow(features)
         return features

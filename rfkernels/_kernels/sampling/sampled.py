@@ -1,4 +1,4 @@
-"""What every kernel of finitely many heads offers, besides its Gram matrix."""
+"""Features, weights and standard errors of the kernels of finite width."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,19 +8,23 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, check_integer
 from rfkernels._base.parts import row_parts
+from rfkernels._base.samples import Samples
 from rfkernels._base.sequences import Sequences
 from rfkernels._gram.batch import gram_shape
-from rfkernels._gram.matrix import Tile, plan_tiles, write_mirrored
-from rfkernels._kernels.base import bind, read_both
-from rfkernels._kernels.combined import Combinable
-from rfkernels._kernels.sampling.layer import Factored, Layer, by_heads
+from rfkernels._gram.routes import Tile, plan_tiles, write_mirrored
+from rfkernels._kernels.base import Kernel, bind, read, read_both
+from rfkernels._kernels.sampling.layer import ONLY_ATTENTION_HEADS, Factored, Layer, by_heads
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import progress_bar
 from rfkernels._runtime.threads import checkpoint, run_tasks, thread_count
+from rfkernels.exceptions import (
+    ParameterError,
+    UnsupportedError,
+)
 
 
-class SampledKernel(Combinable):
-    """A kernel whose batch is a `Layer`."""
+class SampledKernel(Kernel):
+    """The methods of a kernel of finite width."""
 
     def features(self, X: object) -> FloatArray:
         """Compute the random features F, for which ``F @ F.T`` is this kernel's Gram matrix.
@@ -36,7 +40,8 @@ class SampledKernel(Combinable):
             The heads' outputs side by side, divided by the square root of the width. For a tangent
             kernel, each head's output is followed by the gradient in its weights, which makes
             ``width * (d + 1) * (d + 2)`` columns for attention. With ``weight_variance=0`` there is
-            no such gradient.
+            no such gradient. A transformer's are what its readout sees, (n, width), or for its
+            tangent kernel the gradient in every weight.
 
         Examples
         --------
@@ -48,11 +53,11 @@ class SampledKernel(Combinable):
         >>> F.shape, np.allclose(F @ F.T, finite(X))
         ((5, 400), True)
         """
-        layer = sampled_layer(self, X)
-        features = layer.features.rows(slice(None), thread_count(None))
-        if layer.width == (width := layer.draw.width):
+        batch = bind(self, read(self, X))
+        features = batch.features.rows(slice(None), thread_count(None))
+        if not (isinstance(batch, Layer) and batch.all_alike):
             return features
-        n, size = features.shape  # Of one head, which stands for them all.
+        (n, size), width = features.shape, batch.draw.width  # One head stands for them all.
         repeated = allocate((n, width * size), "feature matrix", "Lower width.")
         repeated.reshape(n, width, size)[:] = features[:, np.newaxis] / width**0.5
         return repeated
@@ -70,6 +75,11 @@ class SampledKernel(Combinable):
         ndarray of shape (n, m)
             The sample standard deviation across heads, over the square root of the width.
 
+        Raises
+        ------
+        UnsupportedError
+            For a transformer, whose heads depend on each other. Compare several seeds instead.
+
         Warns
         -----
         RuntimeWarning
@@ -84,13 +94,18 @@ class SampledKernel(Combinable):
         >>> bool((abs(finite(X) - kernel(X)) < 4 * finite.standard_error(X)).all())
         True
         """
+        if self.traits.deep:
+            raise UnsupportedError(
+                "The heads of a transformer depend on each other, so their spread gives no "
+                "standard error. Compare several seeds, as rk.convergence does."
+            )
         rows, columns = read_both(self, X, Y)
         x = sampled_layer(self, rows)
         y = None if columns is None else sampled_layer(self, columns, "Y")
         if x.all_alike or not len(rows) or (y is not None and not len(y)):
             return np.zeros((len(x), len(x if y is None else y)))
         if x.width == 1:
-            raise ValueError("A standard error needs a width of at least 2.")
+            raise ParameterError("A standard error needs a width of at least 2.", argument="width")
         if reason := x.heavy_tail() or (y and y.heavy_tail()):
             warnings.warn(
                 f"The features are heavy-tailed, so standard errors cannot be trusted: {reason}",
@@ -154,10 +169,10 @@ class SampledKernel(Combinable):
         return gathered
 
 
-def sampled_layer(kernel: SampledKernel, X: object, name: str = "X") -> Layer:
-    """What `bind` gives for such a kernel, with its heads in view."""
-    layer = bind(kernel, X, name)
-    assert isinstance(layer, Layer)
+def sampled_layer(kernel: Kernel, samples: Samples, name: str = "X") -> Layer:
+    """Bind a kernel that is a mean over independent heads."""
+    if not isinstance(layer := bind(kernel, samples, name), Layer):
+        raise UnsupportedError(ONLY_ATTENTION_HEADS)
     return layer
 
 

@@ -6,11 +6,15 @@ distribution function.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # Its special functions load on first use, which exact kernels never come to.
 
 from rfkernels._base.checks import FloatArray, check_integer
+from rfkernels.exceptions import (
+    ParameterError,
+)
 
 # The top word of Philox's counter. It keeps heads apart from any stream a user draws data from.
 _STREAM = int.from_bytes(b"rfkernel", "big")
@@ -20,10 +24,23 @@ LARGEST_KEPT_DRAW = 2**16
 _KEPT_DRAWS = 128
 
 
-def check_seed(seed: object) -> int:
-    checked = check_integer(seed, "seed", minimum=0)
+# A model file may ask for no more, since they cost time and memory out of proportion to its size.
+LARGEST_WIDTH, LARGEST_HEAD_DIM = 2**26, 2**16
+
+
+class Draw(NamedTuple):
+    """The arguments of ``finite``: which weights to sample. An MLP's unit counts as a head."""
+
+    width: int
+    seed: int
+    heads: int | None  # Of a transformer, whose `width` is that of its residual stream.
+    head_dim: int | None
+
+
+def check_seed(seed: object, name: str = "seed") -> int:
+    checked = check_integer(seed, name, minimum=0)
     if checked >= 2**64:
-        raise ValueError(f"seed must be less than 2**64, got {seed!r}.")
+        raise ParameterError(f"{name} must be less than 2**64, got {seed!r}.", argument=name)
     return checked
 
 

@@ -3,16 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import Selection, cut, owners_of, positions_of, select_contexts
-from rfkernels._gram.batch import Advice, Batch
-from rfkernels._gram.matrix import fill_in_order
+from rfkernels._gram.batch import Batch
+from rfkernels._gram.routes import Reordered, Route
 from rfkernels._kernels.tokenwise.stacks import Stack, aligned_empty, clear, stacks_of
-from rfkernels._runtime.progress import Progress
 from rfkernels._simd.jit import jit
 from rfkernels._simd.vectors import LANES, fma, load, store
 
@@ -46,8 +45,6 @@ class TokenBatch(Batch):
     units: FloatArray  # The packed tokens' directions.
     offsets: IntArray
     places: IntArray | None  # The token that each sample is. With None, a sequence's mean.
-    dtype: FloatType
-    advice: Advice
 
     @abstractmethod
     def _of_sequences(self, selection: Selection) -> Self:
@@ -81,8 +78,13 @@ class TokenBatch(Batch):
         runs = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
         return np.where(positions_of(runs) % _LONGEST_RUN == 0, loads[owners], 0.0)
 
-    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
-        return fill_in_order(self, other, lambda x: x._order(), out, n_threads, progress)
+    def plan(self, other: Self | None) -> Route[Any]:
+        sides = [self] if other is None else [self, other]
+        orders = [side._order() for side in sides]
+        if all(order is None for order in orders):
+            return Route(self, other)
+        full = [np.arange(len(x)) if o is None else o for x, o in zip(sides, orders, strict=True)]
+        return Reordered(self, other, full[0], full[-1])
 
     def block(self, other: Self) -> FloatArray:
         own, theirs = stacks_of(self.offsets), stacks_of(other.offsets)

@@ -11,10 +11,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import Selection, cut, offsets_of, select_rows
 from rfkernels._base.samples import Samples
-from rfkernels._kernels.scales import overflow
+from rfkernels._gram.batch import overflow
+from rfkernels._kernels.base import Request
 from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
 from rfkernels._kernels.tokenwise.stacks import (
     Stack,
@@ -181,10 +182,9 @@ class TransformerBatch(TokenBatch):
     cached: BlockWeights | None = None
 
     @classmethod
-    def of(
-        cls, network: Architecture, samples: Samples, name: str, dtype: FloatType, tangent: bool
-    ) -> Self:
-        recursion, inputs = Recursion.of(network, tangent), network.read(samples, name)
+    def of(cls, network: Architecture, samples: Samples, request: Request) -> Self:
+        recursion = Recursion.of(network, request.tangent)
+        inputs = network.read(samples, request.name)
         longest = int(np.diff(inputs.offsets).max(initial=0))
         if longest > _TOKENS_AT_ONCE:
             threads = min(thread_count(None), len(samples))
@@ -194,7 +194,8 @@ class TransformerBatch(TokenBatch):
                 "Cut the sequences shorter, or set OMP_NUM_THREADS lower.",
             )
         norms = normalise(inputs.tokens)
-        return cls(*inputs, dtype, network.advice(samples), norms, recursion)._with_cached_weights()
+        batch = cls(*inputs, norms, recursion, dtype=request.dtype, advice=network.advice(samples))
+        return batch._with_cached_weights()
 
     def _of_sequences(self, selection: Selection) -> Self:
         (rows, offsets), cached = select_rows(self.offsets, selection), self.cached

@@ -5,20 +5,25 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
+from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import Selection, owners_of, row_parts, select_contexts, select_rows
-from rfkernels._gram.batch import Advice, Batch, Features
-from rfkernels._gram.matrix import fill_tiles, plan_tiles
-from rfkernels._kernels.scales import overflow
-from rfkernels._kernels.transformer.architecture import ADVICE, NetworkInput
-from rfkernels._kernels.transformer.network import Network, Tape
+from rfkernels._base.samples import Samples
+from rfkernels._gram.batch import Batch, Features, RowBatch, overflow
+from rfkernels._gram.routes import Route
+from rfkernels._kernels.base import Request
+from rfkernels._kernels.sampling.seeds import Draw
+from rfkernels._kernels.transformer.architecture import Architecture, NetworkInput
+from rfkernels._kernels.transformer.network import Blueprint, Network, Tape, network_for
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
 from rfkernels._runtime.threads import checkpoint, run_tasks
+from rfkernels.exceptions import (
+    NumericalError,
+)
 
 _NUMBERS_HELD = 2**23
 _TOKENS_AT_ONCE = 512
@@ -35,10 +40,10 @@ class _Group(NamedTuple):
 
 @dataclass
 class _NetworkBatch(Batch):
+    """Samples fed to a sampled transformer. It is its own `Features`."""
+
     network: Network
     inputs: NetworkInput
-    dtype: FloatType
-    advice: Advice
 
     @property
     @abstractmethod
@@ -88,18 +93,11 @@ class _NetworkBatch(Batch):
         with np.errstate(over="ignore"):
             return self._finite(rows @ (rows if other is self else other.rows(slice(None), 1)).T)
 
-    def fill(self, other: Self | None, out: RealArray, n_threads: int, progress: Progress) -> bool:
+    def plan(self, other: Self | None) -> Route[Any]:
         sides = [self] if other is None else [self, other]
-        if sum(math.prod(side.shape) for side in sides) > max(4 * _NUMBERS_HELD, out.size):
-            return False
-        x, *rest = (
-            _Rows(side.rows(slice(None), n_threads, progress), self.dtype) for side in sides
-        )
-        y = rest[0] if rest else None
-        with np.errstate(over="ignore"):
-            fill_tiles(x, y, out, plan_tiles(x, y), n_threads, progress=False)
-        self._finite(out)
-        return True
+        held = sum(math.prod(side.shape) for side in sides)
+        fits = held <= max(4 * _NUMBERS_HELD, len(self) * len(sides[-1]))
+        return (_ByFeatures if fits else Route)(self, other)
 
     def _owners(self) -> IntArray:
         _, offsets, places = self.inputs
@@ -124,8 +122,22 @@ class _NetworkBatch(Batch):
         return values
 
 
+class _ByFeatures(Route[_NetworkBatch]):
+    """Computes each sample's features once, and holds them all."""
+
+    def fill(self, out: RealArray, n_threads: int, progress: Progress) -> None:
+        def in_memory(batch: _NetworkBatch) -> RowBatch:
+            features = batch.rows(slice(None), n_threads, progress)
+            return RowBatch((features,), lambda x, y: x[0] @ y[0].T, dtype=batch.dtype)
+
+        route = Route(in_memory(self.x), None if self.y is None else in_memory(self.y))
+        with np.errstate(over="ignore"):
+            route.fill_tiles(out, n_threads, progress=False)
+        self.x._finite(out)
+
+
 class HiddenBatch(_NetworkBatch):
-    """The readout's weights are averaged out, so the features are what it sees."""
+    """The features are the last hidden layer, since the readout's weights are averaged out."""
 
     @property
     def width(self) -> int:
@@ -141,24 +153,6 @@ class HiddenBatch(_NetworkBatch):
             out[group.samples] = hidden.mean(axis=1)
         else:
             out[group.samples] = hidden[group.sequences, group.positions]
-
-
-@dataclass
-class _Rows(Batch):
-    """Features that are in memory."""
-
-    values: FloatArray
-    dtype: FloatType
-    advice: Advice = ADVICE
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def __getitem__(self, selection: Selection, /) -> Self:
-        return replace(self, values=self.values[selection])
-
-    def block(self, other: Self) -> FloatArray:
-        return np.asarray(self.values @ other.values.T)
 
 
 class GradientBatch(_NetworkBatch):
@@ -209,30 +203,32 @@ class GradientBatch(_NetworkBatch):
                 left += matrix.size
 
 
-def require_squarable(inputs: NetworkInput, name: str) -> None:
-    """The network's norms square its stream, which starts at the size of the tokens."""
+def sample_network(
+    architecture: Architecture, samples: Samples, draw: Draw, request: Request
+) -> HiddenBatch | GradientBatch:
+    """The batch of one sampled transformer, or of its tangent kernel."""
+    inputs, root = architecture.read(samples, request.name), math.isqrt(draw.width - 1) + 1
+    # The network's norms square its stream, which starts at the size of the tokens.
     peaks = np.abs(inputs.tokens).max(axis=1)
     if (odd := np.flatnonzero((peaks < 1e-150) | (peaks > 1e150))).size:
-        raise ValueError(
+        raise NumericalError(
             f"A sampled transformer {'overflows' if peaks[odd[0]] > 1 else 'underflows'} on a "
-            f"token of {name} whose size, with the offset, is {peaks[odd[0]]:.1g}. Scale the "
-            "tokens to between 1e-150 and 1e150, or use the exact kernel."
+            f"token of {request.name} whose size, with the offset, is {peaks[odd[0]]:.1g}. Scale "
+            "the tokens to between 1e-150 and 1e150, or use the exact kernel.",
+            argument=request.name,
         )
-
-
-def bind_network(
-    network: Network, inputs: NetworkInput, dtype: FloatType, advice: Advice, tangent: bool
-) -> HiddenBatch | GradientBatch:
-    plan, longest = network.plan, int(np.diff(inputs.offsets).max(initial=0))
-    for_block = longest * (
-        4 * longest * plan.heads + 20 * max(plan.width, plan.heads * plan.head_dim)
-    )
+    heads, head_dim = draw.heads or root, draw.head_dim or root
+    sizes = inputs.tokens.shape[1], draw.width, heads, head_dim
+    network = network_for(Blueprint(architecture, *sizes, draw.seed))
+    longest = int(np.diff(inputs.offsets).max(initial=0))
+    for_block = longest * (4 * longest * heads + 20 * max(draw.width, heads * head_dim))
     require_memory(
-        8 * for_block * (2 + tangent * plan.architecture.depth),
+        8 * for_block * (2 + request.tangent * architecture.depth),
         f"A sampled transformer on a sequence of {longest:,} tokens",
         "Cut the sequences shorter, or use fewer heads.",
     )
-    return (GradientBatch if tangent else HiddenBatch)(network, inputs, dtype, advice)
+    kind = GradientBatch if request.tangent else HiddenBatch
+    return kind(network, inputs, dtype=request.dtype, advice=architecture.advice(samples))
 
 
 def _products(x: FloatArray, y: FloatArray) -> FloatArray:

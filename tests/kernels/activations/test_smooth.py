@@ -9,9 +9,9 @@ import naive
 import numpy as np
 import pytest
 from kernel_cases import random_sequences
+from probes import bound
 
 import rfkernels as rk
-from rfkernels._kernels.base import bind
 
 both_kernels = pytest.mark.parametrize("tangent", [False, True], ids=["plain", "ntk"])
 
@@ -153,7 +153,9 @@ def test_a_step_has_no_tangent_kernel():
 def test_the_length_of_the_series_follows_tol_and_the_scores():
     def terms(**options):
         X = rk.datasets.sphere_sequences(1, n_keys=1, d=3)
-        return bind(rk.SmoothAttentionKernel("tanh", **options), X).sums[0].summand.resolution.terms
+        return (
+            bound(rk.SmoothAttentionKernel("tanh", **options), X).sums[0].summand.resolution.terms
+        )
 
     assert terms(tol=1e-4) < terms() / 4 < terms(weight_variance=1.0) / 12
 

@@ -10,7 +10,7 @@ from naive import assert_close
 from sklearn.base import clone
 
 import rfkernels as rk
-from rfkernels._gram import matrix as tiles
+from rfkernels._gram import routes as tiles
 from rfkernels._kernels.activations import relu_self_attention
 from rfkernels._kernels.tokenwise import batch, stacks
 

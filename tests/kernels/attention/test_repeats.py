@@ -4,10 +4,10 @@ import naive
 import numpy as np
 import pytest
 from kernel_cases import ATTENTION_KERNELS
+from probes import bound
 
 import rfkernels as rk
 from rfkernels._kernels.attention.geometry import count_repeats
-from rfkernels._kernels.base import bind
 
 
 def test_counts_are_those_of_numpy(rng):
@@ -30,4 +30,4 @@ def test_repeated_words(kernel, rng):
 
 def test_the_work_follows_the_distinct_keys(rng):
     letters, kernel = np.eye(20)[np.arange(300) % 20][None], rk.AttentionKernel(query="mean")
-    assert bind(kernel, letters).loads == bind(kernel, letters[:, :20]).loads
+    assert bound(kernel, letters).loads == bound(kernel, letters[:, :20]).loads

@@ -11,8 +11,9 @@ import rfkernels as rk
 from rfkernels._gram.batch import Advice
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._kernels.attention import binding, pair_batches, pair_loop
+from rfkernels._kernels.attention import activation, pair_batches, pair_loop
 from rfkernels._kernels.attention.terms import Output
+from rfkernels._kernels.base import Request
 
 
 def kernels_of(query, d):
@@ -27,7 +28,7 @@ def kernels_of(query, d):
 def bind_together(kernels, X, dtype=np.float64):
     inputs = [kernel._inputs(rk.Sequences(X), "X") for kernel in kernels]
     results = [Output(k._activation, law) for k, (_, law) in zip(kernels, inputs, strict=True)]
-    return binding.bind_pairs(inputs[0][0], results, Advice(), "X", np.dtype(dtype))
+    return activation.prepare_pairs(inputs[0][0], results, Advice(), Request(dtype=np.dtype(dtype)))
 
 
 @pytest.mark.slow

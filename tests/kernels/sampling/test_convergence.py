@@ -206,7 +206,7 @@ def test_other_misuse_is_named(X):
     kernel = rk.AttentionKernel(offset=0)
     for call, message in [
         (lambda: rk.convergence(kernel.finite(5), X, [5]), "Only an exact kernel"),
-        (lambda: rk.convergence("precomputed", X, [5]), "Only an exact kernel"),
+        (lambda: rk.convergence("precomputed", X, [5]), "kernel must be a kernel"),
         (lambda: rk.convergence(rk.MLPKernel(), X, [5], head_dim=2), "head_dim"),
         (lambda: rk.convergence(kernel, X, [5], sampler=3), "sampler must be a function"),
         (lambda: rk.convergence(kernel, X, [5], sampler=lambda *_: X), r"shape \(7, 7\)"),

@@ -223,7 +223,10 @@ def test_what_cannot_fit_is_refused(X, monkeypatch):
         (rk.AttentionKernel(weight_variance=0).finite(2), "weight_variance"),
         (rk.BiasedAttentionKernel(np.eye(7)).finite(2), "bias"),
         (rk.MLPKernel().finite(2).set_params(head_dim=2), "head_dim is for attention"),
-        (rk.MLPKernel().finite(2).finite(2), "Only an exact kernel"),
+        (
+            rk.MLPKernel().finite(2).set_params(kernel=rk.MLPKernel().finite(2)),
+            "Only an exact kernel",
+        ),
     ],
 )
 def test_bad_parameters_are_named_on_use(finite, message, X):

@@ -21,8 +21,8 @@ class Doubled(Spy):
 
 def twice(kind):
     class Twice(kind):
-        def _bind(self, *arguments):
-            return Doubled(super()._bind(*arguments))
+        def prepare(self, *arguments):
+            return Doubled(super().prepare(*arguments))
 
     return Twice()
 
@@ -32,7 +32,7 @@ class SameActivation(AttentionBase):
 
 
 KINDS = [rk.AttentionKernel, rk.BiasedAttentionKernel, rk.ExpAttentionKernel, rk.MLPKernel]
-unknown_kernels = pytest.mark.parametrize("kernel", [*map(twice, KINDS), SameActivation()])
+unknown_kernels = pytest.mark.parametrize("kernel", [*map(twice, KINDS)])
 
 
 @pytest.mark.parametrize("route", ["path", "memory map"])
@@ -59,7 +59,7 @@ def test_an_unknown_kernel_does_not_get_another_one_s_features(kernel):
             use()
 
 
-@unknown_kernels
+@pytest.mark.parametrize("kernel", [*map(twice, KINDS), SameActivation()])
 def test_an_unknown_kernel_does_not_get_another_one_s_theory(kernel):
     f = rk.targets.key_power([1, 0, 0], 2)
     for use in (
@@ -74,6 +74,7 @@ def test_an_unknown_kernel_does_not_get_another_one_s_theory(kernel):
 
 @unknown_kernels
 def test_an_unknown_kernel_does_not_get_another_one_s_tangent_kernel(kernel):
-    for tangent in (kernel.ntk(), kernel.ntk().finite(4)):
+    swapped = rk.AttentionKernel().ntk().set_params(kernel=kernel)
+    for use in (kernel.ntk, lambda: swapped(X)):
         with pytest.raises(ValueError, match="no tangent kernel"):
-            tangent(X)
+            use()

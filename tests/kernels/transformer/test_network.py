@@ -6,9 +6,9 @@ import naive_transformer as twin
 import numpy as np
 import pytest
 from naive import assert_close
+from probes import bound
 
 import rfkernels as rk
-from rfkernels._kernels.base import bind
 from rfkernels._kernels.transformer import sampled
 
 RNG = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def test_sampled_networks_approach_both_kernels(attention):
     grams = []
     for seed in range(96):
         finite = plain.finite(192, heads=48, head_dim=32, seed=seed)
-        held = bind(finite, tokens)  # So that both kernels use one draw.
+        held = bound(finite, tokens)  # So that both kernels use one draw.
         grams.append([held.block(held), finite.ntk()(tokens)])
     errors = np.std(grams, axis=0, ddof=1) / 96**0.5 + 1e-12
     scores, others = (
@@ -79,7 +79,7 @@ def test_convergence_is_measured_across_seeds():
 
 
 def test_a_batch_travels_without_its_weights():
-    batch = bind(rk.TransformerKernel().finite(64), X)
+    batch = bound(rk.TransformerKernel().finite(64), X)
     sent, expected = pickle.dumps(batch), batch.block(batch)
     assert len(sent) < 5000
     del batch

@@ -1,0 +1,182 @@
+"""Declared parameters, and walks over the kernels that a kernel holds.
+
+The walks use no recursion, since ``sum(kernels)`` nests as deeply as it is long.
+"""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+
+import numpy as np
+
+from rfkernels._base.checks import check_choice, check_integer, check_real
+from rfkernels.exceptions import ParameterError
+
+Check = Callable[[Any, str], Any]  # From a value and its name to the clean value, or an error.
+Node = TypeVar("Node", bound="Parametrised")
+Result = TypeVar("Result")
+
+NO_DEFAULT = inspect.Parameter.empty
+_DEEPEST = 100_000
+
+positive = partial(check_real, minimum=0, exclusive=True)
+non_negative = partial(check_real, minimum=0)
+positive_integer = partial(check_integer, minimum=1)
+
+
+def one_of(*choices: str) -> Check:
+    return partial(check_choice, choices=choices)
+
+
+class Parameter(NamedTuple):
+    """A kernel's argument. Constructors only store it, and `check` runs on use."""
+
+    name: str
+    default: Any = NO_DEFAULT
+    check: Check = lambda value, name: value
+    largest_saved: int | None = None  # For a count that costs far more than the file it stands in.
+
+
+def parameter(*, default: Any, check: Check, largest_saved: int | None = None) -> Any:
+    """Declare an argument in a kernel's class body, as `dataclasses.field` does."""
+    return dataclasses.field(
+        default=default, metadata={"check": check, "largest_saved": largest_saved}
+    )
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(parameter,))
+class Parametrised:
+    """A class whose constructor and `parameters` follow from its `parameter` declarations."""
+
+    parameters: tuple[Parameter, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        own = [name for name, value in vars(cls).items() if isinstance(value, dataclasses.Field)]
+        if own:
+            dataclasses.dataclass(eq=False, repr=False)(cls)
+        if own or "__init__" in vars(cls):
+            # A constructor that is written out may have further arguments, which go unchecked.
+            fields, given = getattr(cls, "__dataclass_fields__", {}), inspect.signature(cls)
+            cls.parameters = tuple(
+                Parameter(name, each.default, **(fields[name].metadata if name in fields else {}))
+                for name, each in sorted(given.parameters.items(), key=lambda x: x[0] not in own)
+            )
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Return the constructor's arguments by name, as scikit-learn estimators do.
+
+        Parameters
+        ----------
+        deep : bool
+            Add those of the kernels that this one holds, under names such as ``kernel__bias``.
+
+        Returns
+        -------
+        dict
+        """
+        if not deep:
+            return {each.name: getattr(self, each.name) for each in self.parameters}
+        walk(self)  # Refuses a kernel that holds itself.
+        params, waiting = dict[str, Any](), [("", self)]
+        while waiting:
+            prefix, kernel = waiting.pop()
+            params |= {prefix + name: value for name, value in kernel.get_params(False).items()}
+            waiting += [(f"{prefix}{name}__", part) for name, part in parts_of(kernel).items()]
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Change the constructor's arguments by name, as scikit-learn estimators do.
+
+        Parameters
+        ----------
+        **params
+            New values for any of the names in `get_params`. They are checked on use.
+
+        Returns
+        -------
+        kernel
+            This one.
+        """
+        # Short paths go first, so that `kernel__bias` reaches a `kernel` set in the same call.
+        for key in sorted(params, key=lambda key: key.count("__")):
+            *path, name = key.split("__")
+            holder: Self | None = self
+            for step in path:
+                holder = holder and parts_of(holder).get(step)
+            if holder is None or name not in holder.get_params(deep=False):
+                raise ParameterError(
+                    f"{self._name} has no parameter {key!r}; "
+                    f"its parameters are {sorted(self.get_params())}.",
+                    argument=key,
+                )
+            setattr(holder, name, params[key])
+        return self
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={text}" for name, text in self._changed(self.get_params(False)).items()]
+        return f"{self._name}({', '.join(shown)})"
+
+    @property
+    def _name(self) -> str:
+        """Its name in messages, fingerprints and model files."""
+        return type(self).__name__
+
+    def _changed(self, values: dict[str, Any]) -> dict[str, str]:
+        """The text of each of these values that is not its parameter's default."""
+        defaults = {each.name: repr(each.default) for each in self.parameters}
+        texts = {
+            name: f"<array of shape {value.shape}>"
+            if isinstance(value, np.ndarray) and value.ndim
+            else repr(value)
+            for name, value in values.items()
+        }
+        return {name: text for name, text in texts.items() if text != defaults[name]}
+
+    def _checked(self) -> Self:
+        """A shallow copy with clean values."""
+        twin = copy.copy(self)
+        for name, _, check, _ in self.parameters:
+            setattr(twin, name, check(getattr(self, name), name))
+        return twin
+
+
+def parts_of(kernel: Node) -> dict[str, Node]:
+    """The kernels that `kernel` holds directly, by parameter."""
+    values: dict[str, Any] = kernel.get_params(deep=False)
+    return {name: value for name, value in values.items() if isinstance(value, Parametrised)}  # type: ignore[misc]
+
+
+def step_of(kernel: Parametrised) -> tuple[str, dict[str, Any]]:
+    """A kernel's name, and its parameters that are no kernels."""
+    parts = parts_of(kernel)
+    return kernel._name, {k: v for k, v in kernel.get_params(deep=False).items() if k not in parts}
+
+
+def walk(kernel: Node, enter: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """`kernel` and all that it holds, in postfix order. Only those that pass `enter` are opened."""
+    nodes, waiting = [], [(kernel, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > _DEEPEST:
+            raise ParameterError(f"A {kernel._name} holds itself as a parameter.")
+        nodes.append(node)
+        if enter(node):
+            waiting += [(part, depth + 1) for part in parts_of(node).values()]
+    return nodes[::-1]
+
+
+def fold(
+    kernel: Node,
+    combine: Callable[[Node, dict[str, Result]], Result],
+    enter: Callable[[Node], bool] = lambda node: True,
+) -> Result:
+    """Compute a result for each kernel of the `walk`, from those of its parts."""
+    results: list[Result] = []
+    for node in walk(kernel, enter):
+        names = list(parts_of(node)) if enter(node) else []
+        start = len(results) - len(names)
+        results[start:] = [combine(node, dict(zip(names, results[start:], strict=True)))]
+    return results[0]

@@ -16,14 +16,14 @@ coefficients (ints and ``fractions.Fraction``) can decide sums that rounded ones
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import check_integer, check_real
 from rfkernels._targets import target
 from rfkernels._targets.function import Elementwise, read_function
-from rfkernels._targets.series import Coefficients, read_series
+from rfkernels._targets.series import MAX_TERMS, Coefficients, read_series
 from rfkernels._targets.sums import high_precision
 from rfkernels._targets.target import Target, shared_dimension
 from rfkernels._targets.terms import multiply
@@ -47,6 +47,8 @@ __all__ = [
     "taylor",
     "z_arctan",
 ]
+
+_factorial = lru_cache(MAX_TERMS)(math.factorial)  # Every target made of a series asks for all.
 
 
 @high_precision()
@@ -299,7 +301,7 @@ def exp(k: int) -> Fraction:
     >>> exp(3)
     Fraction(1, 6)
     """
-    return Fraction(1, math.factorial(check_integer(k, "k", minimum=0)))
+    return Fraction(1, _factorial(check_integer(k, "k", minimum=0)))
 
 
 def cos(k: int) -> Fraction:

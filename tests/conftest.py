@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 # The default profile is quick and repeatable. HYPOTHESIS_PROFILE=search hunts for new failures.
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -22,3 +23,15 @@ def pairs_share(monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_blas_thread(request):
+    """On small matrices, beside other test processes, BLAS's threads mostly wait for a core."""
+    if request.path.parent.name not in ("solvers", "theory"):
+        yield
+        return
+    import scipy.linalg  # noqa: F401  Its BLAS must be loaded before it can be limited.
+
+    with threadpool_limits(1, "blas"):
+        yield

@@ -65,7 +65,7 @@ def column_dots(a: FloatArray, b: FloatArray) -> FloatArray:
 
 
 def outlying(values: FloatArray, ratio: float | None = None) -> BoolArray:
-    """Mark outliers: values over `ratio` times the others' 90th percentile, or far above most."""
+    """Mark outliers: values over `ratio` times the others' 90th percentile, or 1e6 medians."""
     ordered = np.sort(values[values > 0])
     if (n := len(ordered)) == 0:
         return np.zeros(len(values), dtype=bool)

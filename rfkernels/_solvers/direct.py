@@ -36,7 +36,7 @@ _MISFIT_IF_RESOLVED, _MISFIT = 0.03, 0.01
 def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     """Solve a problem whose weights are all positive. `matrix` is overwritten."""
     n, t = problem.targets.shape
-    inverses, choice = _choose(matrix, problem)
+    inverses, choice = _choose_by_descent(matrix, problem) or _choose(matrix, problem)
 
     coef, singular = np.empty((n, t)), False
     intercept, squared_norm, energy, log_det = np.zeros((4, t))
@@ -83,26 +83,24 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     )
 
 
+def _inverses(matrix: FloatArray, problem: Problem, alphas: FloatArray) -> Inverses:
+    return Inverses(matrix, problem.weights, problem.scaling, problem.fit_intercept, alphas)
+
+
 def _choose(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice]:
-    settings = problem.weights, problem.scaling, problem.fit_intercept
-    if _suits_descent(problem):
-        inverses = Inverses(matrix, *settings, problem.candidates()[:1])
-        if (choice := _choose_by_descent(inverses, problem)) is not None:
-            return inverses, choice
-    inverses = Inverses(matrix, *settings, problem.candidates())
+    inverses = _inverses(matrix, problem, problem.candidates())
     return inverses, problem.choose(partial(_left_out_errors, inverses, problem))
 
 
-def _suits_descent(problem: Problem) -> bool:
-    n, is_default = len(problem.targets), problem.alpha is None and problem.alphas is None
-    if not is_default or n < _FEWEST_FOR_DESCENT or problem.scaling.heavy.any():
-        return False
-    return len(np.unique(problem.groups)) >= _LEAST_SHARE_OF_GROUPS * n
-
-
-def _choose_by_descent(inverses: Inverses, problem: Problem) -> Choice | None:
-    """Choose the ridge from a few Cholesky factors, which cost less than eigenvectors."""
-    candidates, errors = problem.candidates(), dict[int, float]()
+def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice] | None:
+    """Choose the ridge from a few Cholesky factors, if that is safe. `matrix` is not changed."""
+    is_default = problem.alpha is None and problem.alphas is None
+    if not is_default or len(matrix) < _FEWEST_FOR_DESCENT or problem.scaling.heavy.any():
+        return None
+    if len(np.unique(problem.groups)) < _LEAST_SHARE_OF_GROUPS * len(matrix):
+        return None
+    candidates = problem.candidates()
+    inverses, errors = _inverses(matrix, problem, candidates[:1]), dict[int, float]()
 
     def error_of(index: int) -> float:
         errors[index] = float(_left_out_errors(inverses, problem, candidates[[index]])[0])
@@ -115,10 +113,10 @@ def _choose_by_descent(inverses: Inverses, problem: Problem) -> Choice | None:
     shifts = candidates[:, 0] - candidates[middle, 0]
     if not (factor := inverses.at(candidates[middle, 0])).factored:  # The matrix is indefinite.
         return None
-    gcv = estimate_gcv(factor, problem, shifts)
+    gcv = _estimate_gcv(factor, problem, shifts)
     del factor  # So that another can take its memory.
     best = descend(gcv, errors, error_of)
-    return None if best is None else Choice(candidates[best], errors[best])
+    return None if best is None else (inverses, Choice(candidates[best], errors[best]))
 
 
 def _left_out_errors(
@@ -151,7 +149,7 @@ class GCV(NamedTuple):
     is_resolved: bool  # Whether they are accurate down to a ridge of 0.
 
 
-def estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> GCV:
+def _estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> GCV:
     """Estimate the GCV error at each of the `shifts` from the ridge of the inverse G.
 
     A ridge larger by s has the inverse G / (1 + s G). That is taken on a Krylov space of the

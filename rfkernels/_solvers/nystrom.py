@@ -1,8 +1,7 @@
 """Randomly pivoted Cholesky, and ridge regression in the span of its pivots (Nyström)."""
 
-import functools
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.random import RandomState
@@ -150,7 +149,7 @@ def solve_nystrom(
     # join the others for the final fit.
     choosing = len(problem.candidates()) > 1
     held = problem.hold_out(rng) if choosing else np.zeros(len(weights), dtype=bool)
-    sums = functools.partial(_sums, operator, low_rank, problem)
+    sums = partial(_sums, operator, low_rank, problem)
     kept, unscored = sums(~held & problem.scored), sums(~held & ~problem.scored)
     tested, untested = sums(held & problem.scored), sums(held & ~problem.scored)
     choice = Choice(problem.candidates()[0], None)
@@ -205,7 +204,7 @@ def _products(
         return total
     triangle = low_rank.triangle
     if low_rank.condition > _SAFE_CONDITION:
-        summary = functools.partial(_whitened_sums, triangle)
+        summary = partial(_whitened_sums, triangle)
         return total + operator.sum_over_rows(summary, rest, low_rank.landmarks, data)
     sums = operator.sum_over_rows(cross_products, rest, low_rank.landmarks, data)
     for side in (sums, sums.T):

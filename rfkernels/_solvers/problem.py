@@ -29,7 +29,7 @@ _CLEAR_GAIN = 0.1
 
 _MOST_HELD_OUT = 10_000
 _SCANNED_ENTRIES = 2**18  # Stays in cache.
-# Two samples count as equal if their squared distance is below the accuracy of its entries,
+# Two samples count as equal if their squared distance is below the accuracy of the matrix,
 # and also far below their usual distance from others.
 _ACCURACY = {8: 1e-12, 4: 1e-6, 2: 1e-3}  # By the size of an entry.
 _SHARE_OF_USUAL = 1e-4

@@ -27,6 +27,7 @@ _PROBE = np.linspace(-1, 1, 2002)[1:-1]
 
 # For Cauchy's integral.
 _POINTS, _DEGREES, _FEWEST_KNOWN = 8192, 512, 32
+_CIRCLE = np.exp(2j * np.pi / _POINTS * np.arange(_POINTS))
 _STEP = 2**0.125  # Between radii. Any degree then has a circle on which it is near the largest.
 _RADII = [2.0**-10 * _STEP**step for step in range(401)]  # Up to 2**40.
 _ROUNDING = 1e-12  # The error of each coefficient, relative to its neighbours.
@@ -197,7 +198,7 @@ def _converges_to(series: Series, g: Elementwise, name: str) -> bool:
 
 
 def _agree(now: FloatArray, then: FloatArray) -> bool:
-    """Whether they are equal to float32's accuracy, as SIMD and scalar code may differ so much."""
+    """Whether they agree to six digits. In float32, SIMD and scalar code can differ that much."""
     return bool(np.abs(now - then).max() <= 1e-6 * np.abs(then).max())
 
 
@@ -290,11 +291,10 @@ def _circles(g: Elementwise) -> tuple[list[_Circle], bool]:
 
 
 def _on_circle(g: Elementwise, radius: float) -> _Circle | None:
-    points = radius * np.exp(2j * np.pi / _POINTS * np.arange(_POINTS))
     try:
         with np.errstate(all="ignore"), filtering("ignore"):
             warnings.simplefilter("error", np.exceptions.ComplexWarning)
-            values = np.broadcast_to(np.asarray(g(points), dtype=complex), points.shape)
+            values = np.broadcast_to(np.asarray(g(radius * _CIRCLE), dtype=complex), _POINTS)
     except Exception:  # It is the user's, and was not written for complex numbers.
         return None
     if not (size := float(np.abs(values).max())) < 1e300:

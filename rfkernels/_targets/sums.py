@@ -1,7 +1,7 @@
 """Sums of Decimals, and convergence tests for infinite sums of non-negative terms.
 
-Complexities multiply factorials by their inverses, and the harmonics of an alternating series
-cancel over a hundred digits. Scalars are therefore Decimals until the final result.
+Complexities multiply factorials by their inverses, and the Gegenbauer coefficients of an
+alternating series cancel over a hundred digits. So scalars are Decimals until the final result.
 """
 
 import decimal

@@ -104,7 +104,7 @@ class _Subsets:
         self._gram = gram[np.ix_(points, points)]
         self._targets = np.array([np.bincount(owners, y) / self._counts for y in labels.T])
         scatter = np.mean((labels - self._targets.T[owners]) ** 2, axis=1)
-        self._label_variance = np.bincount(owners, scatter) / self._counts  # Of a point's labels.
+        self._label_variance = np.bincount(owners, scatter) / self._counts
 
         # A smaller ridge is lost in the rounding, and with a larger one the kernel is.
         least = max(1e-13 * float(np.median(gram.diagonal())), 1e-100)
@@ -149,9 +149,8 @@ class _Subsets:
                 return math.inf
             errors = units * relative
         kept, label_noise = draws.held_out(variances)
-        return float(
-            np.average(kept * errors + label_noise * self._label_variance, weights=self._counts)
-        )
+        errors = kept * errors + label_noise * self._label_variance
+        return float(np.average(errors, weights=self._counts))
 
     def _solve(self, ridges: FloatArray, preconditioner: "_Woodbury", y: FloatArray) -> FloatArray:
         system = _operator(lambda x: self._gram @ x + ridges * x, len(y))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import rfkernels as rk
+from rfkernels import exceptions as errors
 from rfkernels import targets
 
 F = targets.correlation_power(1, beta=[1, 0])
@@ -97,3 +98,28 @@ def test_another_target_is_refused(name, f, message):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+SQUARE = targets.key_power([1, 0], 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "category", "argument", "sample"),
+    [
+        (lambda: SQUARE([np.ones((2, 2)), np.ones((1, 2))]), errors.InputError, "X", 1),
+        (lambda: targets.key_power([[1, 0]], 2), errors.InputError, "beta", None),
+        (lambda: targets.key_series([1, 0], np.tanh), errors.ParameterError, "a", None),
+        (lambda: rk.rkhs_norm(SQUARE, rk.MLPKernel()), errors.ParameterError, "n_keys", None),
+        (lambda: rk.rkhs_norm(SQUARE, rk.SetKernel()), errors.UnsupportedError, None, None),
+        (
+            lambda: rk.rkhs_norm(targets.key_function([1, 0], abs), rk.AttentionKernel()),
+            errors.NumericalError,
+            None,
+            None,
+        ),
+    ],
+)
+def test_errors_have_a_category_and_fields(call, category, argument, sample):
+    with pytest.raises(category) as caught:
+        call()
+    assert (caught.value.argument, caught.value.sample) == (argument, sample)

@@ -20,6 +20,7 @@ BoolArray = NDArray[np.bool_]
 RealArray = NDArray[Any]  # float64 or float32, whichever the caller chose.
 FloatType = np.dtype[np.floating[Any]]
 
+_PLAIN = np.ndarray | list | tuple | str | bytes
 _ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
 _SIDE_OF_A_TILE = 256
 
@@ -160,7 +161,7 @@ def spell(non_finite: float) -> str:
 
 def unwrap(X: Any) -> Any:
     """X as a list or an array, if it is another library's container of sequences."""
-    if isinstance(X, np.ndarray | list | tuple | str | bytes) or hasattr(X, "columns"):
+    if isinstance(X, _PLAIN) or hasattr(X, "columns"):
         return X
     if hasattr(X, "detach") and hasattr(X, "double"):
         if getattr(X, "is_nested", False):

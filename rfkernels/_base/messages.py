@@ -60,14 +60,14 @@ def sample_name(
 def compose(template: str, *parts: object) -> Message:
     """``template.format(*parts)`` in both wordings. Users' text must go in `parts`.
 
-    It takes its fields from the first message or error among the parts that has any.
+    It takes each field from the first message or error among the parts that has it.
     """
     message = worded(template.format(*parts), template if parts else template.format())
     message.parts = parts
-    for part in reversed(parts):
-        fields = getattr(part, "argument", None), getattr(part, "sample", None)
-        if isinstance(part, Message | Exception) and fields != (None, None):
-            message.argument, message.sample = fields
+    for part in parts:
+        if isinstance(part, Message | Exception) and message.sample is None:
+            message.argument = message.argument or getattr(part, "argument", None)
+            message.sample = getattr(part, "sample", None)
     return message
 
 

@@ -34,6 +34,7 @@ from rfkernels._base.sequences import (
     columns_of,
     from_packed,
     with_columns,
+    wrap_packed,
 )
 from rfkernels.exceptions import InputError, PerformanceWarning
 
@@ -85,7 +86,7 @@ class CrossSequences:
         if len(keys):
             tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
         columns = column_names(keys) or column_names(queries)
-        self._sequences = from_packed(tokens, lengths, columns=columns)
+        self._sequences = wrap_packed(tokens, offsets_of(lengths), columns)
         self._n_queries = queries.lengths
 
     @property
@@ -128,7 +129,7 @@ class CrossSequences:
 
     def _part(self, rows: BoolArray, lengths: IntArray) -> Sequences:
         sequences = self._sequences
-        return from_packed(sequences.tokens[rows], lengths, columns=column_names(sequences))
+        return wrap_packed(sequences.tokens[rows], offsets_of(lengths), column_names(sequences))
 
 
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
@@ -245,7 +246,7 @@ def gathering_order(samples: object) -> IntArray | None:
 
 
 def warn_if_scattered(samples: object, name: str) -> None:
-    """For matrices that are computed in the order of their rows."""
+    """Warn if a matrix that is computed in the order of its rows would repeat work."""
     if isinstance(samples, PerToken) and _pieces(samples) > _MOST_PIECES:
         warnings.warn(
             f"The rows of each sequence lie apart in {name}, so on disk or in Dask they cannot "
@@ -357,11 +358,10 @@ def by_rows(values: Any, X: object, name: str) -> Any:
         return values
     if all(part is None for part in parts):
         hint = f" To repeat one value along a sequence, write {name}[X.groups]."
+        hint *= len(items) == len(lengths)
         raise InputError(
             f"X has {len(X)} tokens in {len(lengths)} sequences, but {name} has length "
-            f"{len(items)}. It needs an entry for each token, or an array for each sequence."
-            + hint
-            * (len(items) == len(lengths)),
+            f"{len(items)}. It needs an entry for each token, or an array for each sequence.{hint}",
             argument=name,
         )
     if not in_order:

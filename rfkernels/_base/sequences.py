@@ -131,10 +131,10 @@ class Sequences:
             index = range(len(self))[key]
             return self.tokens[self.offsets[index] : self.offsets[index + 1]]
         rows, offsets = select_rows(self.offsets, key)
-        return _wrap(self.tokens[rows], offsets, self._columns)
+        return wrap_packed(self.tokens[rows], offsets, self._columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _wrap, (self.tokens, self.offsets, self._columns)
+        return wrap_packed, (self.tokens, self.offsets, self._columns)
 
     def __repr__(self) -> str:
         n, _, d = self.shape
@@ -177,10 +177,11 @@ def from_packed(
             remedy = _masking(name, f"~np.isnan({name}).all(axis=2)")
             raise InputError(compose("{} If that is padding, {}.", error, remedy))
         raise error
-    return _wrap(tokens, offsets, columns)
+    return wrap_packed(tokens, offsets, columns)
 
 
-def _wrap(tokens: FloatArray, offsets: IntArray, columns: Columns = None) -> Sequences:
+def wrap_packed(tokens: FloatArray, offsets: IntArray, columns: Columns = None) -> Sequences:
+    """`Sequences` of tokens that have been validated already."""
     sequences = object.__new__(Sequences)
     sequences._columns = columns
     sequences.tokens, sequences.offsets = tokens.view(), offsets.view()
@@ -212,27 +213,40 @@ def _pack_array(X: object, name: str, rows_are_sequences: bool) -> Sequences:
 
 def _pack_list(items: list[object], name: str) -> Sequences:
     arrays: list[NDArray[Any]] = []
-    for i, item in enumerate(items):
-        own = sample_name(i, name, "Sequence")
-        arrays.append(array := numeric_array(item, own))
-        if array.ndim > 0 and len(array) == 0:
-            raise bad_input(own, "has no tokens.")
-        if array.ndim != 2:
-            fault = f"must have shape (tokens, d), got {array.shape}."
-            hint = f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {name}]."
-            raise bad_input(own, fault + hint * (array.ndim == 1))
-        if (d := array.shape[1]) != (first := arrays[0].shape[1]):
-            raise bad_input(own, f"has tokens of dimension d={d}, but sequence 0 has d={first}.")
+    try:
+        for item in items:
+            own = f"Sequence {len(arrays)} of {name}"
+            arrays.append(_read_sequence(item, own, name, arrays[0].shape[1] if arrays else None))
+    except InputError as error:
+        error.argument, error.sample = name, len(arrays)
+        raise
     names = [columns_of(item) for item in items]
     columns = next(filter(None, names), None)
     orders = {
         each: _column_order(each, columns, f"A frame of {name}", "the first")
         for each in dict.fromkeys(names)
     }
-    arrays = [a[:, orders[own] or slice(None)] for a, own in zip(arrays, names, strict=True)]
+    for i, each in enumerate(names):
+        if orders[each] is not None:
+            arrays[i] = arrays[i][:, orders[each]]
     tokens = np.concatenate(arrays, dtype=np.float64) if arrays else np.empty((0, 0))
     lengths = np.array([len(array) for array in arrays], dtype=np.int64)
     return from_packed(tokens, lengths, name, columns)
+
+
+def _read_sequence(item: object, name: str, batch: str, d: int | None) -> NDArray[Any]:
+    array = numeric_array(item, name)
+    if array.ndim > 0 and len(array) == 0:
+        raise bad_input(name, "has no tokens.")
+    if array.ndim != 2:
+        fault = f"must have shape (tokens, d), got {array.shape}."
+        hint = f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {batch}]."
+        raise bad_input(name, fault + hint * (array.ndim == 1))
+    if d not in (None, array.shape[1]):
+        raise bad_input(
+            name, f"has tokens of dimension d={array.shape[1]}, but sequence 0 has d={d}."
+        )
+    return array
 
 
 def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: float) -> InputError:
@@ -304,7 +318,7 @@ def with_columns(sequences: Sequences, wanted: Columns, name: str, other: str) -
     order = _column_order(sequences._columns, wanted, name, other)
     if order is None:
         return sequences
-    return _wrap(sequences.tokens.take(order, axis=1), sequences.offsets, wanted)
+    return wrap_packed(sequences.tokens.take(order, axis=1), sequences.offsets, wanted)
 
 
 def remember_columns(estimator: object, sequences: Sequences) -> None:

@@ -83,3 +83,9 @@ def test_a_table_is_read_once_for_all_kernels_and_keeps_its_names(scans):
     assert best.feature_names_in_.tolist() == ["a", "b"]
     alone = rk.KernelRidge(best.kernel_).fit(X[:, 1], Y)
     np.testing.assert_allclose(best.predict(table), alone.predict(X[:, 1]), atol=1e-9)
+
+
+def test_separate_queries_and_keys(scans):
+    cross = rk.CrossSequences(X[:, 0], X[:, 1:])
+    rk.KernelRidge().fit(cross, Y).predict(cross)
+    assert scans == [12, 24]

@@ -20,7 +20,7 @@ BoolArray = NDArray[np.bool_]
 RealArray = NDArray[Any]  # float64 or float32, whichever the caller chose.
 FloatType = np.dtype[np.floating[Any]]
 
-_PLAIN = np.ndarray | list | tuple | str | bytes
+_PLAIN = (np.ndarray, list, tuple, str, bytes)
 _ASYMMETRY = 1e-4  # Relative to the largest entry; leaves room for float32.
 _SIDE_OF_A_TILE = 256
 

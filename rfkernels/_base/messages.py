@@ -13,6 +13,7 @@ class Message(str):
     parts: tuple[object, ...] = ()
     argument: str | None = None
     sample: int | None = None
+    is_token: bool = False  # Whether samples are numbered by the rows of a `PerToken`.
 
     def __reduce__(self) -> tuple[object, ...]:
         return worded, (str(self), in_shell(self))  # Its parts need not be picklable.
@@ -22,7 +23,6 @@ class SampleName(Message):
     """The words that name a sample. The command line adds the id that its user knows."""
 
     sample: int
-    is_token: bool
 
 
 def worded(python: str, shell: str) -> Message:
@@ -47,13 +47,19 @@ def qualified(argument: str, condition: str) -> Message:
     return name
 
 
-def sample_name(
-    number: SupportsInt, batch: str | None = None, word: str = "sequence", *, is_token: bool = False
-) -> SampleName:
+def token_rows(batch: str) -> Message:
+    """The name of a `PerToken`, for a message that calls its samples sequences."""
+    name = worded(f"{batch} (a PerToken, so that is its row)", batch)
+    name.is_token = True
+    return name
+
+
+def sample_name(number: SupportsInt, batch: str = "", word: str = "sequence") -> SampleName:
     """Such as "sequence 3 of X". An error whose message has it gets `sample` and `argument`."""
-    shell = f"{word} {number} of {batch}" if batch else f"{word} {number}"
-    name = SampleName(shell + " (a PerToken, so that is its row)" * is_token)
-    name.shell, name.argument, name.sample, name.is_token = shell, batch, int(number), is_token
+    text = compose("{} {} of {}" if batch else "{} {}", word, number, batch)
+    name = SampleName(text)
+    name.shell, name.argument = str(in_shell(text)), str(in_shell(batch)) or None
+    name.sample, name.is_token = int(number), getattr(batch, "is_token", False)
     return name
 
 

@@ -19,10 +19,7 @@ from rfkernels._kernels.combined import Combinable
 from rfkernels._reading.archives import check_sizes
 from rfkernels._reading.request import LabelledSequences
 from rfkernels._reading.sources import make_request, naming, read_source
-from rfkernels.exceptions import (
-    FileError,
-    ParameterError,
-)
+from rfkernels.exceptions import FileError, ParameterError
 
 _TYPED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 _PARAMETERS = (

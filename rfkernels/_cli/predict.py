@@ -21,10 +21,7 @@ from rfkernels._estimators.saving import load
 from rfkernels._io.files import atomic_write
 from rfkernels._kernels.base import traits_of
 from rfkernels._reading.request import listing, warn
-from rfkernels.exceptions import (
-    InputError,
-    UnsupportedError,
-)
+from rfkernels.exceptions import InputError, UnsupportedError
 
 _OTHER_FORMATS = re.compile(r"\.(parquet|pq|npy|npz|xls|ods|json|gz|zip|feather)")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -12,16 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from rfkernels._base.checks import (
-    FloatArray,
-    check_flag,
-    check_gram,
-    is_precomputed,
-)
-from rfkernels._base.messages import (
-    compose,
-    restated,
-)
+from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed
+from rfkernels._base.messages import compose, restated
 from rfkernels._base.samples import Samples, by_rows
 from rfkernels._estimators import inputs
 from rfkernels._estimators.fitted import Fitted, TrainingSet
@@ -31,10 +23,7 @@ from rfkernels._estimators.review import Report, Review, in_python, warn
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
-from rfkernels.exceptions import (
-    PerformanceWarning,
-    UnsupportedError,
-)
+from rfkernels.exceptions import PerformanceWarning, UnsupportedError
 
 _LOST_CLIENT = (
     "This model's client stayed behind when it was pickled or deep-copied, as n_jobs in a search "

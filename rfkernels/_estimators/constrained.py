@@ -11,12 +11,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from rfkernels._base.checks import (
-    FloatArray,
-    check_choice,
-    check_integer,
-    check_real,
-)
+from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
 from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet

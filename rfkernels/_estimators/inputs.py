@@ -32,10 +32,7 @@ from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequ
 from rfkernels._base.sequences import from_packed, remember_columns
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read
-from rfkernels.exceptions import (
-    InputError,
-    ParameterError,
-)
+from rfkernels.exceptions import InputError, ParameterError
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
 

@@ -27,9 +27,7 @@ from rfkernels._kernels.operations import Values
 from rfkernels._kernels.sets import SetKernel
 from rfkernels._kernels.transformer.kernel import TransformerKernel
 from rfkernels._runtime.threads import filtering
-from rfkernels.exceptions import (
-    NumericalError,
-)
+from rfkernels.exceptions import AccuracyWarning, NumericalError
 
 _FEW = 400  # Tokens or samples, from which a typical size is taken.
 _MATRICES_KEPT = 16
@@ -260,10 +258,10 @@ def _failing_if_inaccurate() -> Iterator[None]:
     def catch(message: Warning | str, category: type[Warning], *where: Any, **named: Any) -> None:
         if threading.current_thread() is not thread:
             show(message, category, *where, **named)
-        elif issubclass(category, UserWarning):
+        elif issubclass(category, AccuracyWarning):
             caught.append(message)
 
-    with filtering("always", UserWarning):
+    with filtering("always", AccuracyWarning):
         show, warnings.showwarning = warnings.showwarning, catch
         yield
     if caught:

@@ -8,18 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone, is_classifier
 
-from rfkernels._base.checks import (
-    FloatArray,
-    check_choice,
-    is_table,
-    unwrap_batch,
-)
-from rfkernels._base.messages import (
-    compose,
-    qualified,
-    sample_name,
-    worded,
-)
+from rfkernels._base.checks import FloatArray, check_choice, is_table, unwrap_batch
+from rfkernels._base.messages import compose, qualified, sample_name, worded
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, as_samples, is_cross
 from rfkernels._base.sequences import Sequences

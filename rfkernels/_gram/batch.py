@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
-from rfkernels._base.messages import compose, worded
+from rfkernels._base.messages import compose, sample_name, worded
 from rfkernels._base.parts import Selection, cut
 from rfkernels._gram.routes import Route
 from rfkernels.exceptions import NumericalError, UnsupportedError
@@ -141,10 +141,10 @@ def overflow(
     dtype: FloatType, remedy: str, name: str = "", sample: int | None = None
 ) -> NumericalError:
     """The error for a kernel that overflows, on this `sample` of `name` if that is known."""
-    where = "" if sample is None else compose(" on sequence {} of {}", sample, name)
+    where = "" if sample is None else compose(" on {}", sample_name(sample, name))
     wider = compose(", or use {}", worded("dtype=float64", "--dtype float64"))
     parts = dtype, where, remedy, wider if dtype == np.float32 else ""
-    return NumericalError(compose("The kernel overflows {}{}: {}{}.", *parts), sample=sample)
+    return NumericalError(compose("The kernel overflows {}{}: {}{}.", *parts))
 
 
 def gram_shape(x: Batch, y: Batch | None) -> tuple[int, ...]:

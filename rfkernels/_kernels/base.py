@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rfkernels._base.checks import FloatArray, FloatType, check_dtype, numeric_array
-from rfkernels._base.messages import compose, option, worded
+from rfkernels._base.messages import compose, option, sample_name, worded
 from rfkernels._base.samples import (
     PerToken,
     Samples,
@@ -291,12 +291,9 @@ def _check_kind(kernel: Kernel, samples: Samples, name: str) -> None:
             raise UnsupportedError(message, argument=name)
     elif traits.flat and np.diff(lengths := sequences_of(samples).lengths).any():
         odd = int(np.argmax(lengths != lengths[0]))
-        raise InputError(
-            f"{kernel!r} needs sequences of one length, but sequence {odd} of {name} has "
-            f"{lengths[odd]} tokens and sequence 0 has {lengths[0]}.",
-            argument=name,
-            sample=odd,
-        )
+        template = "{!r} needs sequences of one length, but {} has {} tokens and {} has {}."
+        parts = sample_name(odd, name), lengths[odd], sample_name(0), lengths[0]
+        raise InputError(compose(template, kernel, *parts))
 
 
 def _is_mask(Y: object, X: object) -> bool:

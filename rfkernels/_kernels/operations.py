@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, check_count
+from rfkernels._base.messages import compose, sample_name
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.parameters import (
     NO_DEFAULT,
@@ -66,12 +67,13 @@ def rbf(a: Values, *, gamma: float) -> Values:
     warning = None
     # Diagonals alone come once for a batch, and blocks once for each tile.
     if not len(a.columns) and gamma * a.rows.max(initial=0) > _LARGEST_EXPONENT:
-        warning = AccuracyWarning(
-            f"Under the readout, gamma times the kernel's value of sample {a.rows.argmax()} with "
-            f"itself is {gamma * a.rows.max():.1g}, so its distances to its like are lost to "
-            "rounding. Lower gamma, or read out kernel.normalized().",
-            sample=int(a.rows.argmax()),
+        message = compose(
+            "Under the readout, gamma times the kernel's value of {} with itself is {:.1g}, so its "
+            "distances to its like are lost to rounding. Lower gamma, or read out "
+            "kernel.normalized().",
+            *(sample_name(a.rows.argmax(), word="sample"), gamma * a.rows.max()),
         )
+        warning = AccuracyWarning(message)
     with np.errstate(over="ignore"):
         distances = (a.rows[:, np.newaxis] - a.block) + (a.columns - a.block)
         block = np.exp(-gamma * np.maximum(distances, 0))

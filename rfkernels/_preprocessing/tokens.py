@@ -17,6 +17,7 @@ from rfkernels._base.checks import (
     check_real,
     first_non_finite,
 )
+from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import (
     Contexts,
@@ -191,12 +192,11 @@ class _Scaler(_TokenTransformer):
             self._scale(tokens)
         if (position := first_non_finite(tokens)) is not None:
             number = owners_of(sequences.offsets, np.array(position[:1]))[0]
-            raise NumericalError(
-                f"{type(self).__name__} overflows float64 on sequence {number} of X, which lies "
-                "too far from the training tokens. Check its units.",
-                argument="X",
-                sample=number,
+            template = (
+                "{} overflows float64 on {}, which lies too far from the training tokens. Check "
+                "its units."
             )
+            raise NumericalError(compose(template, type(self).__name__, sample_name(number, "X")))
         return tokens
 
     def _names_out(self, names: list[str]) -> list[str]:

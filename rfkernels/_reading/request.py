@@ -8,15 +8,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from rfkernels._base.messages import (
-    Message,
-    option,
-    worded,
-)
+from rfkernels._base.messages import Message, option, worded
 from rfkernels._base.sequences import Columns, Sequences
-from rfkernels.exceptions import (
-    DataWarning,
-)
+from rfkernels.exceptions import DataWarning
 
 Key = str | int  # A column's name, or its number.
 

@@ -11,7 +11,7 @@ import numpy as np
 import scipy  # Its sparse arrays load on first use.
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
-from rfkernels._base.messages import compose, option
+from rfkernels._base.messages import compose, option, sample_name
 from rfkernels._base.parts import row_parts
 from rfkernels._gram.batch import overflow
 from rfkernels._kernels.activations.hermite import COEFFICIENTS, hermite_series
@@ -348,10 +348,10 @@ class _Search:
         by_whom = ", by a model that is fitted with it" if self.series.settled else ""
         offer = compose("{} can be met on {}{}. Or", option("tol", possible), name, by_whom)
         message = compose(
-            "The activation's series cannot meet {} on sequence {} of {}: the function is too "
+            "The activation's series cannot meet {} on {}: the function is too "
             "rough or works in float32, or its scores, whose standard deviation is up to {:.3g}, "
             "are too wide. {} {}.",
-            *(option("tol", self.series.tol), sequence, name, sigma),
+            *(option("tol", self.series.tol), sample_name(sequence, name), sigma),
             *(offer if possible <= LOOSEST_TOL else "No tol helps:", _REMEDY),
         )
-        return NumericalError(message, sample=sequence)
+        return NumericalError(message)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.messages import compose, option, worded
+from rfkernels._base.messages import compose, option, sample_name, token_rows
 from rfkernels._base.parts import Selection, offsets_of, owners_of, select_contexts, select_rows
 from rfkernels._base.samples import Samples, are_queries, unpacked
 from rfkernels.exceptions import (
@@ -42,9 +42,7 @@ class QueriesAndKeys(NamedTuple):
 
     def counted(self, name: str) -> str:
         """The batch's `name` for a message that numbers its samples as sequences."""
-        if self.places is None:
-            return name
-        return worded(f"{name} (a PerToken, so that is its row)", name)
+        return name if self.places is None else token_rows(name)
 
     def select(self, selection: Selection) -> Self:
         queries, query_offsets = select_rows(self.query_offsets, selection)
@@ -100,13 +98,9 @@ def split_tokens(
         return QueriesAndKeys(queries, one_each, tokens, offsets)
 
     if (lonely := np.flatnonzero(sequences.lengths == 1)).size:
-        template = (
-            "Sequence {} of {} has one token, so with {} it has no keys. Add a token, or use {} or "
-            "{}."
-        )
+        template = "{} has one token, so with {} it has no keys. Add a token, or use {} or {}."
         modes = (option("query", each) for each in (query, "mean", "all"))
-        message = compose(template, lonely[0], name, *modes)
-        raise InputError(message, argument=name, sample=lonely[0])
+        raise InputError(compose(template, sample_name(lonely[0], name, "Sequence"), *modes))
     places = starts if query == "first" else offsets[1:] - 1
     is_key = np.ones(len(tokens), dtype=bool)
     is_key[places] = False

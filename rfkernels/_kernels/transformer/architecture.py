@@ -8,7 +8,7 @@ from rfkernels._base.checks import (
     FloatArray,
     IntArray,
 )
-from rfkernels._base.messages import compose, option, worded
+from rfkernels._base.messages import compose, option, sample_name, worded
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import PerToken, Samples, sequences_of, unpacked
 from rfkernels._gram.batch import RESCALE, Advice
@@ -55,12 +55,13 @@ class Architecture(NamedTuple):
         if self.offset == 0 and (zero := np.flatnonzero(~given.tokens.any(axis=1))).size:
             sequence = owners_of(given.offsets, zero)[0]
             message = compose(
-                "Token {} of sequence {} of {} is zero, so with {} a transformer cannot normalise "
-                "it. Use another offset, or if it is padding, {}.",
-                *(zero[0] - given.offsets[sequence], sequence, name, option("offset", 0)),
+                "Token {} of {} is zero, so with {} a transformer cannot normalise it. "
+                "Use another offset, or if it is padding, {}.",
+                *(zero[0] - given.offsets[sequence], sample_name(sequence, name)),
+                option("offset", 0),
                 worded("Sequences.from_padded", "leave it out"),
             )
-            raise InputError(message, argument=name, sample=sequence)
+            raise InputError(message)
         sequences, places, _ = unpacked(samples)
         tokens, offsets = with_offset(sequences.tokens, self.offset), sequences.offsets.copy()
         if places is None and self.pooling != "mean":

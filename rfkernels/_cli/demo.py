@@ -14,6 +14,7 @@ from rfkernels._base.checks import FloatArray, IntArray, require
 from rfkernels._io.files import atomic_write
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.sampling.convergence import Convergence
+from rfkernels._runtime.threads import run_tasks, thread_count
 
 _WIDTHS = (4, 16, 64, 256, 1024)
 _IMAGES_COMPARED = 100
@@ -79,7 +80,14 @@ def _compare_widths(kernels: dict[str, Kernel], X: FloatArray) -> dict[str, Conv
 
 
 def _mean_convergence(kernel: Kernel, X: FloatArray) -> Convergence:
-    runs = [rk.convergence(kernel, X, _WIDTHS, seed=seed) for seed in range(_SEEDS)]
+    by_seed = {}
+
+    def measure(seed: int) -> None:
+        by_seed[seed] = rk.convergence(kernel, X, _WIDTHS, seed=seed)
+
+    # The matrices are too small for BLAS to gain from threads, so the seeds share the cores.
+    run_tasks(measure, range(_SEEDS), thread_count(None))
+    runs = [by_seed[seed] for seed in range(_SEEDS)]
     squares = np.square([(each.errors, each.expected_errors) for each in runs])
     errors, expected_errors = np.sqrt(squares.mean(axis=0))
     return Convergence(runs[0].widths, errors, expected_errors)

@@ -1,45 +1,107 @@
 """Numba's options, and a disk cache of compiled code that is keyed by all that the code uses."""
 
+import gc
 import hashlib
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import caching, cpu, serialize
-from numba.extending import is_jitted, register_jitable
+from numba.core import caching, codegen, compiler, cpu, serialize, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import is_jitted
 
-from rfkernels._simd.vectors import DEFINITIONS
+from rfkernels._simd.vectors import DEFINITIONS, register
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # A private option, without which the loops are only slower.
 _UNCOUNTED = {"_nrt": False} if hasattr(getattr(cpu, "CPUTargetOptions", None), "_nrt") else {}
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_PIECE_FLAGS = {"no_compile": True, "no_cpython_wrapper": True, "forceinline": True, "nrt": False}
 _LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
 
 
-def jit(function: Function, *, named_after: Callable[..., object] | None = None) -> Function:
+def jit(function: Function, named_after: Any = None, **options: bool) -> Function:
     """Compile an entry point on first use: without the GIL, and cached where a folder allows.
 
     Each closure of one function needs a function to be `named_after`, or they evict each other.
     """
-    compiled: Any = numba.njit(function, nogil=True, **_OPTIONS)
+    compiled = numba.njit(function, nogil=True, **_OPTIONS, **options)
     if is_jitted(compiled):  # Not so under NUMBA_DISABLE_JIT.
-        compiled._cache = _Cache(function, named_after or function)
+        compiled._cache = _Cache(compiled, named_after or function)
+        compiled.compile = global_compiler_lock(_without_collection()(compiled.compile))
     return cast(Function, compiled)
 
 
+def callee(function: Function, named_after: Any = None) -> Function:
+    """As `jit`, for a function that Python must never call, and that does not allocate."""
+    return jit(function, named_after, no_cpython_wrapper=True, **_UNCOUNTED)
+
+
 def inlined(function: Function) -> Function:
-    """Mark a piece of a loop. It may not allocate, so its arrays need no reference counts."""
-    register_jitable(forceinline=True, **_OPTIONS, **_UNCOUNTED)(function)
+    """Mark a piece of a loop. It takes positional arguments only, and may not allocate."""
+
+    @cache
+    def translate(*kinds: Any) -> Any:
+        flags, target = compiler.Flags(), cpu_target.target_context
+        for name, value in (_OPTIONS | _PIECE_FLAGS).items():
+            setattr(flags, name, value)
+        library = _Unassembled(target.codegen(), function.__name__)
+        typing = cpu_target.typing_context
+        return compiler.compile_extra(typing, target, function, kinds, None, flags, {}, library)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        piece = translate(*signature.args)
+        context.add_linking_libs([piece.library])
+        return context.call_internal(builder, piece.fndesc, signature, values)
+
+    register(function, lambda *kinds: translate(*kinds).signature.return_type, emit)
     return function
+
+
+@cache
+def address_of(function: Any, dtype: np.dtype[Any], *dimensions: int) -> int:
+    """Compile `function` for arrays of these `dimensions` (0: a number), to be passed to `call`.
+
+    A loop that calls its parts by address is compiled once, whichever parts it is given.
+    """
+    if not is_jitted(function):
+        return 0
+    number = numba.from_dtype(dtype)
+    kinds = tuple(types.Array(number, ndim, "C") if ndim else number for ndim in dimensions)
+    function.compile(kinds)
+    result = function.overloads[kinds]
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+
+
+class _Unassembled(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Numba would optimise and assemble each piece alone, and then again in every caller."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the garbage collector, whose sweeps would take a fifth of a compilation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Cache(caching.NullCache):  # type: ignore[misc]
@@ -48,8 +110,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
     Numba's own cache misses changes to callees and constants in other files, and trusts its files.
     """
 
-    def __init__(self, function: Any, namesake: Any) -> None:
-        self._function = function
+    def __init__(self, compiled: Any, namesake: Any) -> None:
+        self._compiled, self._function = compiled, compiled.py_func
         self._name = f"{namesake.__module__.rpartition('.')[2]}.{namesake.__name__}"
 
     @cached_property
@@ -59,8 +121,8 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
 
     @cached_property
     def _version(self) -> str:
-        tools = numba.__version__, np.__version__, _OPTIONS, _UNCOUNTED
-        return _digest(self._function, DEFINITIONS[None], tools)
+        tools = numba.__version__, np.__version__, _PIECE_FLAGS
+        return _digest(self._compiled, DEFINITIONS[None], tools)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         machine = _digest(sys.implementation.cache_tag, codegen.magic_tuple())
@@ -103,7 +165,7 @@ def _describe(value: Any, seen: dict[object, int]) -> Iterator[object]:
     """Yield all in `value` that can affect machine code: no docstring, line number or address."""
     parts: Any = ()
     if is_jitted(value):
-        parts = [value.py_func]
+        parts = [value.py_func, *value.targetoptions.items()]
     elif isinstance(value, FunctionType | type):
         if value in seen:
             yield seen[value]

@@ -1,15 +1,19 @@
 """Small matrix products, whose inner dimension is too short for BLAS to pay off."""
 
-import math
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.np.arrayobj import populate_array
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray
-from rfkernels._simd.jit import inlined, jit
+from rfkernels._simd.jit import address_of, callee, inlined, jit
 from rfkernels._simd.vectors import (
     HAS_WIDE_REGISTERS,
     VECTOR_BYTES,
     Vector,
+    define,
     filled,
     fma,
     lanes,
@@ -24,23 +28,33 @@ BLAS_DEPTH = 160
 _LONGEST_SUM = {4: 200, 8: 1100}  # By the size of a number.
 
 
-@jit
 def padded_zeros(like: RealArray, rows: int, columns: int) -> RealArray:
     """A zero matrix of the type of `like`, aligned, with its rows padded to whole vectors."""
-    step = lanes(like)
+    step = VECTOR_BYTES // like.itemsize
     width = -(-columns // step) * step
     flat = np.zeros(rows * width + step, like.dtype)
-    skip = -np.int64(flat.ctypes.data) % VECTOR_BYTES // flat.itemsize
+    skip = -flat.ctypes.data % VECTOR_BYTES // flat.itemsize
     return flat[skip : skip + rows * width].reshape(rows, width)
 
 
-@jit
-def padded_transpose(matrix: RealArray) -> RealArray:
-    transposed = padded_zeros(matrix, matrix.shape[1], len(matrix))
-    for row in range(len(matrix)):
-        for column in range(matrix.shape[1]):
-            transposed[column, row] = matrix[row, column]
-    return transposed
+def _emit_zeros(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """The same as IR, because Numba takes long to compile `np.zeros` and `reshape`."""
+    kind, number = signature.return_type, cgutils.intp_t
+    sizes = zip(values[1:], signature.args[1:], strict=True)
+    rows, columns = (context.cast(builder, *size, types.intp) for size in sizes)
+    itemsize = number(kind.dtype.bitwidth // 8)
+    unpadded = builder.mul(columns, itemsize)
+    stride = builder.and_(builder.add(unpadded, number(VECTOR_BYTES - 1)), number(-VECTOR_BYTES))
+    size, matrix = builder.mul(rows, stride), context.make_array(kind)(context, builder)
+    memory = context.nrt.meminfo_alloc_aligned(builder, size, VECTOR_BYTES)
+    data = builder.bitcast(context.nrt.meminfo_data(builder, memory), matrix.data.type)
+    cgutils.memset(builder, data, size, 0)
+    shape = [rows, builder.udiv(stride, itemsize)]
+    populate_array(matrix, data, shape, [stride, itemsize], itemsize, memory)
+    return matrix._getvalue()
+
+
+define(lambda like, rows, columns: types.Array(like.dtype, 2, "C"), _emit_zeros, padded_zeros)
 
 
 @jit
@@ -52,7 +66,12 @@ def multiply(left: RealArray, right: RealArray, out: RealArray) -> None:
         _multiply_in_registers(left, right, out)
 
 
-@inlined
+def multiply_address(dtype: FloatType, depth: int) -> int:
+    """The address of `multiply` for this inner dimension. A short one compiles no BLAS call."""
+    return address_of(multiply if depth > BLAS_DEPTH else _multiply_in_registers, dtype, 2, 2, 2)
+
+
+@callee
 def _multiply_in_registers(left: RealArray, right: RealArray, out: RealArray) -> None:
     depth, width = right.shape
     for column in range(0, width, lanes(right)):  # Outermost, to fetch each vector only once.
@@ -108,25 +127,22 @@ def is_too_long(depth: int, dtype: FloatType) -> bool:
 _BLOCK = 512  # A longer plain sum could leave a vector's cosine with itself too far from 1.
 
 
-@jit
 def normalise(vectors: FloatArray) -> FloatArray:
     """Scale each row to unit length in place, and return the norms. A zero row stays zero."""
-    norms = np.empty(len(vectors))
-    for row in range(len(vectors)):
-        peak = 0.0
-        for k in range(vectors.shape[1]):
-            peak = max(peak, abs(vectors[row, k]))
-        # Scaling by an exact power of two keeps the squares in range.
-        scale = 2.0**600 if peak < 1e-100 else 2.0**-600 if peak > 1e100 else 1.0
-        squares = lost = 0.0
-        for start in range(0, vectors.shape[1], _BLOCK):  # Kahan's sum of blocks.
-            block = -lost
-            for k in range(start, min(start + _BLOCK, vectors.shape[1])):
-                block += (vectors[row, k] * scale) ** 2
-            squares, lost = squares + block, (squares + block) - squares - block
-        length = math.sqrt(squares)
-        inverse = 1 / length if length else 0.0
-        for k in range(vectors.shape[1]):
-            vectors[row, k] = vectors[row, k] * scale * inverse
-        norms[row] = length / scale
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(_sums_of_squares(vectors))
+        lengths = norms.copy()
+        # The squares of these rows may have left the range. A power of two scales them exactly.
+        if len(extreme := np.flatnonzero((norms < 1e-100) | (norms > 1e100))):
+            scales = np.where(norms[extreme] < 1, 2.0**600, 2.0**-600)
+            vectors[extreme] *= scales[:, np.newaxis]
+            scaled = np.sqrt(_sums_of_squares(vectors[extreme]))
+            norms[extreme], lengths[extreme] = scaled / scales, np.where(scaled, scaled, 1.0)
+        vectors *= (1 / lengths)[:, np.newaxis]
     return norms
+
+
+def _sums_of_squares(vectors: FloatArray) -> FloatArray:
+    if (half := vectors.shape[1] // 2) > _BLOCK // 2:
+        return _sums_of_squares(vectors[:, :half]) + _sums_of_squares(vectors[:, half:])
+    return np.asarray(np.einsum("ij,ij->i", vectors, vectors))

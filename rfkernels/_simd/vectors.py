@@ -14,6 +14,7 @@ from typing import Any, NoReturn, TypeAlias
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.imputils import impl_ret_borrowed
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
@@ -51,19 +52,8 @@ def _vector_of(argument: Any) -> _VectorType:
     return _VectorType(argument.dtype, VECTOR_BYTES * 8 // argument.dtype.bitwidth)
 
 
-def _define(
-    result: Callable[..., Any], emit: Callable[..., Any], key: Any = None, first: Any = types.Any
-) -> Any:
+def register(key: Any, result: Callable[..., Any], emit: Callable[..., Any], *kinds: Any) -> None:
     """Teach Numba a function: `result` maps argument types to a type, and `emit` writes IR."""
-
-    def in_python(*arguments: object) -> NoReturn:
-        raise RuntimeError(
-            "The kernels' loops run only compiled, but Numba's compiler is off. "
-            "Unset NUMBA_DISABLE_JIT."
-        )
-
-    DEFINITIONS.setdefault(None if key else in_python, []).append((key, result, emit))
-    key = key or in_python
 
     class Template(AbstractTemplate):  # type: ignore[misc]
         def generic(self, arguments: Any, keywords: Any) -> Any:
@@ -72,7 +62,21 @@ def _define(
 
     Template.key = key
     infer_global(key, types.Function(Template))
-    lower_builtin(key, *(first if isinstance(first, tuple) else [types.VarArg(first)]))(emit)
+    lower_builtin(key, *kinds or [types.VarArg(types.Any)])(emit)
+
+
+def define(result: Callable[..., Any], emit: Callable[..., Any], in_python: Any = None) -> Any:
+    """Make an intrinsic. Outside compiled code it is the function `in_python`, if there is one."""
+
+    def refuse(*arguments: object) -> NoReturn:
+        raise RuntimeError(
+            "The kernels' loops run only compiled, but Numba's compiler is off. "
+            "Unset NUMBA_DISABLE_JIT."
+        )
+
+    key = in_python or refuse
+    DEFINITIONS[key] = [result, emit]
+    register(key, result, emit)
     return key
 
 
@@ -104,13 +108,11 @@ def _lanewise(build: Callable[..., Any], key: Any = None, *, compares: bool = Fa
         return build(builder, *(_broadcast(context, builder, *pair, vector) for pair in operands))
 
     if key is None:
-        return _define(result, emit)
-    for kinds in (
-        (_VectorType, _VectorType),
-        (_VectorType, types.Number),
-        (types.Number, _VectorType),
-    ):
-        _define(result, emit, key, kinds)
+        return define(result, emit)
+    DEFINITIONS[None] += [key, result, emit]
+    register(key, result, emit, _VectorType, _VectorType)
+    register(key, result, emit, _VectorType, types.Number)
+    register(key, result, emit, types.Number, _VectorType)
     return key
 
 
@@ -172,7 +174,7 @@ def _reduction(combine: Callable[..., Any]) -> Any:
             vector = combine(builder, low, high)
         return builder.extract_element(vector, cgutils.int32_t(0))
 
-    return _define(lambda vector: vector.dtype, emit)
+    return define(lambda vector: vector.dtype, emit)
 
 
 def _emit_anywhere(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -183,7 +185,7 @@ def _emit_anywhere(context: Any, builder: Any, signature: Any, values: Any) -> A
 total = _reduction(ir.IRBuilder.fadd)
 largest = _reduction(_choose(">"))
 smallest = _reduction(_choose("<"))
-anywhere = _define(lambda mask: types.boolean, _emit_anywhere)
+anywhere = define(lambda mask: types.boolean, _emit_anywhere)
 
 
 def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
@@ -206,27 +208,62 @@ def _emit_store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
+def _emit_span(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    size: Any = cgutils.intp_t(1)
+    for length in cgutils.unpack_tuple(builder, array.shape)[1:]:
+        size = builder.mul(size, length)
+    count = builder.sub(values[2], values[1])
+    array.data = builder.gep(array.data, [builder.mul(values[1], size)])
+    array.shape, array.nitems = (
+        builder.insert_value(array.shape, count, 0),
+        builder.mul(count, size),
+    )
+    return impl_ret_borrowed(context, builder, signature.return_type, array._getvalue())
+
+
 def _emit_filled(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return _broadcast(context, builder, values[1], signature.args[1], signature.return_type)
 
 
 # load(array, *indices) and store(array, *indices, vector) run along the last axis.
-load = _define(lambda array, *_: _vector_of(array) if array.layout == "C" else None, _emit_load)
-store = _define(lambda array, *_: types.none if array.layout == "C" else None, _emit_store)
+load = define(lambda array, *_: _vector_of(array) if array.layout == "C" else None, _emit_load)
+store = define(lambda array, *_: types.none if array.layout == "C" else None, _emit_store)
+# span(array, start, stop) is array[start:stop], unchecked, and far quicker to compile.
+span = define(lambda array, *_: array if array.layout == "C" else None, _emit_span)
 # filled(like, value) has `value` in every lane, in the precision of an array or vector.
-filled = _define(lambda like, value: _vector_of(like), _emit_filled)
+filled = define(lambda like, value: _vector_of(like), _emit_filled)
 # lanes(like) is the number of lanes in that precision.
-lanes = _define(
+lanes = define(
     lambda like: types.intp,
     lambda context, builder, signature, values: cgutils.intp_t(_vector_of(signature.args[0]).count),
 )
 # by_precision(like, for_float64, for_float32) picks one of two values as the code is compiled.
-by_precision = _define(
+by_precision = define(
     lambda like, *options: options[like.dtype == types.float32],
     lambda context, builder, signature, values: values[
         1 + (signature.args[0].dtype == types.float32)
     ],
 )
+
+
+def _check_call(address: Any, *kinds: Any) -> Any:
+    forms = {(getattr(kind, "dtype", kind), getattr(kind, "layout", "C")) for kind in kinds}
+    return types.none if forms == {(kinds[0].dtype, "C")} else None
+
+
+def _emit_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    convention, kinds = context.call_conv, signature.args[1:]
+    pointer = convention.get_function_type(types.none, kinds).as_pointer()
+    function = builder.inttoptr(values[0], pointer)
+    status, nothing = convention.call_function(builder, function, types.none, kinds, values[1:])
+    with builder.if_then(status.is_error, likely=False):
+        convention.return_status_propagate(builder, status)
+    return nothing
+
+
+# call(address_of(...), *arguments) passes contiguous arrays and numbers, all of one precision.
+call = define(_check_call, _emit_call)
 
 
 def _emit_opaque(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -235,4 +272,4 @@ def _emit_opaque(context: Any, builder: Any, signature: Any, values: Any) -> Any
 
 
 # opaque(n) is the integer n, which the optimiser can no longer tell.
-opaque = _define(lambda n: types.unliteral(n), _emit_opaque)
+opaque = define(lambda n: types.unliteral(n), _emit_opaque)

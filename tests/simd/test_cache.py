@@ -26,13 +26,13 @@ class Pair(NamedTuple):
     second: int
 
 @inlined
-def inner(x, step=100):
+def inner(x):
     """Some words."""
-    return x + ONES + step + TABLE[1000] + largest(pick(filled(TABLE, 0.0), 1000.0))
+    return x + ONES + 100 + TABLE[1000] + largest(pick(filled(TABLE, 0.0), 1000.0))
 
 @jit
-def outer(x):
-    return inner(x) + 10000
+def outer(x, step=0):
+    return inner(x) + step + 10000
 '''
 CALLER = '''
 import callees
@@ -88,10 +88,11 @@ def test_edits_that_compile_nothing(fresh):
         ("x + ONES", "x - ONES", -2),
         ("1, 10, 5", "2, 10, 5", 1),
         ("1, 10, 5", "1, 11, 5", 1),
-        ("step=100", "step=101", 1),
+        ("step=0", "step=1", 1),
         ("ones(2000)", "ones(2000); TABLE[1000] = 2", 1),
         ("maximum as", "minimum as", -1000),
         ("make(1)", "make(2)", RESULT),
+        ("jit(function)", "jit(function, fastmath=True)", 0),
         ("first: int\n    second", "second: int\n    first", 7),
     ],
 )

@@ -11,7 +11,7 @@ from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.activations.exp import vector_exp
 from rfkernels._kernels.attention.activation import HeadRule
-from rfkernels._kernels.attention.head_loop import Activate, HeadVector, head_loop
+from rfkernels._kernels.attention.head_loop import Activate, head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import SampledWrapper
@@ -34,10 +34,15 @@ def _fading_exp(scores: Vector) -> Vector:
 
 @inlined
 def _find_softmax(
-    activate: Activate, keys: FloatArray, probes: FloatArray, share: float, heads: HeadVector
+    activate: Activate,
+    keys: FloatArray,
+    probes: FloatArray,
+    share: float,
+    scores: FloatArray,
+    attention: FloatArray,
 ) -> None:
     """Give each key the sum of its softmax weights, scaled as `share` scales a mean over keys."""
-    size, scores, attention = keys.shape[1], heads.spare, heads.attention
+    size = keys.shape[1]
     for probe in range(len(probes)):
         peak, total = filled(keys, -math.inf), filled(keys, 0.0)
         for top in range(0, len(keys), 2):

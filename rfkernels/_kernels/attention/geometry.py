@@ -121,41 +121,44 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Spreads every bit of a number over th
 _HALF = np.uint64(32)
 
 
-@jit
 def count_repeats(keys: FloatArray, offsets: IntArray) -> IntArray:
     """How often each key stands in its sequence, bit for bit. All but its first place get 0."""
     bits, counts = keys.view(np.uint64), np.zeros(len(keys), np.int64)
-    firsts = np.empty(0, np.int64)  # A hash table, at most half full.
-    for i in range(len(offsets) - 1):
-        size = 2
-        while size < 2 * (offsets[i + 1] - offsets[i]):
-            size *= 2
-        if len(firsts) < size:
-            firsts = np.empty(size, np.int64)
-        firsts[:size] = -1
-        for key in range(offsets[i], offsets[i + 1]):
-            slot = _hash(bits[key]) & (size - 1)
-            while firsts[slot] >= 0 and not _equal(bits[key], bits[firsts[slot]]):
-                slot = (slot + 1) & (size - 1)
-            if firsts[slot] < 0:
-                firsts[slot] = key
-            counts[firsts[slot]] += 1
+    if np.diff(np.sort(bits[:, 0])).all():  # Continuous data need no compiled code.
+        return counts + 1
+    _count_repeats(bits, offsets, np.full(2 * np.diff(offsets).max(), -1), counts)
     return counts
 
 
+@jit
+def _count_repeats(
+    bits: NDArray[np.uint64], offsets: IntArray, firsts: IntArray, counts: IntArray
+) -> None:
+    """`firsts` is a hash table, at most half full. Keys of earlier sequences count as gaps."""
+    for i in range(len(offsets) - 1):
+        for key in range(offsets[i], offsets[i + 1]):
+            slot = _hash(bits[key]) * len(firsts) >> 31
+            while firsts[slot] >= offsets[i] and not _equal(bits, key, firsts[slot]):
+                slot = (slot + 1) % len(firsts)
+            if firsts[slot] < offsets[i]:
+                firsts[slot] = key
+            counts[firsts[slot]] += 1
+
+
 @inlined
-def _hash(bits: NDArray[np.uint64]) -> int:
+def _hash(bits: NDArray[np.uint64]) -> np.int64:
+    """A number below 2**31."""
     # Everything wraps on purpose. Uncompiled, the operators would warn of it; ufuncs do not.
     total, factor = np.uint64(0), _GOLDEN
     for k in range(len(bits)):
         total = np.add(total, np.multiply(bits[k] ^ (bits[k] >> _HALF), factor))
         factor = np.add(factor, np.add(_GOLDEN, _GOLDEN))
-    return int(np.int64(np.multiply(total ^ (total >> _HALF), _GOLDEN) >> _HALF))
+    return np.int64(np.multiply(total ^ (total >> _HALF), _GOLDEN) >> _HALF) >> 1
 
 
 @inlined
-def _equal(a: NDArray[np.uint64], b: NDArray[np.uint64]) -> bool:
+def _equal(bits: NDArray[np.uint64], a: int, b: int) -> bool:
     differences = np.uint64(0)
-    for k in range(len(a)):
-        differences |= a[k] ^ b[k]
-    return bool(differences == 0)
+    for k in range(bits.shape[1]):
+        differences |= bits[a, k] ^ bits[b, k]
+    return not differences

@@ -6,15 +6,16 @@ for any number of keys.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._simd.functions import group_of
-from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.products import BLAS_DEPTH, multiply, padded_zeros, two_rows
-from rfkernels._simd.vectors import LANES, Vector, filled, fma, load, store, total
+from rfkernels._simd.jit import address_of, callee, inlined, jit
+from rfkernels._simd.products import BLAS_DEPTH, multiply_address, padded_zeros, two_rows
+from rfkernels._simd.vectors import LANES, Vector, call, filled, fma, load, store, total
 
 
 class Attending(NamedTuple):
@@ -33,7 +34,7 @@ class Heads(NamedTuple):
     column: int  # Where the features start.
 
 
-class HeadVector(NamedTuple):
+class _HeadVector(NamedTuple):
     """Up to one head for each lane, and their workspace."""
 
     n_heads: int
@@ -45,7 +46,7 @@ class HeadVector(NamedTuple):
 
 
 Activate = Callable[[Vector], Vector]
-Attend = Callable[[Activate, FloatArray, FloatArray, float, HeadVector], None]
+Attend = Callable[[Activate, FloatArray, FloatArray, float, FloatArray, FloatArray], None]
 HeadLoop = Callable[[Attending, int, int, Heads, FloatArray], bool]
 
 
@@ -56,44 +57,52 @@ def head_loop(activate: Activate, attend: Attend | None = None) -> HeadLoop:
     row of `out`, and the others add to it. The loop returns whether every feature is finite.
     `attend` replaces `_find_attention`, if a key's weight depends on the other keys' scores.
     """
-    inlined(activate)
     find_attention = attend or _find_attention
 
-    def loop(tokens: Attending, start: int, stop: int, heads: Heads, out: FloatArray) -> bool:
-        queries, _, _, spans = tokens
-        size, longest = queries.shape[1], 0
-        for query in range(start, stop):
-            longest = max(longest, spans[query, 1] - spans[query, 0])
+    def attend_to(
+        keys: FloatArray, probes: FloatArray, share: float, spare: FloatArray, out: FloatArray
+    ) -> None:
+        find_attention(activate, keys, probes, share, spare, out)
 
-        # The probes in hand are to stay in cache, unless BLAS wants more at once.
-        height = min(256 if size > BLAS_DEPTH else 12, stop - start)
-        workspace = padded_zeros(queries, height, size * LANES)
-        attention = padded_zeros(queries, longest, LANES)
-        spare = padded_zeros(queries, max(longest, 2), LANES)
-        finite = True
-        for top in range(start, stop, height):
-            probes = workspace[: stop - top]
-            for v in range(len(heads.weights)):
-                multiply(queries[top : top + len(probes)], heads.weights[v], probes)
-                count, left = min(heads.number - v * LANES, LANES), heads.column + v * LANES * size
-                vector = HeadVector(count, heads.scale, left, probes, attention, spare)
-                finite &= _use_probes(activate, find_attention, tokens, top, vector, out)
-        return finite
+    compiled = callee(attend_to, named_after=inlined(activate))
 
-    return jit(loop, named_after=activate)
+    @wraps(activate)
+    def loop(tokens: Attending, *others: Any) -> bool:
+        dtype, size = tokens.keys.dtype, tokens.keys.shape[1]
+        addresses = multiply_address(dtype, size), address_of(compiled, dtype, 2, 2, 0, 2, 2)
+        return _write_features(*addresses, tokens, *others)
+
+    return loop
+
+
+@jit
+def _write_features(
+    multiply: int, attend: int, x: Attending, start: int, stop: int, heads: Heads, out: FloatArray
+) -> bool:
+    queries, _, _, spans = x
+    size, longest = queries.shape[1], 2
+    for query in range(start, stop):
+        longest = max(longest, spans[query, 1] - spans[query, 0])
+
+    # The probes in hand are to stay in cache, unless BLAS wants more at once.
+    height = min(256 if size > BLAS_DEPTH else 12, stop - start)
+    workspace = padded_zeros(queries, height, size * LANES)
+    attention, spare = padded_zeros(queries, longest, LANES), padded_zeros(queries, longest, LANES)
+    finite = True
+    for top in range(start, stop, height):
+        probes = workspace[: stop - top]
+        for v in range(len(heads.weights)):
+            call(multiply, queries[top : top + len(probes)], heads.weights[v], probes)
+            count, left = min(heads.number - v * LANES, LANES), heads.column + v * LANES * size
+            vector = _HeadVector(count, heads.scale, left, probes, attention, spare)
+            finite &= _use_probes(attend, x, top, vector, out)
+    return finite
 
 
 @inlined
-def _use_probes(
-    activate: Activate,
-    attend: Attend,
-    tokens: Attending,
-    top: int,
-    heads: HeadVector,
-    out: FloatArray,
-) -> bool:
+def _use_probes(attend: int, x: Attending, top: int, heads: _HeadVector, out: FloatArray) -> bool:
     """Go through the samples that own the probes, the first of which is that of query `top`."""
-    _, query_offsets, all_keys, spans = tokens
+    _, query_offsets, all_keys, spans = x
     sample = group_of(query_offsets, top)
     query, bottom, finite = top, top + len(heads.probes), True
     while query < bottom:
@@ -102,7 +111,8 @@ def _use_probes(
         # Queries that see the same keys go together, and causal ones alone.
         end = min(own_stop, bottom) if spans[query, 1] == spans[own_stop - 1, 1] else query + 1
         share = heads.scale / (len(keys) * (own_stop - own_start))
-        attend(activate, keys, heads.probes[query - top : end - top], share, heads)
+        probes = heads.probes[query - top : end - top]
+        call(attend, keys, probes, share, heads.spare, heads.attention)
         finite &= _weigh_keys(keys, heads, query > own_start, out[sample, heads.column :])
         query, sample = end, sample + (end == own_stop)
     return finite
@@ -110,23 +120,23 @@ def _use_probes(
 
 @inlined
 def _find_attention(
-    activate: Activate, keys: FloatArray, probes: FloatArray, share: float, heads: HeadVector
+    activate: Activate, keys: FloatArray, probes: FloatArray, share: float, _: Any, out: FloatArray
 ) -> None:
     """Give each key `share` times the sum of its activated scores."""
-    size, attention = keys.shape[1], heads.attention
+    size = keys.shape[1]
     for probe in range(len(probes)):
         for top in range(0, len(keys), 2):
             bottom = min(top + 1, len(keys) - 1)
             upper, lower = two_rows(keys, top, bottom, size, probes, probe * size * LANES, LANES)
             upper, lower = activate(upper) * share, activate(lower) * share
             if probe > 0:
-                upper, lower = upper + load(attention, top, 0), lower + load(attention, bottom, 0)
-            store(attention, top, 0, upper)
-            store(attention, bottom, 0, lower)
+                upper, lower = upper + load(out, top, 0), lower + load(out, bottom, 0)
+            store(out, top, 0, upper)
+            store(out, bottom, 0, lower)
 
 
 @inlined
-def _weigh_keys(keys: FloatArray, heads: HeadVector, add: bool, out: FloatArray) -> bool:
+def _weigh_keys(keys: FloatArray, heads: _HeadVector, add: bool, out: FloatArray) -> bool:
     """Write attention.T @ keys to `out`, head after head, and tell whether it is finite."""
     n_keys, size = keys.shape
     whole = size - size % LANES
@@ -156,4 +166,5 @@ def _weigh_keys(keys: FloatArray, heads: HeadVector, add: bool, out: FloatArray)
             for head in range(heads.n_heads):
                 place = np.uint64(head * size)  # Unsigned, to skip the test for a negative index.
                 places[place] = values[head] + (places[place] if add else 0.0)
-    return bool(total(zeros) == 0)
+    finite: bool = total(zeros) == 0
+    return finite

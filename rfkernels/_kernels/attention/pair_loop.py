@@ -6,7 +6,8 @@ A kernel supplies only its `strip_sum`, the sum down some rows of one vector of 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from functools import wraps
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,23 +15,18 @@ from numpy.typing import NDArray
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._kernels.attention.geometry import Pairs
 from rfkernels._simd.functions import group_of
-from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.products import (
-    BLAS_DEPTH,
-    dot_products,
-    multiply,
-    padded_transpose,
-    padded_zeros,
-)
-from rfkernels._simd.vectors import Vector, lanes, load, store
+from rfkernels._simd.jit import address_of, callee, inlined, jit
+from rfkernels._simd.products import BLAS_DEPTH, dot_products, multiply_address, padded_zeros
+from rfkernels._simd.vectors import Vector, call, lanes, load, span, store
 
 # A longer sum in float32 would lose accuracy; sums of these sums are float64.
 _LONGEST_STRIP = 64
 SPARE_VECTORS = 32
+_UNSIGNED = np.zeros(0, np.uint32)  # Such indices spare the loops Numba's test for negative ones.
 
 
 class Factors(NamedTuple):
-    """What one output makes of `Pairs`."""
+    """The weights and tabulated values of `Pairs`, for one output."""
 
     roots: FloatArray  # (queries,): the full weight of a pair is roots[query]**2 * weights[pair].
     weights: RealArray  # (pairs,), at most 1.
@@ -60,16 +56,19 @@ class Strip(NamedTuple):
 
 
 class _Columns(NamedTuple):
-    """Some pairs laid out along the last axis, and padded with zeros to whole vectors."""
+    """Some pairs laid out along the last axis and padded to whole vectors, with a workspace."""
 
     queries: RealArray  # (d + 1, queries)
     keys: RealArray  # (d + 1, columns)
-    weights: RealArray  # (columns,)
     table: RealArray  # (any, columns)
-    query_of: NDArray[np.uint32]  # (columns,)
-    bounds: NDArray[np.uint32]  # (queries + 1,)
+    query_of: NDArray[Any]  # (columns,)
+    bounds: NDArray[Any]  # (queries + 1,)
     owners: IntArray  # (queries,)
     roots: FloatArray  # (queries,)
+    query_cosines: RealArray  # (rows, queries)
+    key_cosines: RealArray  # (rows, columns)
+    sums: RealArray  # (2, columns): query cosines, then the sums in their place; and the weights.
+    spare: RealArray
 
 
 PairLoop = Callable[[Pairs, Factors, Pairs, Factors, Cosines | None, FloatArray], None]
@@ -80,74 +79,123 @@ def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
 
     ``strip_sum(strip, query_cosines)`` returns the sum over rows of weight times term.
     """
-    inlined(strip_sum)
 
-    def loop(
-        x: Pairs,
-        x_factors: Factors,
-        y: Pairs,
-        y_factors: Factors,
-        shared: Cosines | None,
-        out: FloatArray,
+    def sum_strips(
+        cosines: RealArray,
+        weights: RealArray,
+        row_table: RealArray,
+        column_table: RealArray,
+        spare: RealArray,
+        sums: RealArray,
     ) -> None:
-        # The cosines in hand are to stay in cache, unless BLAS wants more at once. An odd number
-        # of vectors keeps their rows from competing for the same cache sets.
-        height, vectors = (256, 33) if x.keys.shape[1] > BLAS_DEPTH else (64, 15)
-        step = lanes(y.keys)
-        spare = padded_zeros(y.keys, SPARE_VECTORS, step)
-        workspace = padded_zeros(y.keys, 1, height * min(vectors * step, len(y.keys) + step))[0]
-        for left in range(0, len(y.keys), vectors * step):
-            columns = _lay_out(y, y_factors, left, min(left + vectors * step, len(y.keys)))
-            width = len(columns.weights)
-            key_cosines = workspace[: height * width].reshape(height, width)
-            query_cosines = padded_zeros(y.keys, height, len(columns.owners))
-            scratch = padded_zeros(y.keys, 1, width)[0]
-            for top in range(0, len(x.keys), height):
-                bottom = min(top + height, len(x.keys))
-                first, end = group_of(x.bounds, top), group_of(x.bounds, bottom - 1) + 1
-                if shared is None:
-                    multiply(x.keys[top:bottom], columns.keys, key_cosines)
-                    multiply(x.queries[first:end], columns.queries, query_cosines)
-                else:
-                    _copy(shared.keys[top:bottom], left, key_cosines)
-                    _copy(shared.queries[first:end], group_of(y.bounds, left), query_cosines)
-                query, start = first, top
-                while start < bottom:
-                    stop = min(x.bounds[query + 1], bottom, start + _LONGEST_STRIP)
-                    _spread(query_cosines, query - first, columns.query_of, scratch)
-                    cosines = key_cosines[start - top : stop - top]
-                    weights, table = x_factors.weights[start:stop], x_factors.table[start:stop]
-                    for column in range(0, width, step):
-                        strip = Strip(cosines, weights, table, columns.table, column, spare)
-                        sums = strip_sum(strip, load(scratch, column))
-                        store(scratch, column, sums * load(columns.weights, column))
-                    _collect(scratch, columns, x_factors.roots[query], out, x.owners[query])
-                    query += stop == x.bounds[query + 1]
-                    start = stop
+        for column in range(0, sums.shape[1], lanes(sums)):
+            strip = Strip(cosines, weights, row_table, column_table, column, spare)
+            store(sums, 0, column, strip_sum(strip, load(sums, 0, column)) * load(sums, 1, column))
 
-    return jit(loop, named_after=strip_sum)
+    compiled = callee(sum_strips, named_after=inlined(strip_sum))
+
+    @wraps(strip_sum)
+    def loop(x: Pairs, *others: Any) -> None:
+        multiply = multiply_address(x.keys.dtype, x.keys.shape[1])
+        _add_panel(multiply, address_of(compiled, x.keys.dtype, 2, 1, 2, 2, 2, 2), x, *others)
+
+    return loop
 
 
 @jit
-def _lay_out(pairs: Pairs, factors: Factors, start: int, stop: int) -> _Columns:
-    first, end = group_of(pairs.bounds, start), group_of(pairs.bounds, stop - 1) + 1
-    weights = padded_zeros(pairs.keys, 1, stop - start)[0]
-    # Unsigned indices spare the inner loops Numba's test for negative ones.
-    query_of, bounds = np.zeros(len(weights), np.uint32), np.zeros(end - first + 1, np.uint32)
-    for query in range(end - first):
-        bounds[query + 1] = min(pairs.bounds[first + query + 1], stop) - start
+def _add_panel(
+    multiply: int,
+    sum_strips: int,
+    x: Pairs,
+    x_factors: Factors,
+    y: Pairs,
+    y_factors: Factors,
+    shared: Cosines | None,
+    out: FloatArray,
+) -> None:
+    # The cosines in hand are to stay in cache, unless BLAS wants more at once. An odd number
+    # of vectors keeps their rows from competing for the same cache sets.
+    like, (n_rows, depth) = x.keys, x.keys.shape
+    height, vectors = (256, 33) if depth > BLAS_DEPTH else (64, 15)
+    for left in range(0, len(y.keys), vectors * lanes(like)):
+        width = min(vectors * lanes(like), len(y.keys) - left)
+        first, end = group_of(y.bounds, left), group_of(y.bounds, left + width - 1) + 1
+        columns = _Columns(
+            padded_zeros(like, depth, end - first),
+            padded_zeros(like, depth, width),
+            padded_zeros(like, y_factors.table.shape[1], width),
+            padded_zeros(_UNSIGNED, 1, width)[0],
+            padded_zeros(_UNSIGNED, 1, end - first + 1)[0],
+            span(y.owners, first, end),
+            span(y_factors.roots, first, end),
+            padded_zeros(like, min(height, len(x.queries)), end - first),
+            padded_zeros(like, min(height, n_rows), width),
+            padded_zeros(like, 2, width),
+            padded_zeros(like, SPARE_VECTORS, 1),
+        )
+        _lay_out(y, y_factors, first, left, width, columns)
+        for top in range(0, n_rows, height):
+            bottom = min(top + height, n_rows)
+            start, stop = group_of(x.bounds, top), group_of(x.bounds, bottom - 1) + 1
+            if shared is None:
+                call(multiply, span(x.keys, top, bottom), columns.keys, columns.key_cosines)
+                call(multiply, span(x.queries, start, stop), columns.queries, columns.query_cosines)
+            else:
+                _copy(shared.keys[top:bottom], left, columns.key_cosines)
+                _copy(shared.queries[start:stop], first, columns.query_cosines)
+            _add_rows(sum_strips, x, x_factors, top, bottom, columns, out)
+
+
+@inlined
+def _lay_out(y: Pairs, factors: Factors, first: int, left: int, width: int, out: _Columns) -> None:
+    _transpose(y.queries, first, len(out.owners), out.queries)
+    _transpose(y.keys, left, width, out.keys)
+    _transpose(factors.table, left, width, out.table)
+    query_of, bounds, sums = out.query_of, out.bounds, out.sums
+    for query in range(len(out.owners)):
+        bounds[query + 1] = min(y.bounds[first + query + 1] - left, width)
         for column in range(bounds[query], bounds[query + 1]):
-            query_of[column], weights[column] = query, factors.weights[start + column]
-    return _Columns(
-        padded_transpose(pairs.queries[first:end]),
-        padded_transpose(pairs.keys[start:stop]),
-        weights,
-        padded_transpose(factors.table[start:stop]),
-        query_of,
-        bounds,
-        pairs.owners[first:end],
-        factors.roots[first:end],
-    )
+            query_of[column], sums[1, column] = query, factors.weights[left + column]
+
+
+@inlined
+def _add_rows(
+    sum_strips: int,
+    x: Pairs,
+    factors: Factors,
+    top: int,
+    bottom: int,
+    y: _Columns,
+    out: FloatArray,
+) -> None:
+    query_of, bounds, sums = y.query_of, y.bounds, y.sums
+    first = group_of(x.bounds, top)
+    query, start = first, top
+    while start < bottom:
+        stop = min(x.bounds[query + 1], min(bottom, start + _LONGEST_STRIP))
+        by_query, entries = y.query_cosines[query - first], out[x.owners[query]]
+        for column in range(sums.shape[1]):
+            sums[0, column] = by_query[query_of[column]]
+        cosines = span(y.key_cosines, start - top, stop - top)
+        weights, table = span(factors.weights, start, stop), span(factors.table, start, stop)
+        call(sum_strips, cosines, weights, table, y.table, y.spare, sums)
+        row_root = factors.roots[query]
+        for other in range(len(y.owners)):
+            total = 0.0
+            for column in range(bounds[other], bounds[other + 1]):
+                total += sums[0, column]
+            # Two half-size factors stay in range even if one sequence's whole scale would not.
+            root = row_root * y.roots[other]
+            entries[np.uint64(y.owners[other])] += total * root * root
+        query += stop == x.bounds[query + 1]
+        start = stop
+
+
+@inlined
+def _transpose(matrix: RealArray, start: int, count: int, out: RealArray) -> None:
+    for row in range(count):
+        for column in range(matrix.shape[1]):
+            out[column, row] = matrix[start + row, column]
 
 
 @inlined
@@ -156,22 +204,3 @@ def _copy(rows: RealArray, left: int, out: RealArray) -> None:
         source = rows[row, left:]
         for column in range(min(len(source), out.shape[1])):
             out[row, column] = source[column]
-
-
-@inlined
-def _spread(by_query: RealArray, row: int, query_of: NDArray[np.uint32], out: RealArray) -> None:
-    for column in range(len(query_of)):
-        out[column] = by_query[row, query_of[column]]
-
-
-@inlined
-def _collect(
-    sums: RealArray, columns: _Columns, row_root: float, out: FloatArray, row: int
-) -> None:
-    for query in range(len(columns.owners)):
-        total = 0.0
-        for column in range(columns.bounds[query], columns.bounds[query + 1]):
-            total += sums[column]
-        # Two half-size factors stay in range even if one sequence's whole scale would not.
-        root = row_root * columns.roots[query]
-        out[row, np.uint64(columns.owners[query])] += total * root * root

@@ -118,9 +118,8 @@ def real_array(value: object, name: str) -> FloatArray:
     array = numeric_array(value, name).astype(np.float64, copy=False)
     if (position := first_non_finite(array)) is not None:
         index = f"[{', '.join(map(str, position))}]" if position else ""
-        missing = " or missing" if np.isnan(array[position]) else ""
-        found = f"{name}{index} is {spell(array[position])}{missing}"
-        raise InputError(f"{found}; every value must be finite.", argument=name)
+        found = spell(array[position]) + " or missing" * bool(np.isnan(array[position]))
+        raise InputError(f"{name}{index} is {found}; every value must be finite.", argument=name)
     return array
 
 

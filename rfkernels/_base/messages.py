@@ -41,7 +41,7 @@ def option(name: str, value: object) -> Message:
 
 
 def qualified(argument: str, condition: str) -> Message:
-    """Such as "n_jobs, unless None,": the name for a check that applies only to some values."""
+    """An argument's name with the condition of a check, as in "n_jobs, unless None,"."""
     name = compose("{}, {},", argument, condition)
     name.argument = argument
     return name
@@ -55,7 +55,7 @@ def token_rows(batch: str) -> Message:
 
 
 def sample_name(number: SupportsInt, batch: str = "", word: str = "sequence") -> SampleName:
-    """Such as "sequence 3 of X". An error whose message has it gets `sample` and `argument`."""
+    """A sample's name, as in "sequence 3 of X". It gives an error `sample` and `argument`."""
     text = compose("{} {} of {}" if batch else "{} {}", word, number, batch)
     name = SampleName(text)
     name.shell, name.argument = str(in_shell(text)), str(in_shell(batch)) or None

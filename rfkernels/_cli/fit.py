@@ -87,7 +87,7 @@ def _are_whole(y: NDArray[Any]) -> bool:
 
 
 def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
-    """scikit-learn takes no fractions for classes, and 1.0 is the class 1."""
+    """Float labels as integers, or else as text, since scikit-learn refuses fractions."""
     if y.dtype.kind != "f":
         return y
     if _are_whole(y):

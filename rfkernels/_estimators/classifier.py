@@ -189,7 +189,7 @@ def _class_weights(
 
 
 def _fit_softmax(scores: FloatArray, members: BoolArray, shares: FloatArray) -> FloatArray:
-    """One slope, followed by a bias for each class. For two classes that is Platt's scaling."""
+    """Platt scaling for any number of classes. Returns one slope, then each class's bias."""
     shares = shares / shares.sum()
     # Platt's label smoothing, without which separable classes would get an infinite slope.
     smoothing = 1 / (members @ members.sum(axis=0)[:, np.newaxis] + 2)

@@ -26,7 +26,7 @@ def equal_sequences(sequences: Sequences, rows: IntArray) -> IntArray:
 
 
 def by_sequence(tokens: PerToken) -> IntArray:
-    """Group tokens by their sequence, with its copies and prefixes; or by place if that is all.
+    """Group tokens by sequence, with its copies and prefixes. If one group results, by position.
 
     Tokens after a short shared prefix look alike to a causal kernel, but are fair tests.
     """
@@ -48,7 +48,7 @@ def by_sequence(tokens: PerToken) -> IntArray:
 
 
 def _prefix_of(sentence: IntArray, known: dict[bytes, int]) -> int:
-    """The longest of the `known` sentences that is a good part of this one, or else its own."""
+    """The label of the longest `known` prefix that is half of `sentence` or more, or its own."""
     for length in range(len(sentence) - 1, max((len(sentence) - 1) // 2, _SHORTEST_PREFIX - 1), -1):
         if (found := known.get(sentence[:length].tobytes())) is not None:
             return found
@@ -113,7 +113,7 @@ def _spread(points: FloatArray) -> float:
 
 
 def _neighbours(points: FloatArray, usual: float) -> IntArray:
-    """Group the rows that agree to rounding. Two orders, lest a third row come between a pair."""
+    """Group the rows that agree to rounding. One sort could put a third row between a pair."""
     limits = np.minimum(_ROUNDING * np.abs(points).max(axis=1), _SHARE_OF_USUAL * usual)
     labellings = np.zeros((2, len(points)), dtype=np.int64)
     for labels, key in zip(labellings, (points[:, 0], points.sum(axis=1)), strict=True):

@@ -29,6 +29,8 @@ from rfkernels._solvers.decomposition import Inverse, Inverses
 from rfkernels._solvers.primal import Design, NormalEquations
 from rfkernels._solvers.problem import Solution, by_ridge
 
+_Inverses = list[tuple[Inverse, IntArray]]
+
 _BLOCK_ENTRIES = 2**22
 _LONGEST_SIDE = 2**14
 _DIRECT_MATRICES = {"direct": 3, "primal": 5}  # Square arrays held at the peak.
@@ -114,11 +116,11 @@ class Fitted:
     flat: bool  # Whether there is one target, without an axis of its own.
     training: TrainingSet | None  # The support; None with a precomputed kernel.
     calibration: FloatArray | None = None  # A classifier's, if it gives probabilities.
-    misclassified: float | None = None  # Then also the share of left-out samples. It is not saved.
+    misclassified: float | None = None  # Then also its leave-one-out error rate. Not saved.
 
     def __post_init__(self) -> None:
         # Most models are never asked for a variance, so none keeps n × n numbers until it is.
-        self._dual: list[tuple[Inverse, IntArray]] | None = None
+        self._dual: _Inverses | None = None
         self._primal: NormalEquations | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -196,9 +198,7 @@ class Fitted:
         covariance *= solution.unit**2 * solution.amplitude
         return covariance
 
-    def _inverses(
-        self, training: TrainingSet, n_jobs: int | None
-    ) -> list[tuple[Inverse, IntArray]]:
+    def _inverses(self, training: TrainingSet, n_jobs: int | None) -> _Inverses:
         """Each ridge's inverse, with the targets that have that ridge."""
         if self._dual is None:
             require_direct(self.solver, len(training))

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.random import RandomState
 
 from rfkernels._base.checks import (
-    BoolArray,
     FloatArray,
     IntArray,
     RealArray,
@@ -51,7 +50,7 @@ _WIDEST_SPAN_OF_TARGETS = 1e80
 
 @dataclass(frozen=True)
 class Options:
-    """An estimator's checked arguments on how to solve."""
+    """An estimator's solver settings, checked."""
 
     solver: str
     rank: int | None
@@ -70,7 +69,10 @@ class Options:
         max_iter = check_count(model.max_iter, "max_iter")
         tol = check_real(model.tol, "tol", minimum=0, exclusive=True)
         thread_count(model.n_jobs)
-        _check_storage(model, solver)
+        if not (model.cache_dir is None or isinstance(model.cache_dir, str | os.PathLike)):
+            raise must_be("cache_dir", "a path or None", model.cache_dir)
+        if model.client is not None:
+            _check_client(model)
         rng = read_random_state(model.random_state)
         return cls(solver, rank, tol, max_iter, rng, model.n_jobs, model.cache_dir, model.client)
 
@@ -96,12 +98,8 @@ def blas_threads(n_jobs: int | None) -> AbstractContextManager[None]:
     return single_threaded_blas() if thread_count(n_jobs) == 1 else nullcontext()
 
 
-def _check_storage(model: Any, solver: str) -> None:
-    if not (model.cache_dir is None or isinstance(model.cache_dir, str | os.PathLike)):
-        raise must_be("cache_dir", "a path or None", model.cache_dir)
-    if model.client is None:
-        return
-    if solver == "direct":
+def _check_client(model: Any) -> None:
+    if model.solver == "direct":
         raise ParameterError('The direct solver cannot use a client. Set solver="cg" or "nystrom".')
     if is_precomputed(model.kernel):
         raise ParameterError("A precomputed matrix is solved where it is, so client must be None.")
@@ -251,7 +249,7 @@ def _problem(
 ) -> Problem:
     """The problem on `rows`, whose Gram matrix `entries` is."""
     diagonal, weights = entries.diagonal(), task.weights[rows]
-    scored: BoolArray = review.matrix(entries, diagonal, weights, rows)
+    scored = review.matrix(entries, diagonal, weights, rows)
     groups = np.arange(len(rows))
     if leaves_out:
         groups = review.groups(task.groups, rows, weights > 0, entries)

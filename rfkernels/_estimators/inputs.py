@@ -149,9 +149,8 @@ def read_weights(sample_weight: object, n: int) -> FloatArray:
         message = f"sample_weight[{i}] is negative: {weights[i]}."
         raise InputError(message, argument="sample_weight", sample=i)
     if not weights.any():
-        raise bad_input(
-            "sample_weight", "is zero everywhere; at least one weight must be positive."
-        )
+        fault = "is zero everywhere; at least one weight must be positive."
+        raise bad_input("sample_weight", fault)
     if weights.max() < np.finfo(float).tiny:
         raise bad_input("sample_weight", "is so small everywhere that it underflows. Rescale it.")
     return _bounded(weights, "sample_weight")
@@ -211,15 +210,11 @@ def r_squared(predicted: FloatArray, X: object, y: object, sample_weight: object
     largest = max(np.abs(each).max(initial=0) for each in (targets, predicted))
     exponent = min(np.frexp(largest)[1], 0)
     targets, predicted = np.ldexp(targets, -exponent), np.ldexp(predicted, -exponent)
-    weights = _score_weights(sample_weight, X, len(predicted))
+    weights = read_weights(by_rows(sample_weight, X, "sample_weight"), len(predicted))
     return float(r2_score(targets, predicted, sample_weight=weights))
 
 
 def accuracy(predicted: NDArray[Any], X: object, y: object, sample_weight: object) -> float:
     labels = _complete_labels(by_rows(y, X, "y"), "y")
-    weights = _score_weights(sample_weight, X, len(predicted))
+    weights = read_weights(by_rows(sample_weight, X, "sample_weight"), len(predicted))
     return float(accuracy_score(labels, predicted, sample_weight=weights))
-
-
-def _score_weights(given: object, X: object, n: int) -> FloatArray | None:
-    return None if given is None else read_weights(by_rows(given, X, "sample_weight"), n)

@@ -245,7 +245,7 @@ class Review:
             return True
         self._warn(
             "X",
-            f"The precomputed matrix is no kernel, since it is not positive semidefinite: "
+            "The precomputed matrix is no kernel, since it is not positive semidefinite: "
             f"{evidence}. If it holds distances D, pass np.exp(-gamma * D**2).",
         )
         return False
@@ -261,15 +261,12 @@ class Review:
             fault = f"constant: only {abs(varying):.1g} of its trace varies between samples"
             parts = fault, "they all look alike", self._advice.nearly_constant
         elif nearest < _NEARLY_DIAGONAL:
-            fault = (
-                f"diagonal: a typical sample has cosine {nearest:.1g} with its nearest neighbour"
-            )
-            parts = fault, "a model can only memorise", self._advice.nearly_diagonal
+            fault = f"diagonal: a typical sample has cosine {nearest:.1g} with its nearest"
+            parts = f"{fault} neighbour", "a model can only memorise", self._advice.nearly_diagonal
         else:
             return
-        self.report(
-            DegenerateKernelWarning(compose("The Gram matrix is nearly {}, so {}. {}", *parts))
-        )
+        message = compose("The Gram matrix is nearly {}, so {}. {}", *parts)
+        self.report(DegenerateKernelWarning(message))
 
 
 def _largest_share(labels: IntArray) -> float:

@@ -115,7 +115,7 @@ def load(path: PathLike) -> Any:
 
 
 def _record(estimator: Any) -> Record:
-    """A pipeline's record lists its steps, whose arrays lie in numbered folders."""
+    """The record of an estimator, or of a pipeline with each step's arrays under its number."""
     if type(estimator) in _RESTORERS:
         check_is_fitted(estimator)
         if isinstance(estimator, RidgeBase):

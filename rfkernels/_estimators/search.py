@@ -190,7 +190,7 @@ class Search:
 
     @property
     def candidates(self) -> list[Candidate]:
-        """In the order tried."""
+        """The kernels that were tried, in that order."""
         return [candidate for _, candidate in self._trials.values()]
 
     @property

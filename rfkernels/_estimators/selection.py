@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, TypeVar, cast
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,7 @@ from rfkernels._base.sequences import Sequences
 from rfkernels._estimators.base import Labels, RidgeBase
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import Options
-from rfkernels._estimators.inputs import as_batch, copy_kernel, require_y
+from rfkernels._estimators.inputs import as_batch, copy_kernel, read_samples, require_y
 from rfkernels._estimators.review import Review, ignore, warn
 from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
 from rfkernels._kernels.activations.relu import AttentionKernel
@@ -104,18 +104,16 @@ def select_kernel(
         kernels = map(copy_kernel, kernels)
     candidates = check_kernels(kernels)
 
-    X, take_tables = unwrap_batch(X), [kernel.traits.flat for kernel in candidates]
-    has_rows = any(take_tables) and not isinstance(X, PerToken) and is_table(X)
-    samples = (
-        as_batch(clone(model), X, reset=True) if has_rows or all(take_tables) else as_samples(X)
-    )
+    X, flat = unwrap_batch(X), [kernel.traits.flat for kernel in candidates]
+    is_rows = any(flat) and not isinstance(X, PerToken) and is_table(X)
+    samples = as_batch(clone(model), X, reset=True) if is_rows or all(flat) else as_samples(X)
 
     best: tuple[float, Model, list[Warning]] | None = None
     failures: list[tuple[Kernel, ValueError]] = []
     tried: list[Candidate] = []
     for kernel, gram in _with_shared_grams(candidates, samples, model.n_jobs):
         candidate: Model = clone(model).set_params(kernel=kernel, solver="direct")
-        data = X if has_rows and not kernel.traits.flat else samples  # Then it says why not.
+        data = X if is_rows and not kernel.traits.flat else samples  # To refuse a table.
         reported: list[Warning] = []  # Only the winner's warnings reach the user.
         try:
             error = candidate._fit(data, labels, reported.append, gram)
@@ -143,8 +141,8 @@ def _search(model: Model, X: Samples, labels: Labels) -> Model:
 
     reader = AttentionKernel(query="first" if is_cross(X) else "all")
     probe: Model = clone(model).set_params(kernel=reader)
-    data = probe._read_training(X, lazy=True)
-    task = probe._read_task(data, labels, Review(cast(TrainingSet, data), ignore))[0]
+    data = TrainingSet(reader, read_samples(probe, reader, X, reset=True), lazy=True)
+    task = probe._read_task(data, labels, Review(data, ignore))[0]
     rows, queries = subsample(X, task, is_classifier(model)), queries_for(X)
     leaves = leaves_of(model.kernel) if isinstance(model.kernel, Kernel) else []
     is_causal = any(leaf.traits.causal for leaf in leaves)

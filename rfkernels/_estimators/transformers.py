@@ -24,7 +24,7 @@ from rfkernels._solvers.operator import MatrixOperator
 
 
 class _KernelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):
-    """Gives one column for each of the sequences that it keeps."""
+    """A transformer with one output column for each training sample that it keeps."""
 
     n_jobs: int | None
     _training: TrainingSet

@@ -105,7 +105,7 @@ def _libraries() -> list[Any]:
 
 
 def _most_callers() -> int:
-    """OpenBLAS has buffers for the threads it was built for. More callers corrupt its heap."""
+    """The threads that may call BLAS at once. OpenBLAS corrupts its heap with too many."""
     return min([_UNLIMITED, *map(_built_for, _libraries())])
 
 
@@ -231,6 +231,6 @@ def _run_on_threads(
 def filtering(
     action: Literal["ignore", "always"], category: type[Warning] = Warning
 ) -> Iterator[None]:
-    """`warnings.catch_warnings`, two of which restore the wrong filters if they overlap."""
+    """`warnings.catch_warnings` under a lock, since two that overlap restore wrong filters."""
     with _filters_lock, warnings.catch_warnings(action=action, category=category):
         yield

@@ -71,23 +71,22 @@ def _compare_widths(kernels: dict[str, Kernel], X: FloatArray) -> dict[str, Conv
     print(f"\nRelative error of the Gram matrix of {len(X)} digits with M random heads")
     print(f"(root mean square over {_SEEDS} seeds; in theory the log-log slope is -0.5):")
     print(f"{'kernel':<18}" + "".join(f"{f'M={width}':>9}" for width in _WIDTHS) + f"{'slope':>8}")
-    results = {}
-    for name, kernel in kernels.items():
-        result = results[name] = _mean_convergence(kernel, X)
+    runs = {}
+
+    def measure(seed: int) -> None:
+        for name, kernel in kernels.items():  # In this order, the kernels share a seed's draws.
+            runs[name, seed] = rk.convergence(kernel, X, _WIDTHS, seed=seed)
+
+    # The matrices are too small for BLAS to gain from threads, so the seeds share the cores.
+    run_tasks(measure, range(_SEEDS), thread_count(None))
+    results = {name: _mean([runs[name, seed] for seed in range(_SEEDS)]) for name in kernels}
+    for name, result in results.items():
         errors = "".join(f"{error:>9.4f}" for error in result.errors)
         print(f"{name:<18}{errors}{result.slope:>8.2f}", flush=True)
     return results
 
 
-def _mean_convergence(kernel: Kernel, X: FloatArray) -> Convergence:
-    by_seed = {}
-
-    def measure(seed: int) -> None:
-        by_seed[seed] = rk.convergence(kernel, X, _WIDTHS, seed=seed)
-
-    # The matrices are too small for BLAS to gain from threads, so the seeds share the cores.
-    run_tasks(measure, range(_SEEDS), thread_count(None))
-    runs = [by_seed[seed] for seed in range(_SEEDS)]
+def _mean(runs: list[Convergence]) -> Convergence:
     squares = np.square([(each.errors, each.expected_errors) for each in runs])
     errors, expected_errors = np.sqrt(squares.mean(axis=0))
     return Convergence(runs[0].widths, errors, expected_errors)

@@ -94,7 +94,7 @@ class _Unassembled(codegen.JITCodeLibrary):  # type: ignore[misc]
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Pause the garbage collector, whose sweeps would take a fifth of a compilation."""
+    """Pause the garbage collector, whose sweeps slow a compilation down."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

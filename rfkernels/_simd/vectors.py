@@ -229,7 +229,7 @@ def _emit_filled(context: Any, builder: Any, signature: Any, values: Any) -> Any
 # load(array, *indices) and store(array, *indices, vector) run along the last axis.
 load = define(lambda array, *_: _vector_of(array) if array.layout == "C" else None, _emit_load)
 store = define(lambda array, *_: types.none if array.layout == "C" else None, _emit_store)
-# span(array, start, stop) is array[start:stop], unchecked, and far quicker to compile.
+# span(array, start, stop) is array[start:stop] for int64 bounds: unchecked, and quick to compile.
 span = define(lambda array, *_: array if array.layout == "C" else None, _emit_span)
 # filled(like, value) has `value` in every lane, in the precision of an array or vector.
 filled = define(lambda like, value: _vector_of(like), _emit_filled)

@@ -1,5 +1,6 @@
 """Compiled code is reused exactly when all that it uses is unchanged, and its file is whole."""
 
+import gc
 import importlib.util
 import shutil
 import sys
@@ -124,6 +125,16 @@ def test_a_file_that_holds_other_code(fresh, tmp_path):
     (for_floats,) = set(tmp_path.rglob("caller.*.nbc")) - {for_integers}
     for_floats.write_bytes(for_integers.read_bytes())
     assert fresh(first=0.5) == (RESULT + 0.5, True)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_compiling_leaves_the_garbage_collector_as_it_was(fresh, request, enabled):
+    request.addfinalizer(gc.enable)
+    if not enabled:
+        gc.disable()
+    with pytest.raises(numba.TypingError):
+        fresh("pair.first", "pair.third")
+    assert gc.isenabled() == enabled
 
 
 def test_changed_internals_cost_only_the_cache(fresh, monkeypatch):

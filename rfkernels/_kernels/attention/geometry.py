@@ -26,7 +26,7 @@ class Pairs(NamedTuple):
 
 
 class PairSizes(NamedTuple):
-    """What `Pairs` leaves out."""
+    """The norms and multiplicities of the tokens in `Pairs`."""
 
     log_query_norms: FloatArray  # (queries,)
     log_key_norms: FloatArray  # (pairs,)
@@ -123,9 +123,10 @@ _HALF = np.uint64(32)
 
 def count_repeats(keys: FloatArray, offsets: IntArray) -> IntArray:
     """How often each key stands in its sequence, bit for bit. All but its first place get 0."""
-    bits, counts = keys.view(np.uint64), np.zeros(len(keys), np.int64)
+    bits = keys.view(np.uint64)
     if np.diff(np.sort(bits[:, 0])).all():  # Continuous data need no compiled code.
-        return counts + 1
+        return np.ones(len(keys), np.int64)
+    counts = np.zeros(len(keys), np.int64)
     _count_repeats(bits, offsets, np.full(2 * np.diff(offsets).max(), -1), counts)
     return counts
 
@@ -134,7 +135,7 @@ def count_repeats(keys: FloatArray, offsets: IntArray) -> IntArray:
 def _count_repeats(
     bits: NDArray[np.uint64], offsets: IntArray, firsts: IntArray, counts: IntArray
 ) -> None:
-    """`firsts` is a hash table, at most half full. Keys of earlier sequences count as gaps."""
+    """Count in the hash table `firsts`, at most half full. Earlier sequences' keys are gaps."""
     for i in range(len(offsets) - 1):
         for key in range(offsets[i], offsets[i + 1]):
             slot = _hash(bits[key]) * len(firsts) >> 31

@@ -77,7 +77,8 @@ PairLoop = Callable[[Pairs, Factors, Pairs, Factors, Cosines | None, FloatArray]
 def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
     """Make the loop that adds the weighted terms of a panel to their owners' entries in `out`.
 
-    ``strip_sum(strip, query_cosines)`` returns the sum over rows of weight times term.
+    ``strip_sum(strip, query_cosines)`` returns the sum over rows of weight times term. The loop
+    needs contiguous tokens, weights and tables, all of one precision.
     """
 
     def sum_strips(
@@ -148,6 +149,7 @@ def _add_panel(
 
 @inlined
 def _lay_out(y: Pairs, factors: Factors, first: int, left: int, width: int, out: _Columns) -> None:
+    """Fill `out` with `width` pairs from `left` on, which belongs to the query `first`."""
     _transpose(y.queries, first, len(out.owners), out.queries)
     _transpose(y.keys, left, width, out.keys)
     _transpose(factors.table, left, width, out.table)
@@ -168,6 +170,7 @@ def _add_rows(
     y: _Columns,
     out: FloatArray,
 ) -> None:
+    """Add the terms of the pairs top:bottom, whose cosines are in `y`, a strip at a time."""
     query_of, bounds, sums = y.query_of, y.bounds, y.sums
     first = group_of(x.bounds, top)
     query, start = first, top

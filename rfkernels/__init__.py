@@ -10,7 +10,7 @@ from lazy_loader import attach_stub as _attach_stub
 
 from rfkernels._runtime import limits as _limits  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The public names are those of __init__.pyi. Each is imported on first use, so that nobody pays
 # for Numba, scikit-learn or Dask unasked.

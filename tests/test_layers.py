@@ -93,3 +93,19 @@ def test_a_class_name_has_one_meaning():
         if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
     )
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_errors_and_warnings_have_categories():
+    calls = [
+        (module, node)
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+    ]
+    assert [module for module, call in calls if ast.unparse(call.func) == "ValueError"] == []
+    warns = [(module, call) for module, call in calls if ast.unparse(call.func) == "warnings.warn"]
+    texts = [
+        (m, call) for m, call in warns if isinstance(call.args[0], ast.Constant | ast.JoinedStr)
+    ]
+    assert texts
+    assert [module for module, call in texts if len(call.args) < 2] == []

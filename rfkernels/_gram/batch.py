@@ -47,7 +47,7 @@ class Features(Protocol):
 
 @dataclass
 class Batch(ABC):
-    """Samples with their kernel's own work on each of them done.
+    """Samples that a kernel has prepared, with all the work done that each needs once.
 
     A batch never changes, can be pickled, and may be used from several threads at once. It meets
     only batches of the same kernel and `dtype`.
@@ -71,12 +71,12 @@ class Batch(ABC):
 
     @property
     def loads(self) -> FloatArray:
-        """Each sample's share of one side of the smallest tile that is worth a thread's while."""
+        """Each sample's cost, as a share of one side of the smallest efficient tile."""
         return np.full(len(self), 1 / _TILE_SIDE)
 
     @property
     def diagonal_loads(self) -> FloatArray:
-        """As `loads`, but with no discount for work that only many samples share."""
+        """Each sample's cost on the diagonal, where samples share no work."""
         return self.loads
 
     @abstractmethod

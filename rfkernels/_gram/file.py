@@ -83,7 +83,7 @@ def write_gram(
 
 
 class _Draft:
-    """A locked draft; the module's docstring gives its layout."""
+    """An unfinished Gram file, locked. The module's docstring gives its layout."""
 
     def __init__(self, path: Path, x: Batch, y: Batch | None, tiles: list[Tile]) -> None:
         self._x, self._y, self._tiles, self._shape = x, y, tiles, gram_shape(x, y)
@@ -179,7 +179,7 @@ def _require_space(draft_path: Path, shape: tuple[int, ...], dtype: FloatType) -
 
 
 def _reserve(file: BinaryIO, size: int) -> None:
-    """Claim the space now: a write to a memory map on a full disk kills the process."""
+    """Allocate the disk space now, since a mapped write to a full disk kills the process."""
     if hasattr(os, "posix_fallocate"):
         try:
             os.posix_fallocate(file.fileno(), 0, size)

@@ -89,7 +89,7 @@ class Route(Generic[Rows]):
 
 @dataclass
 class Reordered(Route[Rows]):
-    """Takes the samples in an order in which their tiles cost less."""
+    """The route that sorts the samples, so that their tiles cost less."""
 
     row_order: IntArray
     column_order: IntArray
@@ -102,7 +102,7 @@ class Reordered(Route[Rows]):
 
 @dataclass
 class _Permuted:
-    """Takes tiles for a matrix whose rows and columns stand in another order."""
+    """A view that writes tiles into a matrix whose rows and columns are in another order."""
 
     matrix: RealArray
     rows: IntArray

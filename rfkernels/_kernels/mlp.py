@@ -139,7 +139,7 @@ class SampledUnits(Layer):
 
 
 class TangentUnits(SampledUnits, Factored):
-    """The gradient in a unit's weights is the input, times its outgoing weight if it is active."""
+    """The gradients of sampled units: the input, times the outgoing weight if a unit is active."""
 
     @property
     def left_factors(self) -> FloatArray:

@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -52,17 +52,19 @@ class Parametrised:
     """A class whose constructor and `parameters` follow from its `parameter` declarations."""
 
     parameters: tuple[Parameter, ...] = ()
+    _declared: ClassVar[dict[str, Any]] = {}  # By name, the arguments of `parameter`.
 
     def __init_subclass__(cls) -> None:
         own = [name for name, value in vars(cls).items() if isinstance(value, dataclasses.Field)]
         if own:
-            dataclasses.dataclass(eq=False, repr=False)(cls)
+            fields = dataclasses.fields(dataclasses.dataclass(eq=False, repr=False)(cls))  # type: ignore[arg-type]
+            cls._declared = {each.name: each.metadata for each in fields}
         if own or "__init__" in vars(cls):
             # A constructor that is written out may have further arguments, which go unchecked.
-            fields, given = getattr(cls, "__dataclass_fields__", {}), inspect.signature(cls)
+            arguments = inspect.signature(cls).parameters
             cls.parameters = tuple(
-                Parameter(name, each.default, **(fields[name].metadata if name in fields else {}))
-                for name, each in sorted(given.parameters.items(), key=lambda x: x[0] not in own)
+                Parameter(name, arguments[name].default, **cls._declared.get(name, {}))
+                for name in sorted(arguments, key=lambda name: name not in own)
             )
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -138,8 +140,8 @@ class Parametrised:
     def _checked(self) -> Self:
         """A shallow copy with clean values."""
         twin = copy.copy(self)
-        for name, _, check, _ in self.parameters:
-            setattr(twin, name, check(getattr(self, name), name))
+        for name, declared in self._declared.items():
+            setattr(twin, name, declared["check"](getattr(self, name), name))
         return twin
 
 

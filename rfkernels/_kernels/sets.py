@@ -35,7 +35,7 @@ _FARTHEST = 300.0
 
 @pair_loop
 def add_set_terms(strip: Strip, unused: Vector) -> Vector:
-    """Keys are scaled so that a term is 2^(<s, t> - |s|^2/2 - |t|^2/2). The table has the last."""
+    """Sum the terms 2^(<s, t> - |s|^2/2 - |t|^2/2) of scaled keys. The table holds -|s|^2/2."""
     heights, sums = load(strip.column_table, 0, strip.column), filled(unused, 0.0)
     for row in range(len(strip.weights)):
         exponents = load(strip.key_cosines, row, strip.column) + heights + strip.row_table[row, 0]

@@ -127,7 +127,7 @@ def _prepare_together(group: list[tuple[Kernel, Request]], samples: Samples, nam
 
 @dataclass
 class _SomeMatrices:
-    """Takes tiles for some of the matrices."""
+    """A view that writes tiles into some of the stacked Gram matrices."""
 
     matrices: RealArray
     numbers: list[int]

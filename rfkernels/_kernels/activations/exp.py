@@ -47,7 +47,7 @@ def add_exp_tangents(strip: Strip, query_cosines: Vector) -> Vector:
 
 @inlined
 def _strip_sum(strip: Strip, query_cosines: Vector, tangent: bool) -> Vector:
-    """The term is t 2^(u u' s t - u^2/2 - u'^2/2), never above 1. The table holds u and -u^2/2.
+    """Sum the terms t 2^(u u' s t - u^2/2 - u'^2/2), at most 1. The table holds u and -u^2/2.
 
     The tangent kernel's is that times 1 + u u' s t log(2).
     """
@@ -89,7 +89,7 @@ class Exp(Activation):
         return PairWeights(sigmas * (scores.shifts + sigmas), table, reaches)
 
     def series_length(self, table: RealArray) -> int:
-        """The squared coefficients are Poisson's probabilities, of mean sigma^2."""
+        """The terms needed. The squared coefficients are Poisson, of mean sigma^2."""
         mean = float(table[:, 0].max(initial=0)) ** 2 / _LOG2_E
         if mean > _WIDEST_SERIES:
             return 0

@@ -71,7 +71,7 @@ def hermite_series(strip: Strip, row: int, rho: Vector, terms: int) -> Vector:
 
 @pair_loop
 def add_series_terms(strip: Strip, query_cosines: Vector) -> Vector:
-    """The term is t times the series at rho = s t, cut where the table ends."""
+    """Sum t times the Hermite series at rho = s t, cut where the table ends."""
     terms = strip.row_table.shape[1] - COEFFICIENTS
     sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
@@ -83,7 +83,7 @@ def add_series_terms(strip: Strip, query_cosines: Vector) -> Vector:
 
 @pair_loop
 def add_series_bounds(strip: Strip, query_cosines: Vector) -> Vector:
-    """The term is |t| |s t|^L sqrt(T(a) T(b)). The table holds sqrt(T) and L."""
+    """Sum the tail bounds |t| |s t|^L sqrt(T(a) T(b)). The table holds sqrt(T) and L."""
     sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
         cosines = absolute(load(strip.key_cosines, row, strip.column))

@@ -36,7 +36,7 @@ from rfkernels._simd.vectors import (
 
 
 def _by_hundredths(ladder: tuple[tuple[float, FloatArray], ...]) -> tuple[FloatArray, IntArray]:
-    """Lay fits end to end, and note for each hundredth where the shortest that covers it lies."""
+    """Concatenate polynomial fits, and index the shortest that covers each hundredth."""
     reaches = [round(100 * reach) for reach, _ in ladder]
     ends = np.cumsum([0] + [len(coefficients) for _, coefficients in ladder])
     fits = np.searchsorted(reaches, np.arange(reaches[-1]), side="right")
@@ -51,7 +51,7 @@ _OUTER_TANGENT, _OUTER_TANGENT_SPANS = _by_hundredths(OUTER_TANGENT)
 
 @pair_loop
 def add_relu_terms(strip: Strip, query_cosines: Vector) -> Vector:
-    """The term is t kappa(s t), for query cosine s and key cosine t.
+    """Sum the ReLU kernel's terms t kappa(s t), for query cosine s and key cosine t.
 
     A strip takes the shortest polynomial that covers its range of |rho|: one about 0 if |s|, which
     bounds |rho|, allows it, and else one about 1. In float32 the longest is short enough.
@@ -76,7 +76,7 @@ def add_relu_terms(strip: Strip, query_cosines: Vector) -> Vector:
 
 @pair_loop
 def add_relu_tangents(strip: Strip, query_cosines: Vector) -> Vector:
-    """The term is t (kappa + rho kappa') at rho = s t, with polynomials chosen as above."""
+    """Sum the NTK's terms t (kappa + rho kappa') at rho = s t, with polynomials as above."""
     hundredths = int(100 * largest(absolute(query_cosines)))
     sums = filled(query_cosines, 0.0)
     if hundredths < len(_CENTRAL_TANGENT_SPANS):

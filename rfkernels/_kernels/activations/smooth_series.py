@@ -1,4 +1,4 @@
-"""The summand of any activation: its Hermite series, as long as a tolerance needs."""
+"""Any smooth activation by its Hermite series, as long as a tolerance needs."""
 
 import functools
 import math
@@ -76,7 +76,7 @@ class Resolution(NamedTuple):
 
 
 class Normals(NamedTuple):
-    """The laws of some scores."""
+    """The means and standard deviations of some normal scores."""
 
     means: FloatArray
     sigmas: FloatArray
@@ -91,7 +91,7 @@ class Normals(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """For each law, the root of E[act^2], and the rest divided by it."""
+    """The root of E[act^2] for each score, and the Hermite expansion divided by it."""
 
     norms: FloatArray
     samples: FloatArray  # (laws, nodes), of g.
@@ -99,7 +99,7 @@ class Expansion(NamedTuple):
 
 
 def expand(act: Elementwise, laws: Normals, at: Resolution, tangent: bool) -> Expansion:
-    """For the tangent kernel, the coefficient of degree l has a factor sqrt(1 + l)."""
+    """Hermite coefficients by quadrature. The NTK's of degree l has a factor sqrt(1 + l)."""
     scores = laws.means[:, np.newaxis] + laws.sigmas[:, np.newaxis] * at.nodes
     samples = np.multiply(act(scores), at.roots, order="C")
     norms = normalise(samples)
@@ -119,8 +119,8 @@ def _hermite_functions(at: Resolution) -> FloatArray:
     return functions
 
 
-class Shortfall(NamedTuple):
-    """The least tolerance that each source of error allows, for each of some queries."""
+class SeriesErrors(NamedTuple):
+    """The errors from truncation, from the grid's step and from its range, by query."""
 
     cut: FloatArray  # (queries, terms): if the series is cut after 1, 2, ... terms.
     step: FloatArray  # (queries,): the distance from the coefficients of the next finer grid.
@@ -140,15 +140,15 @@ class Shortfall(NamedTuple):
         return at.joined(longer) if at.terms < _MOST_TERMS else None
 
 
-def shortfall(
+def series_errors(
     act: Elementwise,
     laws: Normals,
     log_key_norms: FloatArray,
     bounds: IntArray,
     at: Resolution,
     tangent: bool,
-) -> Shortfall:
-    """Judge `at` for some queries, the pairs of which lie between their `bounds`.
+) -> SeriesErrors:
+    """Estimate the errors of the resolution `at`, for queries whose pairs lie between `bounds`.
 
     A query's pairs count by their shares of its size, so that one whose activation is all but zero
     need not be accurate in its own scale.
@@ -173,7 +173,7 @@ def shortfall(
     ends = np.abs(fine.samples[:, [0, 1, -2, -1]]).max(axis=1, keepdims=True)
     # An entry errs by the product of two roots of tails, and by the drift of either side.
     cut, step, reach = (by_query @ np.sqrt(tails)) ** 2, by_query @ drifts, by_query @ ends
-    return Shortfall(2.5 * cut, 4 * step.ravel(), 20 * reach.ravel())
+    return SeriesErrors(2.5 * cut, 4 * step.ravel(), 20 * reach.ravel())
 
 
 def _slopes(samples: FloatArray, at: Resolution) -> FloatArray:
@@ -194,7 +194,7 @@ _REMEDY = "scale the tokens down, or lower weight_variance or bias"
 
 @pair_loop
 def add_smooth_terms(strip: Strip, query_cosines: Vector) -> Vector:
-    """The term is t times the series at rho = s t, as far as any pair of the strip needs it."""
+    """Sum t times the series at rho = s t, as far as any pair of the strip needs it."""
     top = sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
         top = maximum(top, absolute(load(strip.key_cosines, row, strip.column)))
@@ -305,18 +305,18 @@ def _normals(scores: Scores) -> Normals:
 
 
 class _Search:
-    """Raises a resolution until it serves every pair seen so far, or else raises `tol`."""
+    """The search for the least resolution that meets `tol`, or else for the least `tol`."""
 
     def __init__(self, series: Smooth) -> None:
         self.series, self.tol, self.at, self.terms = series, series.tol, series.at, 1
-        self.culprit = 0, 0.0  # The sequence that last raised `tol`, and its largest sigma.
+        self.worst_sequence = 0, 0.0  # The sequence that last raised `tol`, and its largest sigma.
 
     def cover(self, laws: Normals, log_key_norms: FloatArray, pairs: Pairs) -> None:
         for part in self._parts(pairs.bounds):
             queries, bounds = clip_bounds(pairs.bounds, part.start, part.stop)
             some = self.series.function, laws.take(part), log_key_norms[part], bounds
             while True:
-                errors = shortfall(*some, self.at, self.series.tangent)
+                errors = series_errors(*some, self.at, self.series.tangent)
                 if self.series.settled:
                     errors.cut[:] = 0
                 if errors.worst.max() <= self.tol:
@@ -325,13 +325,13 @@ class _Search:
                     query = errors.worst.argmax()
                     sigma = laws.sigmas[part][bounds[query] : bounds[query + 1]].max()
                     self.tol = float(errors.worst[query])
-                    self.culprit = pairs.owners[queries][query], sigma
+                    self.worst_sequence = pairs.owners[queries][query], sigma
                     break
                 self.at = improved
             self.terms = max(self.terms, 1 + int(np.argmax(errors.cut.max(axis=0) <= self.tol)))
 
     def _parts(self, bounds: IntArray) -> Iterator[slice]:
-        """Whole queries where they fit. Few at first, while the resolution may still soar."""
+        """Cut the pairs into parts of whole queries, small while the resolution may grow."""
         start = 0
         while start < bounds[-1]:
             limit = start + min(
@@ -343,7 +343,7 @@ class _Search:
             start = stop
 
     def refusal(self, name: str) -> NumericalError:
-        sequence, sigma = self.culprit
+        sequence, sigma = self.worst_sequence
         possible = float(f"{2 * self.tol:.0e}") if self.tol < 1 else np.inf
         by_whom = ", by a model that is fitted with it" if self.series.settled else ""
         offer = compose("{} can be met on {}{}. Or", option("tol", possible), name, by_whom)

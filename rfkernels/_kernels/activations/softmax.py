@@ -27,7 +27,7 @@ from rfkernels._simd.products import two_rows
 from rfkernels._simd.vectors import LANES, Vector, filled, fma, load, maximum, store, where
 
 
-def _fading_exp(scores: Vector) -> Vector:
+def _exp_or_zero(scores: Vector) -> Vector:
     """Exp that is exactly 0 far down, where a floor would let a huge key through."""
     return where(scores < -340.0, 0.0, vector_exp(scores))
 
@@ -62,7 +62,7 @@ def _find_softmax(
 
 
 class Softmax(HeadRule):
-    compiled = staticmethod(head_loop(_fading_exp, _find_softmax))
+    compiled = staticmethod(head_loop(_exp_or_zero, _find_softmax))
 
     def attention(self, scores: FloatArray) -> FloatArray:
         weights: FloatArray = np.exp(scores - scores.max(axis=-1, keepdims=True))

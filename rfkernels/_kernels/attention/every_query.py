@@ -118,7 +118,7 @@ class EveryQuery(PairBatch):
         return Side(pairs.astype(working), factors)
 
     def extents(self) -> Iterator[Extent]:
-        """The extent of each output, with one ceiling for each sample."""
+        """Bounds on each output's terms, with one ceiling for each sample."""
         for output in self.sums:
             ceilings, weight, size = np.zeros(len(self)), 0.0, 0.0
             for pairs, sizes in parts_of(self.geometry, output.summand.expanded_width):
@@ -130,7 +130,7 @@ class EveryQuery(PairBatch):
 
 @dataclass
 class _Panel:
-    """Some whole queries of a batch. What they need is made when it is first asked for."""
+    """Some whole queries of a batch, with their operands computed on demand."""
 
     batch: EveryQuery
     queries: slice

@@ -126,7 +126,7 @@ class ArrayHeads(SampledHeads):
     """
 
     def arrange(self, weights: FloatArray) -> FloatArray:
-        """As (rows of W, heads, coordinates), so that one product gives every head's probe."""
+        """Transpose to (rows of W, heads, coordinates), so one product gives all probes."""
         size = self.tokens.keys.shape[1]
         return np.ascontiguousarray(weights.reshape(len(weights), -1, size).swapaxes(0, 1))
 
@@ -160,7 +160,7 @@ class ArrayHeads(SampledHeads):
     def _pieces(
         self, queries: FloatArray, keys: FloatArray, n_heads: int
     ) -> list[tuple[FloatArray, FloatArray]]:
-        """A few queries at a time, with the keys that they all see."""
+        """Split the queries into small groups, each with the keys that it sees."""
         _, n_queries, size = queries.shape
         if self.tokens.causal and n_queries > 1:
             return [(queries[:, t : t + 1], keys[:, : t + 1]) for t in range(n_queries)]
@@ -186,7 +186,7 @@ class ArrayHeads(SampledHeads):
 
 
 class FixedHead(ArrayHeads):
-    """With no variance every head is the bias, and no gradient flows to its random part."""
+    """Heads without variance: each is the bias, with no gradient in its random part."""
 
     all_alike = True
 
@@ -202,7 +202,7 @@ class FixedHead(ArrayHeads):
 
 
 class TangentHeads(ArrayHeads):
-    """A head's features are the gradients of its output in its values, and then in its weights."""
+    """Heads whose features are their output's gradients, in the values and then in W."""
 
     @staticmethod
     def sizes(plain: HeadSizes) -> HeadSizes:
@@ -227,7 +227,7 @@ class TangentHeads(ArrayHeads):
 
 
 class OneQueryTangentHeads(TangentHeads, Factored):
-    """The gradient in W is the outer product of the query and the gradient in its probe."""
+    """Gradients for one query, in which that in W is the query times that in its probe."""
 
     @staticmethod
     def sizes(plain: HeadSizes) -> HeadSizes:

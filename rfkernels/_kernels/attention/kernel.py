@@ -39,7 +39,7 @@ class AttentionBase(Combinable):
             per_token=query == "all",
             cross=query == "first",
             query=query,
-            causal=check_flag(self.causal, "causal"),
+            causal=bool(self.causal),
             mean_over_keys=True,
             tangent=True,
             finite_options=("width", "seed", "head_dim"),

@@ -71,7 +71,7 @@ class Operands(NamedTuple):
     def of(
         cls, runs: Runs, bounds: IntArray, weights: FloatArray, terms: FloatArray, in_lanes: bool
     ) -> Self:
-        """Query q has the pairs bounds[q]:bounds[q + 1], with these `weights` and `terms`."""
+        """Arrange the weighted coefficients. Query q has the pairs bounds[q]:bounds[q + 1]."""
         n_queries = _padded(np.diff(runs.queries)) if in_lanes else np.diff(runs.queries)
         starts = offsets_of(terms.shape[1] * n_queries * np.diff(runs.keys))
         operands = cls(

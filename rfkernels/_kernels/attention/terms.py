@@ -23,7 +23,7 @@ class Scores(NamedTuple):
 
 
 class WeightLaw(NamedTuple):
-    """Independent normal entries of one variance, whose mean is the bias."""
+    """The distribution of W: independent normal entries, whose mean is the bias."""
 
     variance: float
     bias: FloatArray  # Of shape (), standing for that times I_d; or (d, d); or (d + 1, d + 1).
@@ -97,7 +97,7 @@ class Summand(ABC):
     def weigh(self, scores: Scores) -> PairWeights: ...
 
     def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], law: WeightLaw, name: str) -> Self:
-        """The summand for all the pairs of one batch, if they decide how long a series is."""
+        """The summand with a series as long as this batch's pairs need."""
         return self
 
     @property
@@ -106,7 +106,7 @@ class Summand(ABC):
         return ()
 
     def against(self, other: Self) -> Self:
-        """The summand for a block, in which this one's batch meets that of `other`."""
+        """The summand to use between this one's batch and that of `other`."""
         return self
 
     def expand(self, table: RealArray) -> RealArray:
@@ -135,7 +135,7 @@ class Extent(NamedTuple):
 
 
 class Output(NamedTuple):
-    """One of the results that share a geometry."""
+    """One kernel's summand and weight distribution. Several may share their cosines."""
 
     summand: Summand
     law: WeightLaw

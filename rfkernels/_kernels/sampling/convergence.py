@@ -231,7 +231,7 @@ def _variance_across_seeds(gram: Callable[[int, int], FloatArray], width: int, s
 
 
 def _against_sampled(own: Draw, widths: IntArray, same_heads: bool) -> FloatArray:
-    """What replaces 1 / width in the variance, if the kernel compared with is sampled itself."""
+    """The variance's factor in place of 1 / width, if the reference is sampled too."""
     if 4 * widths.max() > own.width:
         warnings.warn(
             f"The kernel has only {own.width:,} sampled heads, so its own error shows at width "

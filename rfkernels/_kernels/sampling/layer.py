@@ -53,12 +53,12 @@ class HeadSizes(NamedTuple):
 
     @property
     def per_draw(self) -> int:
-        """A power of two, so that different groupings of the heads ask for the same draws."""
+        """The heads to draw at once: a power of two, so that groupings share their draws."""
         return 1 << (min(max(LARGEST_KEPT_DRAW // self.normals, 1), 64).bit_length() - 1)
 
     @property
     def fewest(self) -> int:
-        """Heads are best taken in multiples of this."""
+        """The smallest efficient group of heads."""
         return max(self.per_draw, self.lanes)
 
     def group(self, limit: int) -> int:
@@ -95,7 +95,7 @@ class Layer(Batch):
         return self
 
     def heavy_tail(self) -> str | None:
-        """Why these heads must misjudge their own variance, if that is known beforehand."""
+        """Why the sample variance of these heads is unreliable, if that is known beforehand."""
         return None
 
     def matrices(self, heads: range) -> tuple[FloatArray, FloatArray]:
@@ -164,7 +164,7 @@ class Layer(Batch):
 
 
 class _ByHeads(Route[Layer]):
-    """Goes through the heads once, and adds up the products of each group's features."""
+    """The route that goes through the heads once, and adds up each group's products."""
 
     def fill(self, out: RealArray, n_threads: int, progress: Progress) -> None:
         work = work_of(self.x, self.y)
@@ -276,7 +276,7 @@ class Factored(Layer):
     @property
     @abstractmethod
     def left_factors(self) -> FloatArray:
-        """One row for each sequence."""
+        """Each sequence's left factor c, as rows."""
 
     @property
     def features(self) -> Features:
@@ -326,7 +326,7 @@ class _WrittenOut(NamedTuple):
                 yield few, wide, self._multiplied(halves[part], self.layer.left_factors[few])
 
     def _place(self, column: int) -> int:
-        """Where the head that starts at the layer's `column` starts here."""
+        """The column here of the head that starts at the layer's `column`."""
         return column // 2 * (1 + int(self.layer.left_factors.shape[1]))
 
     def _multiplied(self, halves: FloatArray, left_factors: FloatArray) -> FloatArray:

@@ -1,6 +1,7 @@
 """The public kernel of a whole transformer."""
 
 from dataclasses import KW_ONLY
+from operator import attrgetter
 
 from rfkernels._base.checks import check_flag, check_real
 from rfkernels._base.samples import Samples
@@ -71,14 +72,14 @@ class TransformerKernel(Combinable):
     def traits(self) -> Traits:
         return Traits(
             per_token=True,
-            causal=check_flag(self.causal, "causal"),
+            causal=bool(self.causal),
             tangent=True,
             finite_options=Draw._fields,
             deep=True,
         )
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
-        architecture = Architecture(**self._checked().get_params(deep=False))
+        architecture = Architecture(*attrgetter(*Architecture._fields)(self._checked()))
         if request.draw is not None:
             return sample_network(architecture, samples, request.draw, request)
         return TransformerBatch.of(architecture, samples, request)

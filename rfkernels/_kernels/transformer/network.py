@@ -57,7 +57,7 @@ class Blueprint(NamedTuple):
 
 
 class Network:
-    """Tokens have the axes (sequences, tokens, coordinates)."""
+    """A sampled transformer, on tokens with the axes (sequences, tokens, coordinates)."""
 
     def __init__(self, plan: Blueprint) -> None:
         self.plan, sizes = plan, [math.prod(shape) for shape in plan.shapes.values()]
@@ -75,11 +75,11 @@ class Network:
         return network_for, (self.plan,)
 
     def hidden(self, tokens: FloatArray) -> FloatArray:
-        """What the readout sees of each token."""
+        """The last hidden layer of each token, which the readout sees."""
         return self._forward(tokens, None)[0]
 
     def gradients(self, tokens: FloatArray, pooling: FloatArray) -> Tape:
-        """Those of each sequence's output, which gives its tokens the weights `pooling`."""
+        """The gradients of each sequence's output, pooled over tokens by `pooling`."""
         tape: Tape = {}
         hidden, backs = self._forward(tokens, tape)
         gradient = self._linear(_READOUT, hidden, tape)[1](pooling[..., np.newaxis])

@@ -123,7 +123,7 @@ class _NetworkBatch(Batch):
 
 
 class _ByFeatures(Route[_NetworkBatch]):
-    """Computes each sample's features once, and holds them all."""
+    """The route that computes each sample's features once, and holds them all."""
 
     def fill(self, out: RealArray, n_threads: int, progress: Progress) -> None:
         def in_memory(batch: _NetworkBatch) -> RowBatch:
@@ -137,7 +137,7 @@ class _ByFeatures(Route[_NetworkBatch]):
 
 
 class HiddenBatch(_NetworkBatch):
-    """The features are the last hidden layer, since the readout's weights are averaged out."""
+    """The batch whose features are the last hidden layer. The readout is averaged out."""
 
     @property
     def width(self) -> int:
@@ -156,7 +156,7 @@ class HiddenBatch(_NetworkBatch):
 
 
 class GradientBatch(_NetworkBatch):
-    """The features are the gradients in every weight. A Gram matrix need not write them out."""
+    """The batch whose features are the gradients, which a Gram matrix need not write out."""
 
     width = 1
 
@@ -185,7 +185,7 @@ class GradientBatch(_NetworkBatch):
         return self._finite(out)
 
     def _tapes(self, group: _Group) -> Iterator[tuple[IntArray, Tape]]:
-        """Each sample needs a backward pass of its own, even if it shares its sequence."""
+        """Run a backward pass for each sample, even for those that share a sequence."""
         length = group.tokens.shape[1]
         for part in row_parts(len(group.samples), length, _TOKENS_AT_ONCE):
             tokens = group.tokens[group.sequences[part]]
@@ -232,5 +232,5 @@ def sample_network(
 
 
 def _products(x: FloatArray, y: FloatArray) -> FloatArray:
-    """Between all tokens, as (x's sequences, their tokens, y's sequences, their tokens)."""
+    """Dot products between all tokens, as (x's sequences, tokens, y's sequences, tokens)."""
     return np.tensordot(x, y, axes=(2, 2))

@@ -153,9 +153,7 @@ def test_a_step_has_no_tangent_kernel():
 def test_the_length_of_the_series_follows_tol_and_the_scores():
     def terms(**options):
         X = rk.datasets.sphere_sequences(1, n_keys=1, d=3)
-        return (
-            bound(rk.SmoothAttentionKernel("tanh", **options), X).sums[0].summand.resolution.terms
-        )
+        return bound(rk.SmoothAttentionKernel("tanh", **options), X).resolution[0]
 
     assert terms(tol=1e-4) < terms() / 4 < terms(weight_variance=1.0) / 12
 

@@ -200,10 +200,12 @@ def test_bad_parameters_are_named(settings, message):
             each(X)
 
 
-def test_a_subclass_has_no_tangent_or_finite_width_of_its_parent():
+def test_a_subclass_with_another_formula_has_no_tangent_or_finite_width_of_its_parent():
     class Other(rk.TransformerKernel):
-        pass
+        def prepare(self, samples, request):
+            return rk.TransformerKernel(5).prepare(samples, request)
 
-    for kernel in (Other().ntk(), Other().finite(4)):
-        with pytest.raises(ValueError, match="Only a TransformerKernel"):
-            kernel(ragged([2]))
+    with pytest.raises(ValueError, match="no tangent kernel"):
+        Other().ntk()
+    with pytest.raises(ValueError, match="no finite-width features"):
+        Other().finite(4)

@@ -1,7 +1,7 @@
-"""Whole jobs, in the words of the first release, for whichever rfkernels is on the path.
+"""Whole jobs, through the public API of whichever rfkernels is on the path.
 
 Each line of input names a job and a file. The job is run, its result goes to the file, and its
-seconds to the output.
+seconds to the output. Those with a tangent kernel, GELU, softmax or a transformer need 0.2.0.
 """
 
 import json
@@ -49,6 +49,31 @@ def letters():
     return partial(rk.AttentionKernel(query="mean"), *X)
 
 
+def features(make_kernel, n):
+    return partial(make_kernel().features, tokens(n)[0])
+
+
+def predict_one_by_one():
+    X, new = tokens(4096)
+    model = rk.KernelRidge(alpha=1e-3).fit(X, X[:, 0, 0])
+    return lambda: np.concatenate([model.predict(x[None]) for x in new[:100]])
+
+
+def ragged():
+    lengths = np.random.default_rng(0).integers(3, 62, 512)
+    return partial(
+        RELU, *([x[:n] for x, n in zip(X, lengths, strict=False)] for X in tokens(512, 61))
+    )
+
+
+def per_token():
+    return partial(rk.AttentionKernel(query="all"), *map(rk.PerToken, tokens(128, 32)))
+
+
+def lazily(make_kernel, *shape, **options):
+    return lambda: gram(make_kernel(), *shape, **options), 1e-11
+
+
 RELU, BIASED = rk.AttentionKernel(), rk.BiasedAttentionKernel(4.0, query="all")
 # What sets each job up, and the relative difference that its results may have.
 JOBS = {
@@ -65,6 +90,30 @@ JOBS = {
     'Biased, `"all"`, 32 uniform tokens': (partial(gram, BIASED, 64, 32), 1e-11),
     'Biased, `"all"`, 32 clustered tokens': (partial(gram, BIASED, 24, 32, centre=2), 1e-11),
     '`"mean"`, 300 tokens of 20 letters': (letters, 1e-11),
+    "ReLU, float32": (lambda: partial(RELU, *tokens(1024), dtype=np.float32), 1e-5),
+    "ReLU, one thread": (lambda: partial(RELU, *tokens(1024), n_jobs=1), 1e-11),
+    "ReLU, N = 500": lazily(rk.AttentionKernel, 32, 501),
+    "ReLU, ragged": (ragged, 1e-11),
+    "ReLU NTK": lazily(lambda: RELU.ntk(), 1024),
+    "Biased, uniform": lazily(lambda: rk.BiasedAttentionKernel(4.0), 512),
+    "Biased, clustered": lazily(lambda: rk.BiasedAttentionKernel(4.0), 512, centre=2),
+    "GELU": lazily(lambda: rk.SmoothAttentionKernel(), 1024),
+    "MLP": lazily(rk.MLPKernel, 4096),
+    'ReLU, `"all"`, 16 tokens': lazily(lambda: rk.AttentionKernel(query="all"), 512, 16),
+    'ReLU, `"all"`, 128 tokens': lazily(lambda: rk.AttentionKernel(query="all"), 64, 128),
+    'ReLU, `"all"`, d = 384': lazily(lambda: rk.AttentionKernel(query="all"), 256, 16, 384),
+    'ReLU NTK, `"all"`': lazily(lambda: rk.AttentionKernel(query="all").ntk(), 512, 16),
+    "`PerToken`": (per_token, 1e-11),
+    "Transformer, ReLU": lazily(lambda: rk.TransformerKernel(2), 384, 16),
+    "Transformer, causal NTK": lazily(lambda: rk.TransformerKernel(2, causal=True).ntk(), 256, 16),
+    "Transformer, softmax": lazily(lambda: rk.TransformerKernel(2, attention="softmax"), 384, 16),
+    "Attention features": (partial(features, lambda: RELU.finite(1000), 4096), 1e-11),
+    "MLP features": (partial(features, lambda: rk.MLPKernel().finite(1000), 8192), 1e-11),
+    "Softmax features": (
+        partial(features, lambda: rk.SoftmaxAttentionKernel(width=1000), 4096),
+        1e-11,
+    ),
+    "`predict`, one sequence at a time": (predict_one_by_one, 1e-9),
 }
 
 if __name__ == "__main__":

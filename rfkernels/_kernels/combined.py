@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
@@ -25,12 +25,12 @@ from rfkernels._kernels.operations import (
     Formula,
     Operation,
     Step,
+    check_part,
 )
 from rfkernels._kernels.parameters import (
     NO_DEFAULT,
     fold,
     non_negative,
-    parts_of,
     step_of,
     walk,
 )
@@ -140,8 +140,8 @@ class Combinable(Kernel):
         """
 
         def tangent_of(node: Kernel, parts: dict[str, Wrapper]) -> Wrapper:
-            if parts:
-                return cast(Wrapper, node)._with(parts)
+            if isinstance(node, Wrapper) and _commutes_with_ntk(node):
+                return node._with(node._checked_parts() | parts)
             return wrap(TANGENT, kernel=_require_tangent(node))
 
         kernel = copy.deepcopy(self) if _is_formula(self) else self
@@ -212,7 +212,7 @@ class Wrapper(Combinable):
         batch = Combination.of(formula_of(self), leaves_of(self), samples, request)
         node: Kernel = self
         while _is_formula(node) and not is_made_by(node, READOUT):
-            node = next(iter(parts_of(node).values()))
+            node = next(iter(node._parts().values()))
         if is_made_by(node, READOUT):
             return replace(batch, advice=batch.advice._replace(**READOUT_ADVICE))
         return batch
@@ -225,7 +225,8 @@ class Wrapper(Combinable):
 
     def finite(self, width: int, **options: Any) -> SampledWrapper:
         if self.operation is TANGENT:  # The defaults are its part's.
-            return cast(SampledWrapper, vars(self)["kernel"].finite(width, **options).ntk())
+            finite = self._checked_parts()["kernel"].finite(width, **options)
+            return cast(SampledWrapper, finite.ntk())
         return super().finite(width, **options)
 
     def __repr__(self) -> str:
@@ -233,20 +234,24 @@ class Wrapper(Combinable):
             if not isinstance(node, Wrapper):
                 return repr(node), 2
             own, *least = node.operation.precedence
+            needed = dict(zip(node.operation.parts, least, strict=True))
             texts = node._changed(step_of(node)[1])
             options = [f", {name}={texts[name]}" for name in Draw._fields[1:] if name in texts]
-            for (name, (text, precedence)), needed in zip(parts.items(), least, strict=False):
-                texts[name] = f"({text})" if precedence < needed else text
+            for name, (text, precedence) in parts.items():
+                texts[name] = f"({text})" if precedence < needed[name] else text
             return node.operation.template.format(**texts, options="".join(options)), own
 
         return fold(cast(Kernel, self), text_of, _is_wrapper)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        nodes = walk(cast(Kernel, self), _is_wrapper)
-        return assemble, ([step_of(node) if _is_wrapper(node) else node for node in nodes],)
+        return assemble, (_postfix(self),)
 
-    def __sklearn_clone__(self) -> Self:
-        return copy.deepcopy(self)
+    def __copy__(self) -> Wrapper:
+        return self._with({})
+
+    def __sklearn_clone__(self) -> Kernel:
+        # Each leaf is copied alone, so that two places which held one kernel come apart.
+        return assemble(map(copy.deepcopy, _postfix(self)))
 
     @property
     def _name(self) -> str:
@@ -255,17 +260,23 @@ class Wrapper(Combinable):
     def _with(self, parts: dict[str, Any]) -> Wrapper:
         return wrap(self.operation, **self.get_params(deep=False) | parts)
 
+    def _parts(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self.operation.parts}
+        return {name: value for name, value in values.items() if isinstance(value, Kernel)}
+
+    def _checked_parts(self) -> dict[str, Any]:
+        return {name: check_part(getattr(self, name), name) for name in self.operation.parts}
+
     def _settings(self) -> dict[str, Any]:
         """Its checked parameters, apart from its parts."""
         values = {p.name: p.check(getattr(self, p.name), p.name) for p in self.parameters}
         return {name: value for name, value in values.items() if name not in self.operation.parts}
 
     def _for_separate_queries(self) -> Kernel:
-        return self._with({k: v._for_separate_queries() for k, v in parts_of(self).items()})
+        return self._with({k: v._for_separate_queries() for k, v in self._parts().items()})
 
     def _traits_from(self, parts: dict[str, Traits]) -> Traits:
-        if len(parts) < len(self.operation.parts):
-            self._settings()  # Names the parameter that is no kernel.
+        self._checked_parts()
         if self.operation is TANGENT:
             return parts["kernel"]._replace(tangent=False)
         if self.operation is FINITE:
@@ -282,7 +293,7 @@ class Wrapper(Combinable):
 
     def _forwarded(self, request: Request) -> tuple[Kernel, Request]:
         """The part of a tangent or finite kernel, and what to ask of it."""
-        settings, part = self._settings(), vars(self)["kernel"]
+        settings, part = self._settings(), self._parts()["kernel"]
         if self.operation is TANGENT:
             return _require_tangent(part), request._replace(tangent=True)
         options = _require_widths(part).traits.finite_options
@@ -300,6 +311,11 @@ class SampledWrapper(Wrapper, SampledKernel):
 def wrap(operation: Operation, /, **values: Any) -> Wrapper:
     is_sampled = operation is TANGENT and isinstance(values["kernel"], SampledKernel)
     return (SampledWrapper if is_sampled or operation is FINITE else Wrapper)(operation, values)
+
+
+def _postfix(kernel: Kernel) -> list[Kernel | tuple[str, dict[str, Any]]]:
+    """Take `kernel` apart, for `assemble`."""
+    return [step_of(node) if _is_wrapper(node) else node for node in walk(kernel, _is_wrapper)]
 
 
 def assemble(steps: Iterable[Kernel | tuple[str, dict[str, Any]]]) -> Kernel:

@@ -118,16 +118,16 @@ class Operation(NamedTuple):
     @property
     def parts(self) -> list[str]:
         """The names of the parameters that are kernels."""
-        return [each.name for each in self.parameters if each.check is _check_part]
+        return [each.name for each in self.parameters if each.check is check_part]
 
 
-def _check_part(value: object, name: str) -> Kernel:
+def check_part(value: object, name: str) -> Kernel:
     if not isinstance(value, Kernel):
         raise ParameterError(f"{name} must be a kernel, got {value!r}.", argument=name)
     return value
 
 
-_KERNEL, _K1, _K2 = (Parameter(name, check=_check_part) for name in ("kernel", "k1", "k2"))
+_KERNEL, _K1, _K2 = (Parameter(name, check=check_part) for name in ("kernel", "k1", "k2"))
 _FACTOR, _GAMMA = Parameter("factor", check=non_negative), Parameter("gamma", check=positive)
 _DRAW = (
     Parameter("width", NO_DEFAULT, positive_integer, LARGEST_WIDTH),

@@ -62,9 +62,10 @@ class Parametrised:
         if own or "__init__" in vars(cls):
             # A constructor that is written out may have further arguments, which go unchecked.
             arguments = inspect.signature(cls).parameters
+            names = [name for name in dict.fromkeys([*own, *arguments]) if name in arguments]
             cls.parameters = tuple(
                 Parameter(name, arguments[name].default, **cls._declared.get(name, {}))
-                for name in sorted(arguments, key=lambda name: name not in own)
+                for name in names
             )
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -86,7 +87,8 @@ class Parametrised:
         while waiting:
             prefix, kernel = waiting.pop()
             params |= {prefix + name: value for name, value in kernel.get_params(False).items()}
-            waiting += [(f"{prefix}{name}__", part) for name, part in parts_of(kernel).items()]
+            parts = reversed(kernel._parts().items())
+            waiting += [(f"{prefix}{name}__", part) for name, part in parts]
         return params
 
     def set_params(self, **params: Any) -> Self:
@@ -107,7 +109,7 @@ class Parametrised:
             *path, name = key.split("__")
             holder: Self | None = self
             for step in path:
-                holder = holder and parts_of(holder).get(step)
+                holder = holder and holder._parts().get(step)
             if holder is None or name not in holder.get_params(deep=False):
                 raise ParameterError(
                     f"{self._name} has no parameter {key!r}; "
@@ -125,6 +127,11 @@ class Parametrised:
     def _name(self) -> str:
         """Its name in messages, fingerprints and model files."""
         return type(self).__name__
+
+    def _parts(self) -> dict[str, Any]:
+        """The kernels that it holds directly, by parameter."""
+        values = self.get_params(deep=False)
+        return {name: value for name, value in values.items() if isinstance(value, Parametrised)}
 
     def _changed(self, values: dict[str, Any]) -> dict[str, str]:
         """The text of each of these values that is not its parameter's default."""
@@ -145,15 +152,9 @@ class Parametrised:
         return twin
 
 
-def parts_of(kernel: Node) -> dict[str, Node]:
-    """The kernels that `kernel` holds directly, by parameter."""
-    values: dict[str, Any] = kernel.get_params(deep=False)
-    return {name: value for name, value in values.items() if isinstance(value, Parametrised)}  # type: ignore[misc]
-
-
 def step_of(kernel: Parametrised) -> tuple[str, dict[str, Any]]:
     """A kernel's name, and its parameters that are no kernels."""
-    parts = parts_of(kernel)
+    parts = kernel._parts()
     return kernel._name, {k: v for k, v in kernel.get_params(deep=False).items() if k not in parts}
 
 
@@ -166,7 +167,7 @@ def walk(kernel: Node, enter: Callable[[Node], bool] = lambda node: True) -> lis
             raise ParameterError(f"A {kernel._name} holds itself as a parameter.")
         nodes.append(node)
         if enter(node):
-            waiting += [(part, depth + 1) for part in parts_of(node).values()]
+            waiting += [(part, depth + 1) for part in node._parts().values()]
     return nodes[::-1]
 
 
@@ -178,7 +179,7 @@ def fold(
     """Compute a result for each kernel of the `walk`, from those of its parts."""
     results: list[Result] = []
     for node in walk(kernel, enter):
-        names = list(parts_of(node)) if enter(node) else []
+        names = list(node._parts()) if enter(node) else []
         start = len(results) - len(names)
         results[start:] = [combine(node, dict(zip(names, results[start:], strict=True)))]
     return results[0]

@@ -91,7 +91,8 @@ def grams(
         try:
             kernel(rows, columns, dtype=dtype, n_jobs=n_jobs, progress=progress, out=out[number])
         except ValueError as error:
-            error.args = (compose("kernels[{}], {!r}: {}", number, kernel, error),)
+            reason = error.args[0] if error.args else ""  # The error must not hold itself.
+            error.args = (compose("kernels[{}], {!r}: {}", number, kernel, reason),)
             raise
     return out
 

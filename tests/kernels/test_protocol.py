@@ -1,5 +1,6 @@
 """What the kernel protocol gives a new class, and what it promises of every kernel."""
 
+import copy
 import inspect
 import pickle
 import warnings
@@ -99,6 +100,8 @@ def test_a_written_out_constructor_gives_parameters_too():
 
     assert repr(clone(Shifted(3.0))) == "Shifted(shift=3.0)"
     assert np.array_equal(Shifted(3.0)(X), rk.AttentionKernel(offset=3.0)(X))
+    model = rk.KernelRidge(Shifted(3.0), alpha=1.0, fit_intercept=False).fit(X, y)
+    assert model.explain(X[:1])[0].sum() == pytest.approx(model.predict(X[:1])[0])
 
 
 @every_kind_of_kernel
@@ -180,3 +183,48 @@ def test_a_kernel_that_holds_itself_is_refused():
     kernel = 2 * rk.SetKernel()
     with pytest.raises(ParameterError, match="holds itself"):
         kernel.set_params(kernel=kernel)(X)
+
+
+def test_parameters_come_in_the_documented_order():
+    softmax = rk.SoftmaxAttentionKernel(weight_variance=1, width=3)
+    assert repr(softmax) == "SoftmaxAttentionKernel(width=3, weight_variance=1)"
+    names = ["k1", "k2", "k1__gamma", "k2__kernel", "k2__factor", "k2__kernel__gamma"]
+    assert list((rk.SetKernel() + 2 * rk.SetKernel()).get_params()) == names
+
+
+def test_a_shallow_copy_shares_its_parts_and_a_clone_shares_nothing():
+    part = rk.SetKernel().normalized()
+    kernel = (part + part).set_params(k1=part, k2=part)
+    assert copy.copy(kernel).k1 is part
+    twin = clone(kernel).set_params(k1__kernel__gamma=3)
+    assert (twin.k2.kernel.gamma, part.kernel.gamma) == (1, 1)
+
+
+def test_a_value_in_the_wrong_place_is_named():
+    one = rk.AttentionKernel()
+    scaled = (2 * one).set_params(factor=rk.SetKernel())
+    assert repr(clone(scaled)) == "SetKernel() * AttentionKernel()"
+    total = (one + one).set_params(k1=3, k2=one + one)
+    assert repr(total) == "3 + (AttentionKernel() + AttentionKernel())"
+    for name, use in [
+        ("factor", lambda: scaled(X)),
+        ("k1", total.ntk),
+        ("kernel", one.finite(3).set_params(kernel=None).ntk),
+        ("kernel", lambda: one.ntk().set_params(kernel=None).finite(3)),
+        ("causal", lambda: rk.AttentionKernel(causal=np.ones(2))(X)),
+        ("causal", lambda: rk.TransformerKernel(causal=np.ones(2))(X)),
+    ]:
+        with pytest.raises(ParameterError, match=f"{name} must be"):
+            use()
+
+
+@every_kind_of_kernel
+def test_an_empty_list_has_an_empty_matrix(kernel, rng):
+    assert kernel([], random_sequences(rng, kernel, [3, 3])).shape == (0, 2)
+
+
+def test_an_error_of_grams_can_cross_to_another_process():
+    with pytest.raises(ParameterError, match=r"kernels\[1\]") as caught:
+        rk.grams([rk.SetKernel(), rk.SetKernel(-1.0)], X)
+    twin = pickle.loads(pickle.dumps(caught.value))
+    assert (str(twin), twin.argument) == (str(caught.value), "gamma")

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, replace
 from typing import ClassVar, Self, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import check_flag, check_real
@@ -39,7 +40,7 @@ class AttentionBase(Combinable):
             per_token=query == "all",
             cross=query == "first",
             query=query,
-            causal=bool(self.causal),
+            causal=np.array_equal(self.causal, True),
             mean_over_keys=True,
             tangent=True,
             finite_options=("width", "seed", "head_dim"),
@@ -74,7 +75,9 @@ class AttentionBase(Combinable):
         return kernel
 
     def _for_separate_queries(self) -> Self:
-        return self._checked().set_params(query="first", causal=False)
+        kernel = self._checked()
+        kernel.query, kernel.causal = "first", False
+        return kernel
 
     def _rule(self, request: Request) -> HeadRule:
         return replace(self._activation, tangent=request.tangent)

@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY
 from operator import attrgetter
 
+import numpy as np
+
 from rfkernels._base.checks import check_flag, check_real
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
@@ -72,7 +74,7 @@ class TransformerKernel(Combinable):
     def traits(self) -> Traits:
         return Traits(
             per_token=True,
-            causal=bool(self.causal),
+            causal=np.array_equal(self.causal, True),  # It may be anything, until it is checked.
             tangent=True,
             finite_options=Draw._fields,
             deep=True,

@@ -20,7 +20,7 @@ from rfkernels._estimators.review import Review, ignore
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._kernels.attention.tokens import split_tokens
+from rfkernels._kernels.attention.geometry import split_tokens
 from rfkernels._kernels.base import Kernel, read
 from rfkernels._kernels.combined import Combinable, formula_of, leaves_of
 from rfkernels._kernels.operations import Values

@@ -31,8 +31,7 @@ from rfkernels import __version__
 from rfkernels._base.checks import FloatType, RealArray, numeric_array
 from rfkernels._base.samples import CrossSequences, PerToken, unpacked
 from rfkernels._base.sequences import Sequences
-from rfkernels._gram.batch import Batch, gram_shape
-from rfkernels._gram.routes import Tile, plan_tiles
+from rfkernels._gram.batch import Batch, Tile, gram_shape, plan_tiles
 from rfkernels._io.arrays import map_array
 from rfkernels._io.files import PathLike, blamed_on, locked, output_path, publish
 from rfkernels._runtime.memory import format_bytes, format_shape

@@ -1,4 +1,8 @@
-"""The solvers' operator on this machine."""
+"""The solvers' operator on this machine, and the folder through which fits share Gram matrices.
+
+A file there is named ``gram-SOURCE-CHECKSUM.npy``. The checksum shows damage. Entries computed
+afresh show a kernel that has changed behind its name and parameters, as an edited subclass does.
+"""
 
 import warnings
 import zlib
@@ -23,6 +27,7 @@ from rfkernels._solvers.operator import MatrixOperator, Summary
 from rfkernels.exceptions import PerformanceWarning
 
 _BLOCK_ENTRIES = 2**24
+_ROWS_CHECKED = 4
 
 
 @dataclass
@@ -72,14 +77,6 @@ class LocalOperator:
         )
         everything = np.arange(len(self))
         return MatrixOperator(self.block(everything, everything))
-
-
-# Gram matrices that fits share through a folder, and that are checked before they are trusted.
-#
-# A file is named ``gram-SOURCE-CHECKSUM.npy``. The checksum shows damage. Entries that are computed
-# afresh show a kernel that has changed behind its name and parameters, as an edited subclass does.
-
-_ROWS_CHECKED = 4
 
 
 def cached_gram(

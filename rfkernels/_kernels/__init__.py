@@ -1,16 +1,12 @@
 """The kernels, and the table of those that a model file or the command line may name.
 
-The table is text, so that ``rfkernels --help`` loads none of them.
+No other is ever built for them. The table is text, so that ``rfkernels --help`` loads none.
 """
 
 from __future__ import annotations
 
 import pkgutil
 from typing import TYPE_CHECKING
-
-# The kernels that a model file or the command line may name. No other is ever built for them.
-#
-# They are given as text, so that ``rfkernels --help`` loads none of them.
 
 if TYPE_CHECKING:
     from rfkernels._kernels.base import Kernel

@@ -24,7 +24,7 @@ from rfkernels._base.samples import (
     warn_if_scattered,
 )
 from rfkernels._base.sequences import column_names
-from rfkernels._gram.batch import Batch, Several
+from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._kernels.parameters import Parametrised, step_of, walk
@@ -76,7 +76,8 @@ class Term(Protocol):
     def offset(self) -> float: ...
 
     @staticmethod
-    def prepare_all(terms: list[Any], samples: Samples, request: Request) -> Several: ...
+    def prepare_all(terms: list[Any], samples: Samples, request: Request) -> Batch:
+        """The batch with an output for each term, and their resolutions packed into one."""
 
 
 class Kernel(Parametrised, ABC):

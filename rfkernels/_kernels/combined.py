@@ -27,13 +27,7 @@ from rfkernels._kernels.operations import (
     Step,
     check_part,
 )
-from rfkernels._kernels.parameters import (
-    NO_DEFAULT,
-    fold,
-    non_negative,
-    step_of,
-    walk,
-)
+from rfkernels._kernels.parameters import NO_DEFAULT, fold, non_negative, step_of, walk
 from rfkernels._kernels.sampling.layer import NoHeadsError
 from rfkernels._kernels.sampling.sampled import SampledKernel
 from rfkernels._kernels.sampling.seeds import Draw
@@ -350,9 +344,8 @@ def formula_of(kernel: Kernel) -> Formula:
     steps: list[Step] = []
     for node in walk(kernel, _is_formula):
         if isinstance(node, Wrapper) and node.operation.formula is not None:
-            steps.append(
-                (partial(node.operation.formula, **node._settings()), len(node.operation.parts))
-            )
+            function = partial(node.operation.formula, **node._settings())
+            steps.append((function, len(node.operation.parts)))
         else:
             steps.append((None, 0))
     return Formula(steps)
@@ -368,9 +361,8 @@ def _is_formula(kernel: Kernel) -> bool:
 
 def _commutes_with_ntk(kernel: Kernel) -> bool:
     """Layers side by side are one wider network, and a finite width keeps its weights."""
-    return is_made_by(kernel, FINITE) or (
-        isinstance(kernel, Wrapper) and kernel.operation.is_linear
-    )
+    is_linear = isinstance(kernel, Wrapper) and kernel.operation.is_linear
+    return is_linear or is_made_by(kernel, FINITE)
 
 
 def _require_tangent(kernel: Kernel) -> Kernel:

@@ -16,10 +16,7 @@ from rfkernels._kernels.attention.pair_batches import PANEL_NUMBERS, PANEL_PAIRS
 from rfkernels._kernels.attention.pair_loop import Factors, Strip, pair_loop
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import Combinable
-from rfkernels._kernels.parameters import (
-    parameter,
-    positive,
-)
+from rfkernels._kernels.parameters import parameter, positive
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.functions import exp2
 from rfkernels._simd.jit import jit

@@ -13,7 +13,7 @@ from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_dtype
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import Selection
 from rfkernels._base.samples import Samples, sequences_of
-from rfkernels._gram.batch import Batch, Several, require_in_range
+from rfkernels._gram.batch import Batch, Scattered, require_in_range
 from rfkernels._gram.matrix import gram_diagonal
 from rfkernels._kernels.base import (
     FLOAT64,
@@ -84,7 +84,7 @@ def grams(
             continue
         for batch in [x] if y is None else [x, y]:
             issue_warnings(batch)
-        x.plan(y).fill_tiles(cast(RealArray, _SomeMatrices(out, numbers)), n_threads, progress)
+        x.plan(y).fill_tiles(_some_matrices(out, numbers), n_threads, progress)
         alone -= {*numbers}
     for number in sorted(alone):
         kernel = kernels[number]
@@ -119,22 +119,15 @@ def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int
         yield from (part.tolist() for part in parts if (len(part) - 1) * d >= _LEAST_SAVING)
 
 
-def _prepare_together(group: list[tuple[Kernel, Request]], samples: Samples, name: str) -> Several:
+def _prepare_together(group: list[tuple[Kernel, Request]], samples: Samples, name: str) -> Batch:
     """Prepare one of the `sharing_groups`."""
     d = sequences_of(samples).tokens.shape[1]
     terms = cast(list[Term], [kernel.shared_term(d, request) for kernel, request in group])
     return terms[0].prepare_all(terms, samples, group[0][1]._replace(name=name))
 
 
-@dataclass
-class _SomeMatrices:
-    """A view that writes tiles into some of the stacked Gram matrices."""
-
-    matrices: RealArray
-    numbers: list[int]
-
-    def __setitem__(self, key: tuple[object, slice, slice], values: RealArray) -> None:
-        self.matrices[self.numbers, key[1], key[2]] = values
+def _some_matrices(matrices: RealArray, numbers: list[int]) -> Scattered:
+    return Scattered(matrices, lambda rows, columns: (numbers, rows, columns))
 
 
 @dataclass
@@ -154,9 +147,10 @@ class Combination(Batch):
         parts, members = list[Batch](), list[list[int]]()
         for group in sharing_groups(leaves, samples):
             with suppress(ValueError):  # Alone, the culprit will give its own advice.
-                parts.append(several := _prepare_together([asked[i] for i in group], samples, name))
+                parts.append(_prepare_together([asked[i] for i in group], samples, name))
                 members.append(group)
-                for number, resolution in zip(group, several.resolutions, strict=True):
+                chosen = leaf_resolutions(parts[-1].resolution, len(group))
+                for number, resolution in zip(group, chosen, strict=True):
                     resolutions[number] = resolution
         for number in sorted({*range(len(leaves))}.difference(*members)):
             parts.append(leaves[number].prepare(samples, asked[number][1]))
@@ -171,7 +165,7 @@ class Combination(Batch):
             dtype=request.dtype,
             advice=parts[0].advice,
             warnings=(*(each for part in parts for each in part.warnings), *warnings),
-            resolution=_pack(resolutions),
+            resolution=pack_resolutions(resolutions),
         )
 
     @property
@@ -226,7 +220,7 @@ def _checked_diagonal(
     return values.rows, warnings
 
 
-def _pack(resolutions: list[tuple[int, ...]]) -> tuple[int, ...]:
+def pack_resolutions(resolutions: list[tuple[int, ...]]) -> tuple[int, ...]:
     """The leaves' resolutions as one, as model files hold it: each after its length."""
     return sum(((len(each), *each) for each in resolutions), ()) if any(resolutions) else ()
 

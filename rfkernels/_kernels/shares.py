@@ -13,7 +13,7 @@ from rfkernels._base.parts import cut, offsets_of, positions_of, row_parts
 from rfkernels._base.samples import CrossSequences, Samples, crossed, is_cross
 from rfkernels._base.sequences import from_packed
 from rfkernels._gram.matrix import gram_matrix, times
-from rfkernels._kernels.attention.tokens import split_tokens
+from rfkernels._kernels.attention.geometry import split_tokens
 from rfkernels._kernels.base import Kernel, bind
 from rfkernels._kernels.combined import formula_of, leaves_of
 from rfkernels._kernels.operations import Values

@@ -14,8 +14,8 @@ from child_process import PATIENCE, python, started
 from probes import subclass_with_offset, watched
 
 import rfkernels as rk
+from rfkernels._gram import batch as tiling
 from rfkernels._gram import file as gram_file
-from rfkernels._gram import routes as tiling
 from rfkernels._io.files import locked
 
 X = rk.datasets.sphere_sequences(23, n_keys=3, d=4)
@@ -122,7 +122,7 @@ def test_a_traceback_that_is_kept_as_in_a_notebook_does_not_hold_the_lock(path):
 
 def test_a_killed_writer_holds_off_others_until_it_dies_and_is_then_resumed(path, draft):
     source = f"""
-        from rfkernels._gram import routes as tiling
+        from rfkernels._gram import batch as tiling
         tiling._LONGEST_SIDE = {SIDE}
         from probes import watched
         left = iter(range(6))

@@ -10,7 +10,7 @@ from kernel_cases import every_kernel, random_sequences
 from probes import bound, watched
 
 import rfkernels as rk
-from rfkernels._gram import routes as tiling
+from rfkernels._gram import batch as tiling
 from rfkernels._runtime import memory
 from rfkernels._runtime import progress as progress_module
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import rfkernels as rk
 from rfkernels import _cli
-from rfkernels._gram import routes as tiling
+from rfkernels._gram import batch as tiling
 
 X = np.random.default_rng(0).normal(size=(40, 4, 3)) / 2
 y = X[:, 1:, 0].mean(axis=1) ** 2

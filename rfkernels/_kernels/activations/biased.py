@@ -22,12 +22,8 @@ from rfkernels._kernels.attention.activation import Activation, prepare_pairs
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.terms import Output
 from rfkernels._kernels.base import Request, read_both
-from rfkernels._kernels.parameters import (
-    parameter,
-)
-from rfkernels.exceptions import (
-    ParameterError,
-)
+from rfkernels._kernels.parameters import parameter
+from rfkernels.exceptions import ParameterError
 
 _MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
 

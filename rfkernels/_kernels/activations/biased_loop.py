@@ -44,11 +44,8 @@ _TRUNCATION = (5e-14, 5e-7, 1e-12)
 
 def _series_error(size: float, terms: int, tangent: bool) -> float:
     """Bound the Hermite tail: by Cramer's inequality, A_l(a)^2 <= 1 / (2 pi l (l - 1))."""
-    return (
-        (terms + 1 if tangent else 1)
-        * size**terms
-        / (2 * math.pi * terms * (terms - 1) * (1 - size))
-    )
+    factor = terms + 1 if tangent else 1
+    return factor * size**terms / (2 * math.pi * terms * (terms - 1) * (1 - size))
 
 
 def _endpoint_error(size: float, terms: int, tangent: bool) -> float:

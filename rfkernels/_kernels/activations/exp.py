@@ -13,9 +13,7 @@ from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import PairWeights, Scores
-from rfkernels._kernels.parameters import (
-    parameter,
-)
+from rfkernels._kernels.parameters import parameter
 from rfkernels._simd.functions import exp2
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum, where

@@ -17,9 +17,8 @@ SHIFT, DENSITY, DISTRIBUTION, COEFFICIENTS = range(4)
 
 def weigh_shifts(scores: Scores) -> PairWeights:
     """Weigh each pair by its sigma, and keep its shift a for `tabulate`."""
-    return PairWeights(
-        scores.log_sigmas, scores.shifts[:, np.newaxis], np.hypot(1.0, scores.shifts)
-    )
+    shifts = scores.shifts
+    return PairWeights(scores.log_sigmas, shifts[:, np.newaxis], np.hypot(1.0, shifts))
 
 
 @jit

@@ -6,11 +6,11 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.activations.relu_self_attention import ReLUSelfAttention
 from rfkernels._kernels.attention.activation import Activation
+from rfkernels._kernels.attention.geometry import QueriesAndKeys
 from rfkernels._kernels.attention.head_loop import head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import PairWeights, Scores, WeightLaw
-from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.base import Request
 from rfkernels._simd.coefficients import (
     CENTRAL_KAPPA,

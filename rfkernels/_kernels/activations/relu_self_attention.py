@@ -9,15 +9,16 @@ import numpy as np
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._gram.batch import Advice, require_in_range
-from rfkernels._kernels.attention.tokens import QueriesAndKeys
+from rfkernels._kernels.attention.geometry import QueriesAndKeys
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.tokenwise import sums
-from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
-from rfkernels._kernels.tokenwise.stacks import (
+from rfkernels._kernels.tokenwise.batch import (
     Stack,
+    TokenBatch,
     aligned_empty,
     parallel_gap,
     stacks_of,
+    visible_counts,
     write_cosines,
 )
 from rfkernels._kernels.tokenwise.sums import RELU, PowerSum

@@ -1,4 +1,9 @@
-"""Any smooth activation by its Hermite series, as long as a tolerance needs."""
+"""Any smooth activation by its Hermite series, as long as a tolerance needs.
+
+With g = act(h + sigma z) sqrt(density(z)), the coefficients are the inner products of g with the
+Hermite functions. The trapezoid rule takes those to rounding if act is smooth, and by Parseval the
+norm of g says what a cut series leaves out. Nothing here needs the derivative of act.
+"""
 
 import functools
 import math
@@ -23,18 +28,9 @@ from rfkernels._runtime.memory import allocate
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import normalise
 from rfkernels._simd.vectors import Vector, absolute, filled, fma, largest, load, maximum
-from rfkernels.exceptions import (
-    NumericalError,
-    ParameterError,
-)
+from rfkernels.exceptions import NumericalError, ParameterError
 
-# The Hermite coefficients of any function of a normal score, and how many a tolerance needs.
-#
-# With g = act(h + sigma z) sqrt(density(z)), they are the inner products of g with the Hermite
-# functions. The trapezoid rule takes those to rounding if act is smooth, and by Parseval the norm
-# of g says what a cut series leaves out. Nothing here needs the derivative of act.
-
-NUMBERS_HELD = 2**19
+_NUMBERS_HELD = 2**19
 
 _FEWEST_TERMS, _MOST_TERMS = 64, 4096
 _FINEST_LEVEL = 10
@@ -288,7 +284,7 @@ class Smooth(Activation):
         table = allocate((len(laws.means), self.expanded_width), "table of coefficients", remedy)
         sizes = np.arange(1, _BINS + 1)[:, np.newaxis] / _BINS
         hidden = min(self.tol, 1e-12) / 10 / sizes ** np.arange(at.terms)  # Tails, for each bin.
-        for part in row_parts(len(table), at.terms + len(at.nodes), NUMBERS_HELD):
+        for part in row_parts(len(table), at.terms + len(at.nodes), _NUMBERS_HELD):
             checkpoint()
             few, places = laws.take(part).distinct()
             norms, _, coefficients = expand(self.function, few, at, self.tangent)
@@ -334,9 +330,8 @@ class _Search:
         """Cut the pairs into parts of whole queries, small while the resolution may grow."""
         start = 0
         while start < bounds[-1]:
-            limit = start + min(
-                NUMBERS_HELD // (self.at.terms + len(self.at.nodes)), 256 + 8 * start
-            )
+            most = _NUMBERS_HELD // (self.at.terms + len(self.at.nodes))
+            limit = start + min(most, 256 + 8 * start)
             stop = int(bounds[bounds.searchsorted(limit, side="right") - 1])
             stop = stop if stop > start else limit
             yield slice(start, stop)

@@ -15,11 +15,7 @@ from rfkernels._kernels.attention.head_loop import Activate, head_loop
 from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import SampledWrapper
-from rfkernels._kernels.parameters import (
-    non_negative,
-    parameter,
-    positive_integer,
-)
+from rfkernels._kernels.parameters import non_negative, parameter, positive_integer
 from rfkernels._kernels.sampling.sampled import SampledKernel
 from rfkernels._kernels.sampling.seeds import LARGEST_HEAD_DIM, LARGEST_WIDTH, Draw, check_seed
 from rfkernels._simd.jit import inlined

@@ -9,12 +9,17 @@ import numpy as np
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.messages import compose
 from rfkernels._gram.batch import RESCALE, Advice, Batch, require_in_range
-from rfkernels._kernels.attention.every_query import EveryQuery, parts_of
-from rfkernels._kernels.attention.geometry import AllPairs, one_query_pairs
+from rfkernels._kernels.attention.geometry import AllPairs, QueriesAndKeys, one_query_pairs
 from rfkernels._kernels.attention.head_loop import HeadLoop
-from rfkernels._kernels.attention.pair_batches import OneQuery, PairBatch, Side, working_type
+from rfkernels._kernels.attention.pair_batches import (
+    EveryQuery,
+    OneQuery,
+    PairBatch,
+    Side,
+    parts_of,
+    working_type,
+)
 from rfkernels._kernels.attention.terms import Extent, Output, Summand, WeightLaw
-from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.base import Request
 from rfkernels.exceptions import AccuracyWarning, UnsupportedError
 
@@ -89,12 +94,12 @@ def prepare_pairs(
     extents: Iterable[Extent]
     if tokens.shares_keys:
         geometry = AllPairs.of(tokens)
-        sums = [each.fitted(parts_of(geometry), name) for each in sums]
+        sums = [Output(term.fitted(parts_of(geometry), law, name), law) for term, law in sums]
         batch = EveryQuery.of(sums, geometry, dtype)
         extents = batch.extents()
     else:
         pairs, sizes = one_query_pairs(tokens)
-        sums = [each.fitted([(pairs, sizes)], name) for each in sums]
+        sums = [Output(term.fitted([(pairs, sizes)], law, name), law) for term, law in sums]
         working = working_type(sums, dtype)
         factors, extents = zip(*(each.factors(pairs, sizes, working) for each in sums), strict=True)
         batch = OneQuery(sums, Side(pairs.astype(working), list(factors)), dtype=dtype)

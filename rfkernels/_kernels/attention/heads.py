@@ -9,9 +9,9 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._kernels.attention.activation import HeadRule
+from rfkernels._kernels.attention.geometry import QueriesAndKeys
 from rfkernels._kernels.attention.head_loop import Attending, Heads
 from rfkernels._kernels.attention.terms import WeightLaw
-from rfkernels._kernels.attention.tokens import QueriesAndKeys
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.sampling import layer
 from rfkernels._kernels.sampling.layer import Factored, HeadSizes, Layer, NoHeadsError
@@ -19,9 +19,7 @@ from rfkernels._kernels.sampling.seeds import Draw, standard_normals
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.products import padded_zeros
 from rfkernels._simd.vectors import LANES
-from rfkernels.exceptions import (
-    UnsupportedError,
-)
+from rfkernels.exceptions import UnsupportedError
 
 _NUMBERS_HELD = 2**17
 
@@ -101,12 +99,7 @@ class CompiledHeads(SampledHeads):
     def apply(self, arranged: FloatArray, n_heads: int, out: FloatArray, column: int) -> bool:
         assert self.rule.compiled is not None
         # Arrays that have crossed a process may be read-only, which Numba would compile anew for.
-        arrays = (
-            self.tokens.queries,
-            self.tokens.query_offsets,
-            self.tokens.keys,
-            self.tokens.spans(),
-        )
+        arrays = *self.tokens[:3], self.tokens.spans()
         tokens = Attending._make(np.require(each, None, ["C", "W"]) for each in arrays)
         heads, size = Heads(arranged, n_heads, self.width**-0.5, column), self.head.features
         longest = int(np.diff(self.tokens.key_offsets).max(initial=0))
@@ -150,9 +143,8 @@ class ArrayHeads(SampledHeads):
             alike = np.flatnonzero((lengths == (n_queries, n_keys)).all(axis=1))
             for heads in row_parts(n_heads, n_keys + keys.shape[1], _NUMBERS_HELD):
                 for_queries = n_queries * (heads.stop - heads.start) * (n_keys + keys.shape[1])
-                for part in row_parts(
-                    len(alike), max(for_queries, n_keys * keys.shape[1]), _NUMBERS_HELD
-                ):
+                for_sample = max(for_queries, n_keys * keys.shape[1])
+                for part in row_parts(len(alike), for_sample, _NUMBERS_HELD):
                     rows = alike[part]
                     own = queries[query_offsets[rows, np.newaxis] + np.arange(n_queries)]
                     yield heads, rows, own, keys[starts[rows, np.newaxis] + np.arange(n_keys)]

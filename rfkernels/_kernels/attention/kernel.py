@@ -11,10 +11,10 @@ from rfkernels._base.messages import compose, option
 from rfkernels._base.samples import Samples, sequences_of
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.attention.activation import Activation, HeadRule
+from rfkernels._kernels.attention.geometry import QUERY_MODES, QueriesAndKeys, split_tokens
 from rfkernels._kernels.attention.heads import sample_heads
 from rfkernels._kernels.attention.offsets import NARROWEST_SHARED, PairTerm
 from rfkernels._kernels.attention.terms import Output, WeightLaw, checked_bias
-from rfkernels._kernels.attention.tokens import QUERY_MODES, QueriesAndKeys, split_tokens
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.parameters import one_of, parameter, positive

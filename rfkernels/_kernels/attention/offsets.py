@@ -13,14 +13,14 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._base.samples import Samples
-from rfkernels._gram.batch import Advice, Batch, Several
+from rfkernels._gram.batch import Advice, Batch
 from rfkernels._kernels.attention.activation import prepare_pairs
-from rfkernels._kernels.attention.geometry import Pairs, one_query_pairs
+from rfkernels._kernels.attention.geometry import one_query_pairs, split_tokens
 from rfkernels._kernels.attention.pair_batches import PANEL_PAIRS, OneQuery, Side
 from rfkernels._kernels.attention.pair_loop import Cosines
 from rfkernels._kernels.attention.terms import Output
-from rfkernels._kernels.attention.tokens import split_tokens
 from rfkernels._kernels.base import Request
+from rfkernels._kernels.several import pack_resolutions
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
 
@@ -41,7 +41,7 @@ class PairTerm(NamedTuple):
         return self.query, self.output.summand.needs_float64
 
     @staticmethod
-    def prepare_all(terms: list["PairTerm"], samples: Samples, request: Request) -> Several:
+    def prepare_all(terms: list["PairTerm"], samples: Samples, request: Request) -> Batch:
         """The batch of all these kernels. Terms of one offset must be neighbours."""
 
         def prepare(alike: list[PairTerm]) -> Any:
@@ -49,19 +49,24 @@ class PairTerm(NamedTuple):
             return prepare_pairs(tokens, [term.output for term in alike], alike[0].advice, request)
 
         bare = split_tokens(samples, terms[0].query, False, 0.0, request.name)
-        batch: OneByOne | SeveralOffsets
+        batch: Batch
         if bare.shares_keys:
-            batch = OneByOne([prepare([term]) for term in terms], dtype=request.dtype)
+            members = [prepare([term]) for term in terms]
+            batch = OneByOne(members, dtype=request.dtype)
         else:
             by_offset = groupby(terms, lambda term: term.offset)
             members = [_without_directions(prepare(list(alike))) for _, alike in by_offset]
-            batch = SeveralOffsets.of(one_query_pairs(bare)[0], members)
-        warnings = tuple(each for member in batch.members for each in member.warnings)
-        return replace(batch, advice=terms[0].advice, warnings=warnings)
+            pairs = one_query_pairs(bare)[0].astype(members[0].whole.pairs.keys.dtype)
+            directions = OneQuery([], Side(pairs, []), dtype=request.dtype)
+            batch = SeveralOffsets(directions, members, dtype=request.dtype)
+        warnings = tuple(each for member in members for each in member.warnings)
+        resolutions = [each.summand.resolution for member in members for each in member.sums]
+        resolution = pack_resolutions(resolutions)
+        return replace(batch, advice=terms[0].advice, warnings=warnings, resolution=resolution)
 
 
 @dataclass
-class OneByOne(Several):
+class OneByOne(Batch):
     """Kernels computed separately, for `CrossSequences` with several queries to a set of keys."""
 
     members: list[Batch]
@@ -69,10 +74,6 @@ class OneByOne(Several):
     @property
     def outputs(self) -> tuple[int, ...]:
         return (len(self.members),)
-
-    @property
-    def resolutions(self) -> list[tuple[int, ...]]:
-        return [member.resolution for member in self.members]
 
     @property
     def loads(self) -> FloatArray:
@@ -105,25 +106,15 @@ def _without_directions(batch: OneQuery) -> OneQuery:
 
 
 @dataclass
-class SeveralOffsets(Several):
+class SeveralOffsets(Batch):
     """Kernels that share dot products. Its outputs are those of its `members`, in order."""
 
     bare: OneQuery  # The tokens at offset 0, with no sums.
     members: list[OneQuery]  # As `_without_directions` leaves them.
 
-    @classmethod
-    def of(cls, bare: Pairs, members: list[OneQuery]) -> Self:
-        dtype = members[0].dtype
-        side = Side(bare.astype(members[0].whole.pairs.keys.dtype), [])
-        return cls(OneQuery([], side, dtype=dtype), members, dtype=dtype)
-
     @property
     def outputs(self) -> tuple[int, ...]:
         return (sum(len(member.sums) for member in self.members),)
-
-    @property
-    def resolutions(self) -> list[tuple[int, ...]]:
-        return [each.summand.resolution for member in self.members for each in member.sums]
 
     @property
     def loads(self) -> FloatArray:

@@ -74,9 +74,8 @@ class Operands(NamedTuple):
         """Arrange the weighted coefficients. Query q has the pairs bounds[q]:bounds[q + 1]."""
         n_queries = _padded(np.diff(runs.queries)) if in_lanes else np.diff(runs.queries)
         starts = offsets_of(terms.shape[1] * n_queries * np.diff(runs.keys))
-        operands = cls(
-            runs, terms.shape[1], padded_zeros(weights[np.newaxis], 1, starts[-1])[0], starts
-        )
+        values = padded_zeros(weights, 1, starts[-1])[0]
+        operands = cls(runs, terms.shape[1], values, starts)
         _arrange(operands, bounds, weights, terms, in_lanes)
         return operands
 

@@ -10,9 +10,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, FloatType, RealArray, real_array
 from rfkernels._kernels.attention.geometry import Pairs, PairSizes, relative_weights
 from rfkernels._kernels.attention.pair_loop import Factors, PairLoop
-from rfkernels.exceptions import (
-    ParameterError,
-)
+from rfkernels.exceptions import ParameterError
 
 
 class Scores(NamedTuple):
@@ -139,9 +137,6 @@ class Output(NamedTuple):
 
     summand: Summand
     law: WeightLaw
-
-    def fitted(self, parts: Iterable[tuple[Pairs, PairSizes]], name: str) -> Self:
-        return self._replace(summand=self.summand.fitted(parts, self.law, name))
 
     def factors(self, pairs: Pairs, sizes: PairSizes, dtype: FloatType) -> tuple[Factors, Extent]:
         """The factors of a loop that works in `dtype`, and their extent."""

@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
-from rfkernels._gram.routes import plan_tiles, write_mirrored
+from rfkernels._gram.batch import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling.layer import Layer, NoHeadsError, by_heads
@@ -18,11 +18,7 @@ from rfkernels._kernels.sampling.sampled import sampled_layer, squared_gram_norm
 from rfkernels._kernels.sampling.seeds import Draw, check_seed
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
-from rfkernels.exceptions import (
-    InputError,
-    NumericalError,
-    ParameterError,
-)
+from rfkernels.exceptions import InputError, NumericalError, ParameterError
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
@@ -179,15 +175,15 @@ def _check_widths(widths: object) -> list[int]:
     return [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
 
 
-class _Errors(NamedTuple):
-    distances: dict[int, Any]  # From the exact matrix, by width.
-    variance: float  # Of one head's Gram matrix, summed over its entries.
+def _errors_by_width(
+    layer: Layer, widths: list[int], exact: FloatArray, unit: float
+) -> tuple[dict[int, Any], float]:
+    """Each width's distance from `exact`, and one head's variance summed over the entries.
 
-
-def _errors_by_width(layer: Layer, widths: list[int], exact: FloatArray, unit: float) -> _Errors:
-    """The errors at all widths, from one pass over the heads. Matrices are in units of `unit`."""
+    All come from one pass over the heads. Matrices are in units of `unit`.
+    """
     if layer.all_alike:
-        return _Errors(dict.fromkeys(widths, 0.0), 0.0)
+        return dict.fromkeys(widths, 0.0), 0.0
     total = np.zeros_like(exact)  # The sum of the Gram matrices of the heads seen so far.
     distances, squares, seen, size = {}, [], 0, layer.head.features
     for group in by_heads([layer], thread_count(None)):
@@ -210,9 +206,7 @@ def _errors_by_width(layer: Layer, widths: list[int], exact: FloatArray, unit: f
             RuntimeWarning,
             stacklevel=3,
         )
-    return _Errors(
-        distances, max(head_squares.sum() - np.vdot(total, total) / seen, 0) / (seen - 1)
-    )
+    return distances, max(head_squares.sum() - np.vdot(total, total) / seen, 0) / (seen - 1)
 
 
 def _rests_on_few(head_squares: FloatArray) -> str | None:

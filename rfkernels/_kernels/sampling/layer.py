@@ -16,15 +16,21 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import Selection, row_parts
-from rfkernels._gram.batch import Batch, Features, overflow, work_of
-from rfkernels._gram.routes import Route, Tile, plan_tiles, write_mirrored
+from rfkernels._gram.batch import (
+    Batch,
+    Features,
+    Route,
+    Tile,
+    overflow,
+    plan_tiles,
+    work_of,
+    write_mirrored,
+)
 from rfkernels._kernels.sampling.seeds import LARGEST_KEPT_DRAW, Draw
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
 from rfkernels._runtime.threads import run_tasks
-from rfkernels.exceptions import (
-    UnsupportedError,
-)
+from rfkernels.exceptions import UnsupportedError
 
 MULTIPLY_ADDS_BETWEEN_CHECKPOINTS = 2**31
 
@@ -34,6 +40,7 @@ _FEATURES_HELD = 2**23
 _MOST_COLUMNS = 8192  # Keeps a tile's product short enough for Ctrl-C.
 
 ONLY_ATTENTION_HEADS = "weights and values are those of attention heads; this kernel has none."
+_FEWER = "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it."
 _REMEDY = (
     "scale the tokens down, or lower the weight_variance, offset or bias of an attention kernel"
 )
@@ -104,13 +111,11 @@ class Layer(Batch):
 
     def inner(self, other: Self, tile: Tile, rows: RealArray, columns: RealArray) -> RealArray:
         """The entries of `tile`, from the features of some heads along the last axis."""
-        products: RealArray = rows @ columns.swapaxes(-2, -1)
-        return products
+        return np.asarray(rows @ columns.swapaxes(-2, -1))
 
     def squared_norms(self, features: FloatArray) -> FloatArray:
         """The diagonal of `inner`."""
-        norms: FloatArray = np.einsum("ij,ij->i", features, features)
-        return norms
+        return np.asarray(np.einsum("ij,ij->i", features, features))
 
     @property
     def features(self) -> Features:
@@ -126,8 +131,7 @@ class Layer(Batch):
 
     def rows(self, selection: Selection, n_threads: int) -> FloatArray:
         chosen = self[selection]
-        remedy = "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it."
-        features = allocate(chosen.shape, "feature matrix", remedy)
+        features = allocate(chosen.shape, "feature matrix", _FEWER)
         _write_features([chosen], range(self.width), features, n_threads)
         return features
 
@@ -239,12 +243,11 @@ def _add_up_products(
         return
     if y is not None:
         x, y = x.against(y), y.against(x)
+    other = x if y is None else y
 
     def add(rows: RealArray, columns: RealArray, tile: Tile) -> None:
         with np.errstate(over="ignore", invalid="ignore"):
-            out[tile] += x.inner(
-                x if y is None else y, tile, rows[tile.rows], columns[tile.columns]
-            )
+            out[tile] += x.inner(other, tile, rows[tile.rows], columns[tile.columns])
 
     def finish(tile: Tile) -> None:
         refuse_overflow(out[tile])
@@ -285,10 +288,8 @@ class Factored(Layer):
     def inner(self, other: Self, tile: Tile, rows: RealArray, columns: RealArray) -> RealArray:
         (p, u), (other_p, other_u) = self.halves(rows), other.halves(columns)
         left_products = self.left_factors[tile.rows] @ other.left_factors[tile.columns].T
-        products: RealArray = (
-            p @ other_p.swapaxes(-2, -1) + u @ other_u.swapaxes(-2, -1) * left_products
-        )
-        return products
+        by_values = p @ other_p.swapaxes(-2, -1)
+        return np.asarray(by_values + u @ other_u.swapaxes(-2, -1) * left_products)
 
     def squared_norms(self, features: FloatArray) -> FloatArray:
         p, u, c = map(super().squared_norms, (*self.halves(features), self.left_factors))
@@ -331,8 +332,7 @@ class _WrittenOut(NamedTuple):
 
     def _multiplied(self, halves: FloatArray, left_factors: FloatArray) -> FloatArray:
         (n, count), size = halves.shape, self.layer.head.features // 2
-        remedy = "Pass fewer sequences at a time, or ask for the Gram matrix, which never holds it."
-        features = allocate((n, self._place(count)), "matrix of gradients", remedy)
+        features = allocate((n, self._place(count)), "matrix of gradients", _FEWER)
         heads = features.reshape(n, count // (2 * size), 1 + left_factors.shape[1], size)
         both = halves.reshape(n, count // (2 * size), 2, size)
         heads[:, :, 0] = both[:, :, 0]

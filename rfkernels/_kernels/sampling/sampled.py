@@ -10,17 +10,15 @@ from rfkernels._base.checks import FloatArray, check_integer
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import Samples
 from rfkernels._base.sequences import Sequences
-from rfkernels._gram.batch import gram_shape
-from rfkernels._gram.routes import Tile, plan_tiles, write_mirrored
+from rfkernels._gram.batch import Tile, gram_shape, plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, bind, read, read_both
 from rfkernels._kernels.sampling.layer import ONLY_ATTENTION_HEADS, Factored, Layer, by_heads
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import progress_bar
 from rfkernels._runtime.threads import checkpoint, run_tasks, thread_count
-from rfkernels.exceptions import (
-    ParameterError,
-    UnsupportedError,
-)
+from rfkernels.exceptions import ParameterError, UnsupportedError
+
+_ENTRIES_HELD = 2**18
 
 
 class SampledKernel(Kernel):
@@ -174,9 +172,6 @@ def sampled_layer(kernel: Kernel, samples: Samples, name: str = "X") -> Layer:
     if not isinstance(layer := bind(kernel, samples, name), Layer):
         raise UnsupportedError(ONLY_ATTENTION_HEADS)
     return layer
-
-
-_ENTRIES_HELD = 2**18
 
 
 def head_grams(

@@ -12,9 +12,7 @@ import numpy as np
 import scipy  # Its special functions load on first use, which exact kernels never come to.
 
 from rfkernels._base.checks import FloatArray, check_integer
-from rfkernels.exceptions import (
-    ParameterError,
-)
+from rfkernels.exceptions import ParameterError
 
 # The top word of Philox's counter. It keeps heads apart from any stream a user draws data from.
 _STREAM = int.from_bytes(b"rfkernel", "big")
@@ -22,7 +20,6 @@ _STREAM = int.from_bytes(b"rfkernel", "big")
 # Drawing a number costs as much as 500 multiply-adds, so the most recent small draws are kept.
 LARGEST_KEPT_DRAW = 2**16
 _KEPT_DRAWS = 128
-
 
 # A model file may ask for no more, since they cost time and memory out of proportion to its size.
 LARGEST_WIDTH, LARGEST_HEAD_DIM = 2**26, 2**16

@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._kernels.tokenwise.stacks import aligned_empty, clear, round_all_parallel
+from rfkernels._kernels.tokenwise.batch import aligned_empty, clear, round_all_parallel
 from rfkernels._simd.coefficients import EVEN_KAPPA, EVEN_SLOPE, EVEN_TANGENT
 from rfkernels._simd.functions import PARALLEL_GAP
 from rfkernels._simd.jit import inlined, jit

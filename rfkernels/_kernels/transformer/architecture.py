@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import (
-    FloatArray,
-    IntArray,
-)
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.messages import compose, option, sample_name, worded
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import PerToken, Samples, sequences_of, unpacked
 from rfkernels._gram.batch import RESCALE, Advice
-from rfkernels._kernels.attention.tokens import with_offset
+from rfkernels._kernels.attention.geometry import with_offset
 from rfkernels.exceptions import InputError
 
 ADVICE = Advice(

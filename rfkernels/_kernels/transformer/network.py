@@ -51,9 +51,8 @@ class Blueprint(NamedTuple):
     @property
     def blocks(self) -> range:
         """The number of each block's first matrix."""
-        return range(
-            _FIRST_BLOCK, _FIRST_BLOCK + _IN_A_BLOCK * self.architecture.depth, _IN_A_BLOCK
-        )
+        stop = _FIRST_BLOCK + _IN_A_BLOCK * self.architecture.depth
+        return range(_FIRST_BLOCK, stop, _IN_A_BLOCK)
 
 
 class Network:

@@ -16,12 +16,13 @@ from rfkernels._base.parts import Selection, cut, offsets_of, select_rows
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import overflow
 from rfkernels._kernels.base import Request
-from rfkernels._kernels.tokenwise.batch import TokenBatch, visible_counts
-from rfkernels._kernels.tokenwise.stacks import (
+from rfkernels._kernels.tokenwise.batch import (
     Stack,
+    TokenBatch,
     aligned_empty,
     parallel_gap,
     stacks_of,
+    visible_counts,
     write_cosines,
 )
 from rfkernels._kernels.tokenwise.sums import IDENTITY, RELU, Moments, attend, exp_moments
@@ -116,9 +117,8 @@ def block_weights(
     for stack in stacks_of(offsets):
         rows, cells = (select_rows(each, stack.members)[0] for each in (offsets, squares))
         bounds = offsets_of(np.diff(offsets)[stack.members])
-        blocks = _stack_weights(
-            recursion, units[rows], norms[rows], bounds, stack.renumbered(offsets)
-        )
+        own = stack.renumbered(offsets)
+        blocks = _stack_weights(recursion, units[rows], norms[rows], bounds, own)
         passes.append((rows, cells, blocks))
     for _ in range(recursion.network.depth):
         weights = BlockWeights(np.empty((len(units), N_FACTORS)), np.empty(squares[-1]))
@@ -155,13 +155,9 @@ def _stack_weights(
         with np.errstate(all="ignore"):  # The batch reports overflow.
             between = np.hypot(deviations, gains * np.sqrt(variances))
             after = np.hypot(between, network.mlp_gain)  # The MLP adds just that to a unit token.
-            shares = (
-                deviations / between,
-                gains / between,
-                between / after,
-                network.mlp_gain / after,
-            )
-        factors, deviations = np.column_stack(shares), after
+            of_attention = deviations / between, gains / between
+            of_mlp = between / after, network.mlp_gain / after
+        factors, deviations = np.column_stack([*of_attention, *of_mlp]), after
         yield BlockWeights(factors, weights)
         steps.add_branches(state, 0, len(units), sums, factors, stack.gather(factors).T.copy(), gap)
 

@@ -12,8 +12,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import Selection, owners_of, row_parts, select_contexts, select_rows
 from rfkernels._base.samples import Samples
-from rfkernels._gram.batch import Batch, Features, RowBatch, overflow
-from rfkernels._gram.routes import Route
+from rfkernels._gram.batch import Batch, Features, Route, RowBatch, overflow
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.sampling.seeds import Draw
 from rfkernels._kernels.transformer.architecture import Architecture, NetworkInput
@@ -21,9 +20,7 @@ from rfkernels._kernels.transformer.network import Blueprint, Network, Tape, net
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
 from rfkernels._runtime.threads import checkpoint, run_tasks
-from rfkernels.exceptions import (
-    NumericalError,
-)
+from rfkernels.exceptions import NumericalError
 
 _NUMBERS_HELD = 2**23
 _TOKENS_AT_ONCE = 512

@@ -5,6 +5,9 @@ covariance and perhaps their tangent, both divided by the tokens' standard devia
 branch thus makes a weighted sum. A token has four factors for that in each block, and padding has
 zeros. The attention's *sums* have the same shape: the branch's covariance A, and its tangent less
 the 2 A of the value and output matrices.
+
+Softmax attention has fixed weights W, and its branch of a token matrix M is W M W'^T. The square
+matrices W of some sequences are packed end to end, row by row.
 """
 
 import math
@@ -15,7 +18,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import offsets_of, owners_of, row_parts
 from rfkernels._kernels.sampling.layer import MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
-from rfkernels._kernels.tokenwise.stacks import Stack, round_parallel
+from rfkernels._kernels.tokenwise.batch import Stack, round_parallel
 from rfkernels._kernels.tokenwise.sums import Moments, attend
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.coefficients import ANGLE_64, OUTER_KAPPA
@@ -26,6 +29,7 @@ from rfkernels._simd.vectors import LANES, Vector, absolute, filled, fma, load, 
 
 _KAPPA = OUTER_KAPPA[-1][1]
 _NEARLY_ZERO = 1e-30
+_MIN_LOG_WEIGHT = -230.0  # Products of two smaller weights could be denormal.
 
 # A token's factors for the skip connection and the branch, of attention and then of the MLP.
 _SKIP, _ATTENTION, _MLP_SKIP, _MLP, N_FACTORS = range(5)
@@ -142,16 +146,6 @@ def _four_kappa_slope(rho: Vector) -> Vector:
     return where(rho > 0.0, 2.0 - turn, turn)
 
 
-# Softmax attention whose queries and keys share a matrix, so that its weights W are fixed.
-#
-# The branch of a token matrix M is then W M W'^T. The square matrices W of some sequences are
-# packed end to end, row by row.
-
-_MIN_LOG_WEIGHT = (
-    -230.0
-)  # The logarithm of a weight. Products of two smaller ones could be denormal.
-
-
 def square_offsets(offsets: IntArray) -> IntArray:
     """Where each sequence's W starts."""
     return offsets_of(np.diff(offsets) ** 2)
@@ -208,12 +202,11 @@ def softmax_branch(
         _long_product(matrix, stacked.T, by_slots)
     for start, (top, bottom) in zip(square_offsets(bounds), pairwise(bounds), strict=False):
         square = weights[start : start + (bottom - top) ** 2].reshape(bottom - top, -1)
+        rows = slice(top, bottom)
         if is_split:
-            _long_product(square, by_slots[top:bottom], out[top:bottom])
+            _long_product(square, by_slots[rows], out[rows])
         else:
-            unsplit_softmax_branch(
-                square, matrix[top:bottom], stacked, by_slots[top:bottom], out[top:bottom]
-            )
+            unsplit_softmax_branch(square, matrix[rows], stacked, by_slots[rows], out[rows])
 
 
 def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:

@@ -10,9 +10,9 @@ from naive import assert_close
 from sklearn.base import clone
 
 import rfkernels as rk
-from rfkernels._gram import routes as tiles
+from rfkernels._gram import batch as tiles
 from rfkernels._kernels.activations import relu_self_attention
-from rfkernels._kernels.tokenwise import batch, stacks
+from rfkernels._kernels.tokenwise import batch
 
 RELU = rk.AttentionKernel(weight_variance=0.7, offset=0.5)
 LAYERS = [
@@ -94,13 +94,13 @@ def test_relu_in_every_layout(kernel, causal, monkeypatch):
     rows = np.random.default_rng(0).integers(len(tokens), size=200)
     pooled = means(X) @ expected @ means(X).T
     for module, name, value in [
-        (stacks, "_COST_OF_SPLITTING", 100),
+        (batch, "_COST_OF_SPLITTING", 100),
         (tiles, "_LONGEST_SIDE", 50),
         (batch, "_LONGEST_RUN", 30),
         (batch, "_PANEL_ENTRIES", 2000),
         (relu_self_attention, "_POOLED_PANEL", 500),
         (relu_self_attention, "_ENTRIES_HELD", 800),
-        (stacks, "_LONGEST_STACKED", 0),
+        (batch, "_LONGEST_STACKED", 0),
         (relu_self_attention, "_ENTRIES_HELD", 2**21),
     ]:
         monkeypatch.setattr(module, name, value)

@@ -9,7 +9,7 @@ from kernel_cases import random_sequences
 from naive import assert_close
 
 import rfkernels as rk
-from rfkernels._gram import routes as tiles
+from rfkernels._gram import batch as tiles
 from rfkernels._kernels.attention import heads as array_heads
 from rfkernels._kernels.sampling import layer
 

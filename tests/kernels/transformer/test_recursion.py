@@ -11,7 +11,7 @@ import pytest
 from naive import assert_close
 
 import rfkernels as rk
-from rfkernels._kernels.tokenwise import stacks
+from rfkernels._kernels.tokenwise import batch
 from rfkernels._kernels.transformer import recursion as exact
 
 REFERENCE = Path(__file__).parents[2] / "reference"
@@ -137,13 +137,13 @@ def test_every_layout_and_every_way_of_caching_block_weights(attention, causal, 
         rk.TransformerKernel(2, attention=attention, causal=causal).ntk(),
         rk.PerToken(X),
     )
-    monkeypatch.setattr(stacks, "_COST_OF_SPLITTING", 100)
+    monkeypatch.setattr(batch, "_COST_OF_SPLITTING", 100)
     stacked, pooled = kernel(tokens), kernel(X)
     last = twin.gram(kernel, X[5:6], X[-2:], per_token=True)
     assert_close(stacked[15:21, -73:], last, 1e-12)
     monkeypatch.setattr(exact, "_NUMBERS_CACHED", 0)
     assert_close(kernel(tokens), stacked, 1e-12)
-    monkeypatch.setattr(stacks, "_LONGEST_STACKED", 0)
+    monkeypatch.setattr(batch, "_LONGEST_STACKED", 0)
     assert_close(kernel(tokens), stacked, 1e-12)
     assert_close(kernel(X), pooled, 1e-12)
 

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -79,27 +79,42 @@ class KernelEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
 
-@dataclass(eq=False, repr=False)
 class RidgeBase(KernelEstimator, ABC):
     """Ridge regression on the targets that a subclass makes of y."""
 
-    kernel: Kernel | str | None = None
-    _: KW_ONLY
-    alpha: float | str | ArrayLike = "auto"
-    alphas: ArrayLike | None = None
-    fit_intercept: bool = True
-    solver: str = "auto"
-    rank: int | None = None
-    tol: float = 1e-8
-    max_iter: int | None = None
-    random_state: int | np.random.RandomState | None = 0
-    n_jobs: int | None = None
-    cache_dir: PathLike | None = None
-    client: Any = None
-    candidates_: list[Any] = field(init=False)  # Set by `select_kernel`.
+    candidates_: list[Any]  # Set by `select_kernel`.
 
     # With metadata routing, groups go to the splitter alone until the model requests them.
     __metadata_request__fit: ClassVar = {"groups": False}
+
+    def __init__(
+        self,
+        kernel: Kernel | str | None = None,
+        *,
+        alpha: float | str | ArrayLike = "auto",
+        alphas: ArrayLike | None = None,
+        fit_intercept: bool = True,
+        solver: str = "auto",
+        rank: int | None = None,
+        tol: float = 1e-8,
+        max_iter: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = None,
+        cache_dir: PathLike | None = None,
+        client: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.alpha = alpha
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.solver = solver
+        self.rank = rank
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+        self.cache_dir = cache_dir
+        self.client = client
 
     def fit(
         self,

@@ -1,7 +1,6 @@
 """Classification by kernel ridge regression, and the calibration of its probabilities."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,8 @@ from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.inputs import accuracy, read_labels, read_weights
 from rfkernels._estimators.review import Review
+from rfkernels._io.files import PathLike
+from rfkernels._kernels.base import Kernel
 from rfkernels.exceptions import NumericalError, ParameterError
 
 
@@ -34,7 +35,6 @@ def _gives_probabilities(model: "KernelRidgeClassifier") -> bool:
     return True
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
     """Classification by ridge regression on targets of +1 for a sample's class and -1 for others.
 
@@ -64,8 +64,40 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
     True
     """
 
-    class_weight: Mapping[Any, float] | str | None = None
-    probability: bool = False
+    def __init__(
+        self,
+        kernel: Kernel | str | None = None,
+        *,
+        alpha: float | str | ArrayLike = "auto",
+        alphas: ArrayLike | None = None,
+        fit_intercept: bool = True,
+        solver: str = "auto",
+        rank: int | None = None,
+        tol: float = 1e-8,
+        max_iter: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = None,
+        cache_dir: PathLike | None = None,
+        client: Any = None,
+        class_weight: Mapping[Any, float] | str | None = None,
+        probability: bool = False,
+    ) -> None:
+        super().__init__(
+            kernel,
+            alpha=alpha,
+            alphas=alphas,
+            fit_intercept=fit_intercept,
+            solver=solver,
+            rank=rank,
+            tol=tol,
+            max_iter=max_iter,
+            random_state=random_state,
+            n_jobs=n_jobs,
+            cache_dir=cache_dir,
+            client=client,
+        )
+        self.class_weight = class_weight
+        self.probability = probability
 
     def decision_function(self, X: object) -> FloatArray:
         """Return each class's score.

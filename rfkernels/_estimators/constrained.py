@@ -3,7 +3,6 @@
 import copy
 import math
 import warnings
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -27,7 +26,6 @@ from rfkernels.exceptions import ParameterError
 _LOSSES = {"absolute": Loss(smoothing=0.0), "huber": Loss(smoothing=1.0)}
 
 
-@dataclass(eq=False, repr=False)
 class ConstrainedRegressor(RegressorMixin, BaseEstimator):
     """Empirical risk minimisation over the value vectors of a finite attention layer.
 
@@ -76,13 +74,22 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
     (3,)
     """
 
-    finite: Kernel
-    _: KW_ONLY
-    k1: float
-    k2: float
-    loss: str = "absolute"
-    tol: float = 1e-6
-    max_iter: int = 20_000
+    def __init__(
+        self,
+        finite: Kernel,
+        *,
+        k1: float,
+        k2: float,
+        loss: str = "absolute",
+        tol: float = 1e-6,
+        max_iter: int = 20_000,
+    ) -> None:
+        self.finite = finite
+        self.k1 = k1
+        self.k2 = k2
+        self.loss = loss
+        self.tol = tol
+        self.max_iter = max_iter
 
     def fit(self, X: object, y: ArrayLike) -> Self:
         """Find the value vectors.

@@ -1,7 +1,6 @@
 """Transformers that give any scikit-learn estimator a Gram matrix or Nyström features."""
 
 from abc import abstractmethod
-from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 import numpy as np
@@ -139,7 +138,6 @@ class GramTransformer(_KernelTransformer):
         return matrix
 
 
-@dataclass(eq=False, repr=False)
 class NystromFeatures(_KernelTransformer):
     """Turn sequences into features F for which ``F @ F.T`` approximates the kernel.
 
@@ -178,11 +176,18 @@ class NystromFeatures(_KernelTransformer):
     ((200, 50), True)
     """
 
-    kernel: Kernel | None = None
-    _: KW_ONLY
-    rank: int | None = None
-    random_state: int | np.random.RandomState | None = 0
-    n_jobs: int | None = None
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        rank: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.kernel = kernel
+        self.rank = rank
+        self.random_state = random_state
+        self.n_jobs = n_jobs
 
     def _fit(self, data: TrainingSet) -> LowRank:
         rank = check_count(self.rank, "rank") or DEFAULT_RANK

@@ -84,3 +84,15 @@ def test_overlapping_reads_leave_the_warning_filters_alone(monkeypatch):
     first_done.set()
     second.join()
     assert warnings.filters == before
+
+
+@pytest.mark.parametrize(
+    "make",
+    [rk.KernelRidge, rk.KernelRidgeClassifier, constrained, rk.preprocessing.NystromFeatures],
+)
+def test_dask_keeps_fitted_models_whole_and_apart(make):
+    """It would hash and rebuild a dataclass from its fields alone, which leaves out the fit."""
+    dask = pytest.importorskip("dask")
+    first, second = (make().fit(X[rows], np.sign(Y[rows])) for rows in (slice(10), slice(10, 20)))
+    assert dask.base.tokenize(first) != dask.base.tokenize(second)
+    assert dask.compute(first, dask.delayed(0))[0].n_features_in_ == 3

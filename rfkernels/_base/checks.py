@@ -3,6 +3,7 @@
 import importlib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from types import ModuleType
@@ -28,13 +29,18 @@ _SIDE_OF_A_TILE = 256
 def must_be(name: str, wanted: str, value: object) -> ParameterError:
     """The error for a setting that is not what is `wanted`."""
     message = compose("{} must be {}, got {!r}.", name, wanted, value)
-    return ParameterError(message, argument=name if name.isidentifier() else None)
+    return ParameterError(message, argument=_argument(name))
 
 
-def bad_input(name: str, fault: str) -> InputError:
+def bad_input(name: str, fault: str, sample: int | None = None) -> InputError:
     """The error for an array, or a sample of one, whose name is followed by its `fault`."""
-    message = compose("{} {}", name, fault)
-    return InputError(message, argument=name if name.isidentifier() else None)
+    return InputError(compose("{} {}", name, fault), argument=_argument(name), sample=sample)
+
+
+def _argument(name: str) -> str | None:
+    """The argument in a name such as "y", "y[3]" or "n_jobs, unless None,"."""
+    argument = re.split(r"[\[(,]", name)[0]
+    return argument if argument.isidentifier() else None
 
 
 def check_integer(value: object, name: str, *, minimum: int) -> int:
@@ -113,13 +119,14 @@ def numeric_array(value: Any, name: str) -> NDArray[Any]:
     return array
 
 
-def real_array(value: object, name: str) -> FloatArray:
+def real_array(value: object, name: str, *, rows_are_samples: bool = False) -> FloatArray:
     """Return `value` as a finite float64 array, which may share its memory."""
     array = numeric_array(value, name).astype(np.float64, copy=False)
     if (position := first_non_finite(array)) is not None:
         index = f"[{', '.join(map(str, position))}]" if position else ""
         found = spell(array[position]) + " or missing" * bool(np.isnan(array[position]))
-        raise InputError(f"{name}{index} is {found}; every value must be finite.", argument=name)
+        sample = position[0] if position and rows_are_samples else None
+        raise bad_input(name + index, f"is {found}; every value must be finite.", sample)
     return array
 
 

@@ -40,13 +40,6 @@ def option(name: str, value: object) -> Message:
     return worded(f"{name}={repr(value) if isinstance(value, str) else spelt}", f"--{flag} {spelt}")
 
 
-def qualified(argument: str, condition: str) -> Message:
-    """An argument's name with the condition of a check, as in "n_jobs, unless None,"."""
-    name = compose("{}, {},", argument, condition)
-    name.argument = argument
-    return name
-
-
 def token_rows(batch: str) -> Message:
     """The name of a `PerToken`, for a message that calls its samples sequences."""
     name = worded(f"{batch} (a PerToken, so that is its row)", batch)

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import r2_score
 
 from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed
 from rfkernels._base.messages import compose, restated
@@ -49,6 +50,32 @@ def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
     except BaseException:
         estimator.__dict__ = before
         raise
+
+
+class Regressor(RegressorMixin):
+    """A regressor whose score checks labels and weights as `fit` does."""
+
+    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the weighted R² of the predictions, averaged over the targets.
+
+        Parameters
+        ----------
+        X : as for `predict`
+        y : as for `fit`
+        sample_weight : array of shape (m,), optional
+
+        Returns
+        -------
+        float
+        """
+        predicted = self.predict(X)
+        targets = inputs.read_targets(by_rows(y, X, "y"), len(predicted))
+        # The squares of tiny targets would vanish, which scores as a perfect fit.
+        largest = max(np.abs(each).max(initial=0) for each in (targets, predicted))
+        exponent = min(np.frexp(largest)[1], 0)
+        targets, predicted = np.ldexp(targets, -exponent), np.ldexp(predicted, -exponent)
+        weights = inputs.score_weights(sample_weight, X, len(predicted))
+        return float(r2_score(targets, predicted, sample_weight=weights))
 
 
 class KernelEstimator(BaseEstimator):

@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
 
 from rfkernels._base.checks import (
@@ -20,9 +21,10 @@ from rfkernels._base.checks import (
     check_real,
     must_be,
 )
+from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
-from rfkernels._estimators.inputs import accuracy, read_labels, read_weights
+from rfkernels._estimators.inputs import complete_labels, read_labels, read_weights, score_weights
 from rfkernels._estimators.review import Review
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel
@@ -163,7 +165,9 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         -------
         float
         """
-        return accuracy(self.predict(X), X, y, sample_weight)
+        predicted, labels = self.predict(X), complete_labels(by_rows(y, X, "y"), "y")
+        weights = score_weights(sample_weight, X, len(predicted))
+        return float(accuracy_score(labels, predicted, sample_weight=weights))
 
     def _encode(
         self, y: object, weights: FloatArray, review: Review

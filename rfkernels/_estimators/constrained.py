@@ -6,15 +6,15 @@ import warnings
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
 from rfkernels._base.samples import by_rows
-from rfkernels._estimators.base import all_or_nothing
+from rfkernels._estimators.base import Regressor, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
-from rfkernels._estimators.inputs import r_squared, read_samples, read_targets, require_y
+from rfkernels._estimators.inputs import read_samples, read_targets, require_y
 from rfkernels._estimators.review import Review
 from rfkernels._gram.matrix import times
 from rfkernels._kernels.base import Kernel, traits_of
@@ -26,7 +26,7 @@ from rfkernels.exceptions import ParameterError
 _LOSSES = {"absolute": Loss(smoothing=0.0), "huber": Loss(smoothing=1.0)}
 
 
-class ConstrainedRegressor(RegressorMixin, BaseEstimator):
+class ConstrainedRegressor(Regressor, BaseEstimator):
     """Empirical risk minimisation over the value vectors of a finite attention layer.
 
     The model is ``f(x) = Σ_m ⟨v_m, ψ_m(x)⟩``, where ``ψ_m`` is the output of head m, with no
@@ -162,20 +162,6 @@ class ConstrainedRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         new = self._training.bind(read_samples(self, self.finite_, X, reset=False)).features
         return times(new, self.values_.reshape(-1, 1) * math.sqrt(new.width), n_jobs=None)[:, 0]
-
-    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the weighted R² of the predictions.
-
-        Parameters
-        ----------
-        X, y : as for `fit`
-        sample_weight : array of shape (n,), optional
-
-        Returns
-        -------
-        float
-        """
-        return r_squared(self.predict(X), X, y, sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

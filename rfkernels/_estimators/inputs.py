@@ -7,7 +7,6 @@ from typing import Any, cast
 import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_array, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
@@ -73,8 +72,8 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:
     for part in row_parts(*table.shape):
         if (position := first_non_finite(table[part])) is not None:
             i, j = part.start + position[0], position[1]
-            message = f"X[{i}, {j}] is {spell(table[i, j])}; every value must be finite."
-            raise InputError(message, argument="X", sample=i)
+            fault = f"is {spell(table[i, j])}; every value must be finite."
+            raise bad_input(f"X[{i}, {j}]", fault, i)
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     return table if table.dtype.kind == "f" else table.astype(np.float64)
 
@@ -86,7 +85,7 @@ def require_y(estimator: object, y: object) -> None:
 
 
 def read_targets(y: object, n: int) -> FloatArray:
-    targets = real_array(y, "y")
+    targets = real_array(y, "y", rows_are_samples=True)
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
         raise bad_input("y", f"must have shape (n,) or (n, targets), got {targets.shape}.")
     _check_length(targets, n)
@@ -94,7 +93,7 @@ def read_targets(y: object, n: int) -> FloatArray:
 
 
 def read_labels(y: object, n: int) -> NDArray[Any]:
-    labels = _complete_labels(y, "y")
+    labels = complete_labels(y, "y")
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
         raise bad_input("y", f"must hold one label a sample, but has shape {labels.shape}.")
     labels = np.asarray(column_or_1d(labels, warn=True))
@@ -102,7 +101,7 @@ def read_labels(y: object, n: int) -> NDArray[Any]:
     if labels.dtype == object and all(isinstance(label, Integral) for label in labels):
         labels = np.array(labels.tolist())  # As from a column of lists that was exploded.
     if labels.dtype.kind == "f":
-        real_array(labels, "y")
+        real_array(labels, "y", rows_are_samples=True)
     check_classification_targets(labels)
     return labels
 
@@ -111,7 +110,7 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
     """Number the groups from 0."""
     if groups is None:
         return None
-    names = _complete_labels(groups, "groups")
+    names = complete_labels(groups, "groups")
     if names.shape not in (weights.shape, (*weights.shape, 1)):
         raise bad_input("groups", f"must have shape {weights.shape}, got {names.shape}.")
     if isinstance(groups, list | tuple):  # NumPy rounds 64-bit hashes of both signs to floats.
@@ -123,7 +122,7 @@ def read_groups(groups: object, weights: FloatArray, *, choosing: bool) -> IntAr
     return labels
 
 
-def _complete_labels(labels: Any, name: str) -> NDArray[Any]:
+def complete_labels(labels: Any, name: str) -> NDArray[Any]:
     """Labels as an array, none of which is missing."""
     array = np.asarray(unwrap(labels))
     # Among text, NumPy would spell a NaN out.
@@ -132,22 +131,22 @@ def _complete_labels(labels: Any, name: str) -> NDArray[Any]:
         missing = np.array([is_missing(item) for item in items.flat], dtype=bool)
     else:
         missing = items != items
-    for i in np.flatnonzero(np.ravel(missing) | np.ravel(np.ma.getmask(labels))):
-        message = f"{name}[{i}] is NaN or missing. Drop the samples that have no label."
-        raise InputError(message, argument=name, sample=int(i))
+    for i in np.flatnonzero(np.ravel(missing) | np.ravel(np.ma.getmask(labels))).tolist():
+        raise bad_input(
+            f"{name}[{i}]", "is NaN or missing. Drop the samples that have no label.", i
+        )
     return array
 
 
 def read_weights(sample_weight: object, n: int) -> FloatArray:
     if sample_weight is None:
         return np.ones(n)
-    weights = real_array(sample_weight, "sample_weight")
+    weights = real_array(sample_weight, "sample_weight", rows_are_samples=True)
     if weights.shape not in ((), (n,)):
         raise bad_input("sample_weight", f"must have shape ({n},), got {weights.shape}.")
     weights = np.broadcast_to(weights, n).copy()
     if weights[i := int(weights.argmin())] < 0:
-        message = f"sample_weight[{i}] is negative: {weights[i]}."
-        raise InputError(message, argument="sample_weight", sample=i)
+        raise bad_input(f"sample_weight[{i}]", f"is negative: {weights[i]}.", i)
     if not weights.any():
         fault = "is zero everywhere; at least one weight must be positive."
         raise bad_input("sample_weight", fault)
@@ -204,17 +203,6 @@ def _bounded(values: FloatArray, name: str) -> FloatArray:
     return values
 
 
-def r_squared(predicted: FloatArray, X: object, y: object, sample_weight: object) -> float:
-    targets = read_targets(by_rows(y, X, "y"), len(predicted))
-    # The squares of tiny targets would vanish, which scores as a perfect fit.
-    largest = max(np.abs(each).max(initial=0) for each in (targets, predicted))
-    exponent = min(np.frexp(largest)[1], 0)
-    targets, predicted = np.ldexp(targets, -exponent), np.ldexp(predicted, -exponent)
-    weights = read_weights(by_rows(sample_weight, X, "sample_weight"), len(predicted))
-    return float(r2_score(targets, predicted, sample_weight=weights))
-
-
-def accuracy(predicted: NDArray[Any], X: object, y: object, sample_weight: object) -> float:
-    labels = _complete_labels(by_rows(y, X, "y"), "y")
-    weights = read_weights(by_rows(sample_weight, X, "sample_weight"), len(predicted))
-    return float(accuracy_score(labels, predicted, sample_weight=weights))
+def score_weights(sample_weight: object, X: object, n: int) -> FloatArray | None:
+    weights = by_rows(sample_weight, X, "sample_weight")
+    return None if weights is None else read_weights(weights, n)

@@ -84,7 +84,7 @@ def record_of(estimator: Any) -> Record:
     state = vars(estimator)
     header: dict[str, Any] = {"estimator": type(estimator).__name__}
     values = {name.strip("_"): state.get(name) for name in _LEARNED}
-    values["names"], training = state.get("_names_in"), state.get("_training")
+    values["names"], training = state.get("_names_in") or None, state.get("_training")
     if fitted := state.get("_fitted"):
         solution, training = fitted.solution, fitted.training
         values |= {name: getattr(solution, name) for name in ("support", *_BY_TARGET, *SCORES)}

@@ -3,18 +3,17 @@
 from typing import Literal, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
-from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.base import MultiOutputMixin
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.base import Regressor, RidgeBase
 from rfkernels._estimators.fitting import blas_threads
-from rfkernels._estimators.inputs import r_squared, read_targets
+from rfkernels._estimators.inputs import read_targets
 from rfkernels._estimators.review import Review
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
 
 
-class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
+class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
     """Kernel ridge regression on sequences.
 
     Minimises ``sum(w * (y - b - f(X))**2) + alpha * |f|**2`` over the intercept ``b`` and the
@@ -148,20 +147,6 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, RidgeBase):
                 spread = self._fitted.covariance(new, self.n_jobs)
                 values = self._fitted.values(new, self.n_jobs)
         return self._shaped(values), self._shaped(spread)
-
-    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the weighted R² of the predictions, averaged over the targets.
-
-        Parameters
-        ----------
-        X : as for `predict`
-        y, sample_weight : as for `fit`
-
-        Returns
-        -------
-        float
-        """
-        return r_squared(self.predict(X), X, y, sample_weight)
 
     def log_marginal_likelihood(self) -> float:
         """Return the log density of the training targets under the Gaussian process.

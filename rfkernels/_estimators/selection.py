@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone, is_classifier
 
 from rfkernels._base.checks import FloatArray, check_choice, is_table, unwrap_batch
-from rfkernels._base.messages import compose, qualified, sample_name, worded
+from rfkernels._base.messages import compose, sample_name, worded
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, as_samples, is_cross
 from rfkernels._base.sequences import Sequences
@@ -93,7 +93,7 @@ def select_kernel(
     require_y(model, y)
     labels = Labels(y, sample_weight, groups)
     if isinstance(kernels, str):
-        check_choice(kernels, qualified("kernels", "if it is no list"), ["auto"])
+        check_choice(kernels, "kernels, if it is no list,", ["auto"])
         return _search(model, as_samples(X), labels)
     if model.solver not in ("auto", "direct") or model.client is not None:
         raise UnsupportedError(

@@ -18,7 +18,6 @@ from itertools import product
 from typing import Any, Literal, TypeVar
 
 from rfkernels._base.checks import check_integer
-from rfkernels._base.messages import qualified
 from rfkernels._runtime.limits import cpu_quotas, requested_threads
 
 Task = TypeVar("Task")
@@ -154,7 +153,7 @@ def thread_count(n_jobs: int | None) -> int:
         return min(cores, requested_threads() or cores, *_cpu_quotas())
     if n_jobs == -1:
         return cores
-    return min(check_integer(n_jobs, qualified("n_jobs", "unless None or -1"), minimum=1), cores)
+    return min(check_integer(n_jobs, "n_jobs, unless None or -1,", minimum=1), cores)
 
 
 class _CancelledError(Exception):

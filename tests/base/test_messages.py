@@ -25,6 +25,10 @@ def fit(X=X, y=Y, sample_weight=None, **settings):
     return rk.KernelRidge(**settings).fit(X, y, sample_weight)
 
 
+def classify(**settings):
+    return rk.KernelRidgeClassifier(**settings).fit(X, Y > 0)
+
+
 @pytest.mark.parametrize(
     ("call", "category", "argument", "sample"),
     [
@@ -33,6 +37,10 @@ def fit(X=X, y=Y, sample_weight=None, **settings):
         (lambda: fit([*X[:3], [["a", "b"]]]), InputError, "X", 3),
         (lambda: fit(y=Y[:5]), InputError, "y", None),
         (lambda: fit(sample_weight=1 - 2 * THIRD), InputError, "sample_weight", 3),
+        (lambda: fit(y=np.where(THIRD, np.nan, Y)), InputError, "y", 3),
+        (lambda: fit(sample_weight=np.where(THIRD, np.inf, 1)), InputError, "sample_weight", 3),
+        (lambda: rk.preprocessing.ImagePatches().transform([[[np.nan]]]), InputError, "X", None),
+        (lambda: classify(class_weight={True: -1}), ParameterError, "class_weight", None),
         (lambda: fit(tol=0), ParameterError, "tol", None),
         (lambda: fit(n_jobs=0), ParameterError, "n_jobs", None),
         (lambda: fit(solver="cg").predict(X, return_std=True), UnsupportedError, None, None),

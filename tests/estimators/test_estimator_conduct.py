@@ -96,3 +96,8 @@ def test_dask_keeps_fitted_models_whole_and_apart(make):
     first, second = (make().fit(X[rows], np.sign(Y[rows])) for rows in (slice(10), slice(10, 20)))
     assert dask.base.tokenize(first) != dask.base.tokenize(second)
     assert dask.compute(first, dask.delayed(0))[0].n_features_in_ == 3
+
+
+def test_a_score_counts_only_the_arrays_that_it_was_given():
+    with pytest.raises(ValueError, match=r"numbers of samples: \[5, 20\]"):
+        rk.KernelRidgeClassifier().fit(X, Y > 0).score(X, Y[:5] > 0)

@@ -155,3 +155,8 @@ def test_the_list_of_steps_is_checked(path, change, message):
     write(path, header | {"steps": change(header["steps"])}, arrays)
     with pytest.raises(ValueError, match=message):
         rk.load(path)
+
+
+def test_a_step_that_was_fitted_on_no_sequences_loads(tmp_path):
+    rk.save(rk.preprocessing.PositionalEncoding(0.5).fit([]), tmp_path / "step.npz")
+    assert rk.load(tmp_path / "step.npz").weight == 0.5

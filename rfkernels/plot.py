@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, real_array, require
+from rfkernels._base.checks import FloatArray, bad_input, real_array, require
 from rfkernels.exceptions import InputError, ParameterError
 
 if TYPE_CHECKING:
@@ -193,9 +193,7 @@ def gram(K: ArrayLike, *, ax: Axes | None = None, **style: Any) -> Axes:
     """
     matrix = real_array(K, "K")
     if matrix.ndim != 2 or not matrix.size:
-        raise InputError(
-            f"K must be a matrix with at least one entry, got shape {matrix.shape}.", argument="K"
-        )
+        raise bad_input("K", f"must be a matrix with at least one entry, got shape {matrix.shape}.")
     ax = _axes(ax)
     low, high = float(matrix.min()), float(matrix.max())
     defaults: dict[str, Any] = {"aspect": "auto", "cmap": "viridis"}
@@ -301,10 +299,7 @@ def _labelled_places(ax: Axes, values: FloatArray) -> list[int]:
 def _positive(value: ArrayLike, name: str) -> FloatArray:
     array = real_array(value, name)
     if (array <= 0).any():
-        raise InputError(
-            f"{name} must be positive on logarithmic axes, but holds {array.min():g}.",
-            argument=name,
-        )
+        raise bad_input(name, f"must be positive on logarithmic axes, but holds {array.min():g}.")
     return array
 
 

@@ -336,13 +336,10 @@ def kind_of(samples: Samples) -> str:
     return "CrossSequences" if is_cross(samples) else "whole sequences"
 
 
-def with_sequences(samples: Samples, sequences: Sequences) -> Samples:
-    """The same samples of other sequences, which have the same lengths."""
-    return as_given(samples)._replace(sequences=sequences).samples()
-
-
 def in_column_order(samples: Samples, wanted: Columns, name: str, other: str) -> Samples:
-    return with_sequences(samples, with_columns(sequences_of(samples), wanted, name, other))
+    """The same samples with their coordinates in the order of `wanted`, which `other` has."""
+    given = as_given(samples)
+    return given._replace(sequences=with_columns(given.sequences, wanted, name, other)).samples()
 
 
 def by_rows(values: Any, X: object, name: str) -> Any:

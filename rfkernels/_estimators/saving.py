@@ -34,7 +34,6 @@ from rfkernels._estimators.ridge import KernelRidge
 from rfkernels._estimators.transformers import GramTransformer, NystromFeatures
 from rfkernels._io.arrays import Arrays
 from rfkernels._io.files import PathLike
-from rfkernels._kernels.base import read
 from rfkernels._preprocessing.patches import ImagePatches
 from rfkernels._preprocessing.tokens import PositionalEncoding, StandardTokens, UnitTokens
 from rfkernels._runtime.memory import require_memory
@@ -243,7 +242,7 @@ def _restore_samples(step: Any, record: Record, count: int | None) -> TrainingSe
             raise FileError("its sequences do not all have both queries and keys")
         if per_token and not are_queries(sequences, n_queries)[places].all():
             raise FileError("its places are not among its queries")
-    samples = read(kernel, Contexts(sequences, places, n_queries).samples(), "its tokens")
+    samples = Contexts(sequences, places, n_queries).samples()
     resolution = record.take("choices", "i", None).tolist() if "choices" in record.arrays else ()
     step.n_features_in_ = tokens.shape[1]
     return TrainingSet(kernel, samples, "its tokens", tuple(resolution))
@@ -276,7 +275,7 @@ def _restore_nystrom(step: Any, record: Record) -> None:
 def _restore_scaler(step: Any, record: Record) -> None:
     step.mean_ = record.finite("mean", None)
     d = len(step.mean_)
-    step._names_in, step._columns = record.take("names", "U", d).tolist(), record.columns(d)
+    step._names_in = record.take("names", "U", d).tolist()
     if isinstance(step, StandardTokens):
         step.scale_ = record.finite("scale", d)
         if step.scale_.min() <= 0:

@@ -21,7 +21,7 @@ from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.attention.geometry import split_tokens
-from rfkernels._kernels.base import Kernel, read
+from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.combined import Combinable, formula_of, leaves_of
 from rfkernels._kernels.operations import Values
 from rfkernels._kernels.sets import SetKernel
@@ -235,7 +235,7 @@ class Search:
             self._trials[name] = np.inf, Candidate(kernel, None, np.inf)
             with suppress(ValueError):
                 with _failing_if_inaccurate():
-                    data = TrainingSet(kernel, read(kernel, self._samples))
+                    data = TrainingSet(kernel, self._samples)
                     options = replace(self._options, gram=self._builder.gram(kernel))
                 _, found, error = solve(data, self._task, options, Review(data, ignore))
                 alpha = found.alpha if np.ptp(found.alpha) else float(found.alpha[0])

@@ -8,12 +8,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from rfkernels._base.checks import (
     FloatArray,
+    bad_input,
     check_count,
     check_integer,
     holds_objects,
     real_array,
     unwrap,
 )
+from rfkernels._base.messages import sample_name
 from rfkernels._base.sequences import Sequences, from_packed
 from rfkernels._preprocessing.tokens import SequenceTransformer
 from rfkernels._runtime.memory import require_memory
@@ -78,22 +80,14 @@ class ImagePatches(SequenceTransformer):
 
         sequences = []
         for i, item in enumerate(X):
-            image = real_array(item, f"X[{i}]")
+            image, name = real_array(item, f"X[{i}]"), sample_name(i, "X", "Image")
             if image.ndim not in (2, 3) or image.size == 0:
-                raise InputError(
-                    f"Image {i} of X must have shape (height, width) or (height, width, channels), "
-                    f"got {image.shape}.",
-                    argument="X",
-                    sample=i,
-                )
+                wanted = "(height, width) or (height, width, channels)"
+                raise bad_input(name, f"must have shape {wanted}, got {image.shape}.")
             sequences.append(_cut(image[np.newaxis], size, stride)[0])
             channels = [tokens.shape[1] // size**2 for tokens in (sequences[0], sequences[i])]
             if channels[0] != channels[1]:
-                raise InputError(
-                    f"Image {i} of X has {channels[1]} channels, but image 0 has {channels[0]}.",
-                    argument="X",
-                    sample=i,
-                )
+                raise bad_input(name, f"has {channels[1]} channels, but image 0 has {channels[0]}.")
         tokens = np.concatenate(sequences) if sequences else np.empty((0, 0))
         return from_packed(tokens, np.array([len(patches) for patches in sequences], np.int64))
 

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import (
     FloatArray,
+    bad_input,
     check_flag,
     check_integer,
     check_real,
@@ -24,19 +25,13 @@ from rfkernels._base.samples import (
     Samples,
     as_given,
     as_samples,
+    in_column_order,
     sequences_of,
     unpacked,
-    with_sequences,
 )
-from rfkernels._base.sequences import (
-    Columns,
-    column_names,
-    from_packed,
-    remember_columns,
-    with_columns,
-)
+from rfkernels._base.sequences import column_names, from_packed, remember_columns
 from rfkernels._simd.products import normalise
-from rfkernels.exceptions import InputError, NumericalError
+from rfkernels.exceptions import NumericalError
 
 # One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
 _SHORTEST_WAVELENGTH = 4.0
@@ -99,15 +94,10 @@ class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         names = self._names_in if input_features is None else [*map(str, np.ravel(input_features))]
         if known is not None and len(names) != len(known):
-            raise InputError(
-                f"input_features must hold {len(known)} names, got {len(names)}.",
-                argument="input_features",
-            )
+            raise bad_input("input_features", f"must hold {len(known)} names, got {len(names)}.")
         if "feature_names_in_" in vars(self) and names != known and {*names} == {*self._names_in}:
-            raise InputError(
-                f"input_features must be in the order that fit saw: {known!r:.200}.",
-                argument="input_features",
-            )
+            fault = f"must be in the order that fit saw: {known!r:.200}."
+            raise bad_input("input_features", fault)
         return np.array(self._names_out(names), dtype=object)
 
     @abstractmethod
@@ -124,8 +114,6 @@ class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
 
 
 class _TokenTransformer(SequenceTransformer):
-    _columns: Columns = None  # The order in which it takes the columns of data frames.
-
     @abstractmethod
     def _new_tokens(self, contexts: Contexts) -> FloatArray: ...
 
@@ -142,13 +130,16 @@ class _TokenTransformer(SequenceTransformer):
             A 3-D ndarray gives another, a batch one of its own kind, and other input `Sequences`.
         """
         samples = as_samples(X)
-        sequences = with_columns(sequences_of(samples), self._columns, "X", "the training data")
-        tokens = self._new_tokens(as_given(samples)._replace(sequences=sequences))
-        columns = column_names(sequences)
+        if not self._is_stateless:  # It has learned something of each column.
+            known = tuple(getattr(self, "feature_names_in_", ())) or None
+            samples = in_column_order(samples, known, "X", "the training data")
+        contexts = as_given(samples)
+        tokens, columns = self._new_tokens(contexts), column_names(contexts.sequences)
         if isinstance(X, np.ndarray) and X.ndim == 3:
             return tokens.reshape(*X.shape[:2], tokens.shape[1])
         names = None if columns is None else tuple(self._names_out(list(columns)))
-        return with_sequences(samples, from_packed(tokens, sequences.lengths, columns=names))
+        changed = from_packed(tokens, contexts.sequences.lengths, columns=names)
+        return contexts._replace(sequences=changed).samples()
 
     def _fit(self, X: object) -> None:
         sequences = sequences_of(as_samples(X))
@@ -172,21 +163,17 @@ class _Scaler(_TokenTransformer):
     def _fit(self, X: object) -> None:
         sequences = unpacked(as_samples(X)).sequences
         if len(sequences.tokens) == 0:
-            raise InputError("X has no sequences to fit.", argument="X")
+            raise bad_input("X", "has no sequences to fit.")
         self._learn(sequences.tokens)
         super()._fit(sequences)
-        self._columns = column_names(sequences)
 
     def _new_tokens(self, contexts: Contexts) -> FloatArray:
         check_is_fitted(self, "mean_")
         sequences = contexts.sequences
         d = sequences.tokens.shape[1]
         if d not in (0, len(self.mean_)):  # An empty list has no d.
-            raise InputError(
-                f"X has tokens of dimension d={d}, but {type(self).__name__} was fitted with "
-                f"d={len(self.mean_)}.",
-                argument="X",
-            )
+            fitted = f"{type(self).__name__} was fitted with d={len(self.mean_)}"
+            raise bad_input("X", f"has tokens of dimension d={d}, but {fitted}.")
         with np.errstate(over="ignore", invalid="ignore"):
             tokens = sequences.tokens.reshape(-1, len(self.mean_)) - self.mean_
             self._scale(tokens)

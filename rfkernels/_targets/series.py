@@ -13,7 +13,7 @@ from itertools import islice
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, check_real
+from rfkernels._base.checks import FloatArray, check_real, must_be
 from rfkernels._targets import sums
 from rfkernels._targets.sums import DIGITS, ZERO, from_ratio, total
 from rfkernels.exceptions import NumericalError, ParameterError
@@ -117,10 +117,7 @@ def read_series(a: Coefficients) -> Series:
             )
         return _read_function(a)
     if isinstance(a, str | bytes | dict | set) or not np.iterable(a):
-        raise ParameterError(
-            f"a must be a list of coefficients or a function of the degree, got {a!r}.",
-            argument="a",
-        )
+        raise must_be("a", "a list of coefficients or a function of the degree", a)
     read = {k: _read_number(value, f"a[{k}]") for k, value in enumerate(a)}
     return Series({k: value for k, value in read.items() if value})
 

@@ -12,12 +12,14 @@ from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import (
     FloatArray,
+    bad_input,
     check_count,
     check_integer,
     check_real,
     first_non_finite,
     real_array,
 )
+from rfkernels._base.messages import sample_name
 from rfkernels._base.parts import owners_of, row_parts
 from rfkernels._base.sequences import Sequences, as_sequences
 from rfkernels._targets import sums
@@ -25,7 +27,7 @@ from rfkernels._targets.factors import Correlation, Monomial, Projection, Side, 
 from rfkernels._targets.series import Series
 from rfkernels._targets.sums import ONE, ZERO, dot, high_precision
 from rfkernels._targets.terms import HermiteTerm, SeriesTerm, Term, constant_term, is_polynomial
-from rfkernels.exceptions import InputError, ParameterError
+from rfkernels.exceptions import ParameterError
 
 _WORKSPACE = 2**21  # Coordinates of tokens evaluated at once.
 
@@ -141,15 +143,12 @@ class Target:
         sequences = as_sequences(X)
         n, _, d = sequences.shape
         if n and self.d not in (None, d):
-            raise InputError(
-                f"X has tokens of dimension d={d}, but the target has d={self.d}.", argument="X"
-            )
+            raise bad_input("X", f"has tokens of dimension d={d}, but the target has d={self.d}.")
         if n and sequences.lengths.min() < 2:
-            raise InputError(
-                f"Sequence {np.argmin(sequences.lengths)} of X has no keys: a target takes its "
-                "first token as the query, and needs at least one more.",
-                argument="X",
-                sample=int(np.argmin(sequences.lengths)),
+            raise bad_input(
+                sample_name(sequences.lengths.argmin(), "X", "Sequence"),
+                "has no keys: a target takes its first token as the query, and needs at least one "
+                "more.",
             )
         return sequences
 
@@ -168,7 +167,7 @@ def projection_target(side: Side, beta: ArrayLike, g: Callable[[Decimal], Series
     """A function of ⟨beta, x⟩. `g` takes |beta|, and gives its series in ⟨beta, x⟩ / |beta|."""
     vector = real_array(beta, "beta")
     if vector.ndim != 1 or vector.size == 0:
-        raise InputError(f"beta must have shape (d,), got {vector.shape}.", argument="beta")
+        raise bad_input("beta", f"must have shape (d,), got {vector.shape}.")
     direction, exact = _split_size(vector)[1], [Decimal(x) for x in vector.tolist()]
     size = dot(exact, exact).sqrt()
     unit = tuple(x / size for x in exact) if size else tuple(map(Decimal, direction.tolist()))
@@ -184,7 +183,7 @@ def correlation_target(
     if S is not None:
         matrix = real_array(S, "S")
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.size == 0:
-            raise InputError(f"S must have shape (d, d), got {matrix.shape}.", argument="S")
+            raise bad_input("S", f"must have shape (d, d), got {matrix.shape}.")
         dimensions["S"] = len(matrix)
         if np.array_equal(matrix, matrix[0, 0] * np.eye(len(matrix))):
             series = series.stretched(Decimal(matrix[0, 0]))
@@ -252,10 +251,7 @@ def _monomials(G: object) -> list[Monomial]:
 def _read_tensor(tensor: ArrayLike, name: str, length: int, axes: int) -> FloatArray:
     entries = real_array(tensor, name)
     if entries.ndim != axes or any(size != length for size in entries.shape):
-        raise InputError(
-            f"{name} must have {axes} axes of length {length}, got {entries.shape}.",
-            argument="tensors",
-        )
+        raise bad_input(name, f"must have {axes} axes of length {length}, got {entries.shape}.")
     return entries
 
 

@@ -12,13 +12,7 @@ from scipy.special import gammaln, logsumexp
 from rfkernels._base.checks import FloatArray, IntArray, check_integer
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets import sums
-from rfkernels._targets.factors import (
-    Degrees,
-    Monomial,
-    TaylorTensors,
-    degrees_of,
-    is_dot_product,
-)
+from rfkernels._targets.factors import Degrees, Monomial, TaylorTensors, degrees_of, is_dot_product
 from rfkernels._targets.sums import (
     ZERO,
     DivergenceError,

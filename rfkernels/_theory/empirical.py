@@ -12,6 +12,7 @@ from scipy.linalg import lapack
 
 from rfkernels._base.checks import (
     FloatArray,
+    bad_input,
     check_gram,
     check_real,
     is_precomputed,
@@ -190,10 +191,7 @@ class GramSource:
         if array.shape == (n, 1):
             return array[:, 0]
         if array.shape[:1] != (n,) or array.ndim > most_axes or 0 in array.shape[1:]:
-            raise InputError(
-                f"{name} must have a value for each of {n} samples, got {array.shape}.",
-                argument=name,
-            )
+            raise bad_input(name, f"must have a value for each of {n} samples, got {array.shape}.")
         return array
 
 

@@ -23,14 +23,14 @@ from numpy.typing import ArrayLike
 from scipy import linalg, stats
 from scipy.sparse.linalg import LinearOperator, cg, gmres
 
-from rfkernels._base.checks import FloatArray, IntArray, check_real, real_array
+from rfkernels._base.checks import FloatArray, IntArray, bad_input, check_real, real_array
 from rfkernels._base.parts import offsets_of, owners_of, positions_of
 from rfkernels._kernels.base import Kernel
 from rfkernels._solvers.arrays import cholesky, eigh, inner_products
 from rfkernels._targets.target import Target
 from rfkernels._theory.empirical import GramSource, require_room, require_semidefinite
 from rfkernels._theory.spectra import effective_ridge
-from rfkernels.exceptions import InputError, ParameterError
+from rfkernels.exceptions import ParameterError
 
 _UNLEARNED = 0.05  # Modes this far below the ridges act only through their diagonal.
 _MOST_ROUNDS = 60
@@ -78,9 +78,7 @@ def empirical_learning_curve(
     data = GramSource(kernel, X)
     m, targets = len(data), data.values(y, "y", most_axes=2)
     if m < 2:
-        raise InputError(
-            f"X needs a sample to train on and one to test on, but has {m}.", argument="X"
-        )
+        raise bad_input("X", f"needs a sample to train on and one to test on, but has {m}.")
     if (wrong := (counts < 1) | (counts > m - 1)).any():
         raise ParameterError(
             f"Each size must be from 1 to {m - 1:,}, to leave some of the {m:,} samples for "

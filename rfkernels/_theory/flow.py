@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from rfkernels._base.checks import FloatArray, numeric_array, real_array
+from rfkernels._base.checks import FloatArray, bad_input, numeric_array, real_array
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import by_rows
 from rfkernels._gram.batch import Batch
@@ -15,7 +15,7 @@ from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_again
 from rfkernels._runtime.memory import allocate
 from rfkernels._solvers.arrays import Scaling, eigh, rounding_level
 from rfkernels._theory.empirical import graded_eigh, require_room
-from rfkernels.exceptions import InputError, ParameterError
+from rfkernels.exceptions import ParameterError
 
 _NEGLIGIBLE = 1e-6  # As a share of y.
 _EARLY = 0.01  # Of the time in which an eigenvalue at the level of rounding decays.
@@ -69,10 +69,8 @@ def gradient_flow(
     new = read_against(kernel, X_new, train, "X_new")
     n, labels = len(train), real_array(by_rows(y, train, "y"), "y")
     if n == 0 or labels.shape[:1] != (n,):
-        raise InputError(
-            f"y needs a row for each of X's {n} sequences, but has shape {labels.shape}.",
-            argument="y",
-        )
+        fault = f"needs a row for each of X's {n} sequences, but has shape {labels.shape}."
+        raise bad_input("y", fault)
     instants = numeric_array(times, "times").astype(np.float64)
     if instants.ndim > 1 or not (instants >= 0).all():
         raise ParameterError(

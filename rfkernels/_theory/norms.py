@@ -28,11 +28,7 @@ from rfkernels._theory import assumptions, axial
 from rfkernels._theory.assumptions import USE_LOWER_BOUND, Model
 from rfkernels._theory.energies import DEGREES_TRIED, EnergySum, MeanSquare, Shares
 from rfkernels._theory.gegenbauer import is_rough, needs_quadrature
-from rfkernels._theory.spectra import (
-    log_affine_coefficients,
-    log_averaging,
-    log_eigenvalues,
-)
+from rfkernels._theory.spectra import log_affine_coefficients, log_averaging, log_eigenvalues
 from rfkernels.exceptions import UnsupportedError
 
 _ASK_FOR_ERROR = "Pass error > 0 for the least norm within that relative squared error."

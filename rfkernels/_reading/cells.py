@@ -1,20 +1,24 @@
-"""What the cells of a column hold: numbers in some notation, flags, text or nothing."""
+"""A table as blocks of Arrow columns, and what its cells hold: numbers, flags, text or nothing."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rfkernels._base.checks import BoolArray, FloatArray
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.messages import compose
 from rfkernels._reading.request import keyword, quote
-from rfkernels._reading.table import Column
+from rfkernels.exceptions import UnsupportedError
 
+Column = Any  # A pyarrow.Array.
 Content = Literal["numbers", "flags", "text", "nothing"]
+
+MOST_COLUMNS = 20_000
 
 # These patterns are read by both `re` and Arrow. In all but the last two, the decimal is a point.
 _SPACES = " '\u2019\u00a0\u202f\u2009"
@@ -27,6 +31,39 @@ _NUMBER_LIKE = rf"[-+{_MINUS}]?[.,]?\d([\d.,]|[{_SPACES}]\d\d\d)*{_EXPONENT}"
 _MISSING = r"(?i:|n/?a|[+-]?nan|null|none|missing|<na>|#n/a|#[a-z/0]+[!?]|[-?.])"
 
 _SWAPPED_MARKS = bytes.maketrans(b".,", b",.")
+
+
+class Rows(NamedTuple):
+    columns: list[Column]
+    numbers: IntArray  # As the table's owner counts them.
+
+
+@dataclass(frozen=True)
+class Table:
+    names: list[str]  # Those of `numbered`, if there is no header.
+    blocks: Iterator[Rows]
+    n_rows: int  # For a text file, an estimate.
+    has_header: bool = True
+    indexes: tuple[str, ...] = ()  # The last columns, if they label the rows and are no features.
+    usual_decimal: str = "."  # What to expect if the cells do not tell.
+    counting: str = ""  # What to say after a row's number.
+
+    def column(self, position: int) -> str:
+        is_named = self.has_header and self.names[position]
+        return f"column {quote(self.names[position]) if is_named else position}"
+
+    def cell(self, row: int, position: int) -> str:
+        return f"row {row}{self.counting}, {self.column(position)}"
+
+
+def numbered(width: int) -> list[str]:
+    """Names that match between two tables without a header only if they are equally wide."""
+    return [f"column {position} of {width}" for position in range(width)]
+
+
+def check_width(width: int) -> None:
+    if width > MOST_COLUMNS:
+        raise UnsupportedError(f"it has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
 
 
 class Notation(NamedTuple):

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 from rfkernels._base.messages import compose, restated
+from rfkernels._reading.cells import Rows, Table, numbered
 from rfkernels._reading.layout import Layout, find_layout, split_cells
 from rfkernels._reading.long_table import read_long_table
 from rfkernels._reading.request import LabelledSequences, ReadOptions, keyword, warn
-from rfkernels._reading.table import Rows, Table, numbered
 from rfkernels.exceptions import FileError
 
 Item = TypeVar("Item")

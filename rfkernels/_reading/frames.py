@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rfkernels._reading.cells import Column, Rows, Table, check_width
 from rfkernels._reading.long_table import read_long_table
 from rfkernels._reading.request import LabelledSequences, ReadOptions
-from rfkernels._reading.table import Column, Rows, Table, check_width
 from rfkernels.exceptions import FileError, InputError
 
 _BLOCK_CELLS = 2**20

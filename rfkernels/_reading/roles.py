@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from rfkernels._base.messages import compose
 from rfkernels._base.sequences import normalise_name
-from rfkernels._reading.cells import Content, content_of
+from rfkernels._reading.cells import Content, Rows, Table, content_of
 from rfkernels._reading.request import Key, ReadOptions, keyword, listing, quote, warn
-from rfkernels._reading.table import Rows, Table
 from rfkernels.exceptions import InputError, ParameterError
 
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # As pandas leaves them.

@@ -7,17 +7,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from rfkernels._base.checks import (
-    BoolArray,
-    IntArray,
-    bad_input,
-    holds_objects,
-    is_missing,
-    items_of,
-    numeric_array,
-    unwrap,
-)
-from rfkernels._base.messages import sample_name
+from rfkernels._base.checks import BoolArray, IntArray, bad_input, is_missing, items_of
 from rfkernels._base.parts import (
     Selection,
     along_samples,
@@ -29,10 +19,9 @@ from rfkernels._base.parts import (
 from rfkernels._base.sequences import (
     Columns,
     Sequences,
+    as_queries,
     as_sequences,
     column_names,
-    columns_of,
-    from_packed,
     with_columns,
     wrap_packed,
 )
@@ -69,7 +58,7 @@ class CrossSequences:
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
-        queries, keys = _read_queries(queries), as_sequences(keys, "keys")
+        queries, keys = as_queries(queries), as_sequences(keys, "keys")
         if len(queries) != len(keys):
             hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
             fault = f"has {len(queries)} samples, but keys has {len(keys)}."
@@ -142,26 +131,6 @@ def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
 def are_queries(sequences: Sequences, n_queries: IntArray) -> BoolArray:
     """Which of the packed tokens are queries."""
     return positions_of(sequences.offsets) < np.repeat(n_queries, sequences.lengths)
-
-
-def _read_queries(queries: object) -> Sequences:
-    items = unwrap(queries)
-    if holds_objects(items):
-        items = list(items)
-        for i, item in enumerate(items):
-            array = numeric_array(item, sample_name(i, "queries", "Sample"))
-            if array.ndim == 1:  # A row of a pandas frame keeps the names of its columns.
-                items[i] = item.to_frame().T if hasattr(item, "iloc") else array[np.newaxis]
-    elif not isinstance(items, Sequences) and (array := numeric_array(items, "queries")).ndim < 3:
-        if array.ndim != 2:
-            raise InputError(
-                f"queries must have shape (n, d) or (n, m, d), got {array.shape}. For one sample, "
-                "write CrossSequences([query], [keys]); for one query in all, repeat it n times.",
-                argument="queries",
-            )
-        rows = np.array(array, dtype=np.float64, order="C")
-        return from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
-    return as_sequences(items, "queries")
 
 
 class PerToken:

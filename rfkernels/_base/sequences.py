@@ -20,6 +20,7 @@ from rfkernels._base.checks import (
     is_table,
     numeric_array,
     spell,
+    unwrap,
     unwrap_batch,
 )
 from rfkernels._base.messages import compose, sample_name, worded
@@ -155,6 +156,27 @@ def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False
     if len(sequences.tokens) == n * length and not rows_are_sequences:
         _warn_if_padded(sequences.tokens.reshape(n, length, d), name)
     return sequences
+
+
+def as_queries(queries: object) -> Sequences:
+    """Like `as_sequences`, but a single vector is a sequence of one query."""
+    items = unwrap(queries)
+    if holds_objects(items):
+        items = list(items)
+        for i, item in enumerate(items):
+            array = numeric_array(item, sample_name(i, "queries", "Sample"))
+            if array.ndim == 1:  # A row of a pandas frame keeps the names of its columns.
+                items[i] = item.to_frame().T if hasattr(item, "iloc") else array[np.newaxis]
+    elif not isinstance(items, Sequences) and (array := numeric_array(items, "queries")).ndim < 3:
+        if array.ndim != 2:
+            raise bad_input(
+                "queries",
+                f"must have shape (n, d) or (n, m, d), got {array.shape}. For one sample, "
+                "write CrossSequences([query], [keys]); for one query in all, repeat it n times.",
+            )
+        rows = np.array(array, dtype=np.float64, order="C")
+        return from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
+    return as_sequences(items, "queries")
 
 
 def from_packed(

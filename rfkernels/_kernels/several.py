@@ -127,6 +127,7 @@ def _prepare_together(group: list[tuple[Kernel, Request]], samples: Samples, nam
 
 
 def _some_matrices(matrices: RealArray, numbers: list[int]) -> Scattered:
+    """A view that writes tiles into some of the stacked Gram matrices."""
     return Scattered(matrices, lambda rows, columns: (numbers, rows, columns))
 
 

@@ -58,7 +58,7 @@ class ReLUSelfAttention(TokenBatch):
         if tokens.places is not None:
             sizes = np.repeat(sizes, np.diff(offsets))[tokens.places]
         require_in_range(sizes, request.dtype, tokens.counted(request.name), advice.overflow)
-        fields = units, offsets, tokens.places, norms, tokens.causal, request.tangent
+        fields = offsets, tokens.places, units, norms, tokens.causal, request.tangent
         return cls(*fields, dtype=request.dtype, advice=advice)
 
     @property

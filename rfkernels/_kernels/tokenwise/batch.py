@@ -147,24 +147,15 @@ class Pooling(NamedTuple):
 
 
 @dataclass
-class TokenBatch(Batch):
-    """A batch whose subclass computes token matrices, in float64 whatever the result's type."""
+class PackedBatch(Batch):
+    """Samples that are read from packed sequences, of which a subclass holds the tokens."""
 
-    units: FloatArray  # The packed tokens' directions.
     offsets: IntArray
     places: IntArray | None  # The token that each sample is. With None, a sequence's mean.
 
     @abstractmethod
     def _of_sequences(self, selection: Selection) -> Self:
         """The batch of some sequences, with `places` left as they are."""
-
-    @abstractmethod
-    def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
-        """Yield the token matrix against a stack of `other` in parts, each with its first row."""
-
-    def _token_scales(self) -> FloatArray:
-        """What each token's row or column of those matrices is multiplied by."""
-        return np.ones(len(self.units))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1 if self.places is None else len(self.places)
@@ -174,6 +165,21 @@ class TokenBatch(Batch):
             return self._of_sequences(selection)
         kept, places = select_contexts(self.offsets, self.places[selection])
         return replace(self._of_sequences(_as_slice(kept)), places=places)
+
+
+@dataclass
+class TokenBatch(PackedBatch):
+    """A batch whose subclass computes token matrices, in float64 whatever the result's type."""
+
+    units: FloatArray  # The packed tokens' directions.
+
+    @abstractmethod
+    def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
+        """Yield the token matrix against a stack of `other` in parts, each with its first row."""
+
+    def _token_scales(self) -> FloatArray:
+        """What each token's row or column of those matrices is multiplied by."""
+        return np.ones(len(self.units))
 
     @property
     def loads(self) -> FloatArray:

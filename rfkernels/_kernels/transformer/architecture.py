@@ -20,14 +20,6 @@ ADVICE = Advice(
 )
 
 
-class NetworkInput(NamedTuple):
-    """Packed tokens with their offset, and where the outputs are read."""
-
-    tokens: FloatArray
-    offsets: IntArray
-    places: IntArray | None  # The token that each sample is. With None, a sequence's mean.
-
-
 class Architecture(NamedTuple):
     """The checked parameters of a `TransformerKernel`."""
 
@@ -47,7 +39,8 @@ class Architecture(NamedTuple):
             return ADVICE._replace(nearly_constant=blind)
         return ADVICE
 
-    def read(self, samples: Samples, name: str) -> NetworkInput:
+    def read(self, samples: Samples, name: str) -> tuple[IntArray, IntArray | None, FloatArray]:
+        """The `offsets` and `places` of a `PackedBatch`, and the tokens with their offset."""
         given = sequences_of(samples)
         if self.offset == 0 and (zero := np.flatnonzero(~given.tokens.any(axis=1))).size:
             sequence = owners_of(given.offsets, zero)[0]
@@ -63,4 +56,4 @@ class Architecture(NamedTuple):
         tokens, offsets = with_offset(sequences.tokens, self.offset), sequences.offsets.copy()
         if places is None and self.pooling != "mean":
             places = offsets[:-1] if self.pooling == "first" else offsets[1:] - 1
-        return NetworkInput(tokens, offsets, places)
+        return offsets, places, tokens

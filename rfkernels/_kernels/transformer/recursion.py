@@ -180,8 +180,8 @@ class TransformerBatch(TokenBatch):
     @classmethod
     def of(cls, network: Architecture, samples: Samples, request: Request) -> Self:
         recursion = Recursion.of(network, request.tangent)
-        inputs = network.read(samples, request.name)
-        longest = int(np.diff(inputs.offsets).max(initial=0))
+        offsets, places, tokens = network.read(samples, request.name)
+        longest = int(np.diff(offsets).max(initial=0))
         if longest > _TOKENS_AT_ONCE:
             threads = min(thread_count(None), len(samples))
             require_memory(
@@ -189,8 +189,8 @@ class TransformerBatch(TokenBatch):
                 f"A transformer on sequences of {longest:,} tokens, with {threads} threads,",
                 "Cut the sequences shorter, or set OMP_NUM_THREADS lower.",
             )
-        norms = normalise(inputs.tokens)
-        batch = cls(*inputs, norms, recursion, dtype=request.dtype, advice=network.advice(samples))
+        norms, advice = normalise(tokens), network.advice(samples)
+        batch = cls(offsets, places, tokens, norms, recursion, dtype=request.dtype, advice=advice)
         return batch._with_cached_weights()
 
     def _of_sequences(self, selection: Selection) -> Self:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
-from rfkernels._base.parts import Selection, owners_of, row_parts, select_contexts, select_rows
+from rfkernels._base.parts import Selection, owners_of, row_parts, select_rows
 from rfkernels._base.samples import Samples
-from rfkernels._gram.batch import Batch, Features, Route, RowBatch, overflow
+from rfkernels._gram.batch import Features, Route, RowBatch, overflow
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.sampling.seeds import Draw
-from rfkernels._kernels.transformer.architecture import Architecture, NetworkInput
+from rfkernels._kernels.tokenwise.batch import PackedBatch
+from rfkernels._kernels.transformer.architecture import Architecture
 from rfkernels._kernels.transformer.network import Blueprint, Network, Tape, network_for
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
@@ -36,11 +37,11 @@ class _Group(NamedTuple):
 
 
 @dataclass
-class _NetworkBatch(Batch):
+class _NetworkBatch(PackedBatch):
     """Samples fed to a sampled transformer. It is its own `Features`."""
 
+    tokens: FloatArray
     network: Network
-    inputs: NetworkInput
 
     @property
     @abstractmethod
@@ -58,16 +59,9 @@ class _NetworkBatch(Batch):
     def features(self) -> Features:
         return self
 
-    def __len__(self) -> int:
-        _, offsets, places = self.inputs
-        return len(offsets) - 1 if places is None else len(places)
-
-    def __getitem__(self, selection: Selection, /) -> Self:
-        packed, offsets, places = self.inputs
-        if places is not None:
-            selection, places = select_contexts(offsets, places[selection])
-        rows, offsets = select_rows(offsets, selection)
-        return replace(self, inputs=NetworkInput(packed[rows], offsets, places))
+    def _of_sequences(self, selection: Selection) -> Self:
+        rows, offsets = select_rows(self.offsets, selection)
+        return replace(self, tokens=self.tokens[rows], offsets=offsets)
 
     def rows(self, selection: Selection, n_threads: int, progress: Progress = False) -> FloatArray:
         chosen = self[selection]
@@ -97,17 +91,16 @@ class _NetworkBatch(Batch):
         return (_ByFeatures if fits else Route)(self, other)
 
     def _owners(self) -> IntArray:
-        _, offsets, places = self.inputs
-        return np.arange(len(self)) if places is None else owners_of(offsets, places)
+        return np.arange(len(self)) if self.places is None else owners_of(self.offsets, self.places)
 
     def _groups(self) -> list[_Group]:
-        (packed, offsets, places), owners, groups = self.inputs, self._owners(), []
-        lengths = np.diff(offsets)
+        offsets, places, owners = self.offsets, self.places, self._owners()
+        lengths, groups = np.diff(offsets), []
         for length in np.unique(lengths):
             alike = np.flatnonzero(lengths == length)
             for part in row_parts(len(alike), length, _TOKENS_AT_ONCE):
                 samples = np.flatnonzero(np.isin(owners, alike[part]))
-                tokens = packed[offsets[alike[part], np.newaxis] + np.arange(length)]
+                tokens = self.tokens[offsets[alike[part], np.newaxis] + np.arange(length)]
                 sequences = alike[part].searchsorted(owners[samples])
                 positions = None if places is None else places[samples] - offsets[owners[samples]]
                 groups.append(_Group(tokens, samples, sequences, positions))
@@ -164,7 +157,7 @@ class GradientBatch(_NetworkBatch):
     @property
     def loads(self) -> FloatArray:
         for_token = sum(sum(matrix.shape) for matrix in self.network.matrices.values())
-        lengths = np.diff(self.inputs.offsets)[self._owners()]
+        lengths = np.diff(self.offsets)[self._owners()]
         return np.asarray(np.maximum(lengths * for_token / _NUMBERS_HELD, 1 / 512))
 
     def block(self, other: Self) -> FloatArray:
@@ -204,9 +197,9 @@ def sample_network(
     architecture: Architecture, samples: Samples, draw: Draw, request: Request
 ) -> HiddenBatch | GradientBatch:
     """The batch of one sampled transformer, or of its tangent kernel."""
-    inputs, root = architecture.read(samples, request.name), math.isqrt(draw.width - 1) + 1
+    offsets, places, tokens = architecture.read(samples, request.name)
     # The network's norms square its stream, which starts at the size of the tokens.
-    peaks = np.abs(inputs.tokens).max(axis=1)
+    peaks = np.abs(tokens).max(axis=1)
     if (odd := np.flatnonzero((peaks < 1e-150) | (peaks > 1e150))).size:
         raise NumericalError(
             f"A sampled transformer {'overflows' if peaks[odd[0]] > 1 else 'underflows'} on a "
@@ -214,10 +207,11 @@ def sample_network(
             "the tokens to between 1e-150 and 1e150, or use the exact kernel.",
             argument=request.name,
         )
+    root = math.isqrt(draw.width - 1) + 1
     heads, head_dim = draw.heads or root, draw.head_dim or root
-    sizes = inputs.tokens.shape[1], draw.width, heads, head_dim
+    sizes = tokens.shape[1], draw.width, heads, head_dim
     network = network_for(Blueprint(architecture, *sizes, draw.seed))
-    longest = int(np.diff(inputs.offsets).max(initial=0))
+    longest = int(np.diff(offsets).max(initial=0))
     for_block = longest * (4 * longest * heads + 20 * max(draw.width, heads * head_dim))
     require_memory(
         8 * for_block * (2 + request.tangent * architecture.depth),
@@ -225,7 +219,8 @@ def sample_network(
         "Cut the sequences shorter, or use fewer heads.",
     )
     kind = GradientBatch if request.tangent else HiddenBatch
-    return kind(network, inputs, dtype=request.dtype, advice=architecture.advice(samples))
+    advice = architecture.advice(samples)
+    return kind(offsets, places, tokens, network, dtype=request.dtype, advice=advice)
 
 
 def _products(x: FloatArray, y: FloatArray) -> FloatArray:

@@ -60,7 +60,7 @@ class DataWarning(_WithFields, UserWarning):
 
 
 class AccuracyWarning(_WithFields, UserWarning):
-    """Rounding errors may be as large as the result."""
+    """A result may be far off, through rounding, too few sampled heads or too few iterations."""
 
 
 class DegenerateKernelWarning(_WithFields, UserWarning):

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
@@ -20,6 +19,7 @@ from rfkernels._gram.matrix import times
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
+from rfkernels._solvers.cg import IterationWarning
 from rfkernels._solvers.constrained import Balls, Loss, solve_constrained
 from rfkernels.exceptions import ParameterError
 
@@ -143,7 +143,7 @@ class ConstrainedRegressor(Regressor, BaseEstimator):
                 f"ConstrainedRegressor did not converge in {max_iter:,} iterations: its training "
                 f"loss, {self.loss_:.6g}, may be {self.duality_gap_:.3g} above the minimum. "
                 "Raise max_iter or tol.",
-                ConvergenceWarning,
+                IterationWarning,
                 stacklevel=2,
             )
         return self

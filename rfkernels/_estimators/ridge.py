@@ -27,8 +27,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
         The ridge. "auto" is the best of `alphas`, one value for all targets: by exact
         leave-one-out with the direct solver, and by a hold-out otherwise.
     alphas : array of shape (k,), optional
-        By default 25 values, from 1e-9 to 1e3 times the mean of the Gram matrix's diagonal,
-        in which samples far larger than the others do not count.
+        By default 25 values, from 1e-9 to 1e3 times the mean of the Gram matrix's weighted
+        diagonal, in which samples far larger than the others do not count.
     fit_intercept : bool
         The intercept is not penalised.
     solver : "auto", "direct", "cg" or "nystrom"

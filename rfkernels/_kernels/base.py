@@ -27,7 +27,7 @@ from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._kernels.parameters import Parametrised, step_of, walk
+from rfkernels._kernels.parameters import Parametrised, brief, step_of, walk
 from rfkernels._kernels.sampling.seeds import Draw
 from rfkernels._runtime.progress import check_progress
 from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
@@ -264,7 +264,8 @@ def check_match(kernel: Kernel, X: Samples, Y: Samples, name: str = "Y") -> None
         raise InputError(compose(template, kind_of(X), name, kind_of(Y), remedy))
     d_x, d_y = sequences_of(X).tokens.shape[1], sequences_of(Y).tokens.shape[1]
     if d_x != d_y and d_x and d_y:  # An empty list has no d.
-        raise InputError(f"X has tokens of dimension d={d_x}, but {name} has d={d_y}.")
+        message = f"X has tokens of dimension d={d_x}, but {name} has d={d_y}."
+        raise InputError(message, argument="Y" if name == "Y" else "X")
     if kernel.traits.flat and len(X) and len(Y) and X.shape[1] != Y.shape[1]:
         raise InputError(
             f"{kernel!r} needs sequences of one length, but those of X have {X.shape[1]} tokens "
@@ -278,17 +279,17 @@ def _check_kind(kernel: Kernel, samples: Samples, name: str) -> None:
     if is_cross(samples):
         if not traits.cross:
             raise UnsupportedError(
-                f"{name} has separate queries, which {kernel!r} cannot use. CrossSequences need a "
-                "one-layer attention kernel with the default query, or a SetKernel.",
+                f"{name} has separate queries, which {brief(kernel)} cannot use. CrossSequences "
+                "need a one-layer attention kernel with the default query, or a SetKernel.",
                 argument=name,
             )
     elif isinstance(samples, PerToken):
         if not traits.per_token:
             template = (
-                "{} is a PerToken, but {!r} has no output for each token. Use an attention kernel "
+                "{} is a PerToken, but {} has no output for each token. Use an attention kernel "
                 "with {}, or a TransformerKernel."
             )
-            message = compose(template, name, kernel, option("query", "all"))
+            message = compose(template, name, brief(kernel), option("query", "all"))
             raise UnsupportedError(message, argument=name)
     elif traits.flat and np.diff(lengths := sequences_of(samples).lengths).any():
         odd = int(np.argmax(lengths != lengths[0]))

@@ -27,7 +27,7 @@ from rfkernels._kernels.operations import (
     Step,
     check_part,
 )
-from rfkernels._kernels.parameters import NO_DEFAULT, fold, non_negative, step_of, walk
+from rfkernels._kernels.parameters import NO_DEFAULT, brief, fold, non_negative, step_of, walk
 from rfkernels._kernels.sampling.layer import NoHeadsError
 from rfkernels._kernels.sampling.sampled import SampledKernel
 from rfkernels._kernels.sampling.seeds import Draw
@@ -60,7 +60,7 @@ class Combinable(Kernel):
     def __rmul__(self, factor: float) -> Wrapper:
         if not isinstance(factor, Real):
             return NotImplemented
-        checked = non_negative(factor, "A kernel's factor")
+        checked = non_negative(factor, "factor")
         return wrap(SCALED, kernel=copy.deepcopy(self), factor=checked)
 
     def normalized(self) -> Wrapper:
@@ -372,8 +372,9 @@ def _require_tangent(kernel: Kernel) -> Kernel:
         raise UnsupportedError(f"Write ({kernel!r}).ntk() for its tangent kernel.")
     if not kernel.traits.tangent:
         raise UnsupportedError(
-            f"{kernel!r} has no tangent kernel, since it is the limit of no network with random "
-            "weights. You can combine tangent kernels instead, as in kernel.ntk().normalized()."
+            f"{brief(kernel)} has no tangent kernel, since it is the limit of no network with "
+            "random weights. You can combine tangent kernels instead, as in "
+            "kernel.ntk().normalized()."
         )
     return kernel
 
@@ -386,7 +387,7 @@ def _require_widths(kernel: Kernel) -> Kernel:
         )
     if not kernel.traits.finite_options:
         raise NoHeadsError(
-            f"{kernel!r} has no heads of its own to sample, and so no finite-width features. You "
-            "can combine finite kernels instead, as in k1.finite(100) + k2.finite(100)."
+            f"{brief(kernel)} has no heads of its own to sample, and so no finite-width features. "
+            "You can combine finite kernels instead, as in k1.finite(100) + k2.finite(100)."
         )
     return kernel

@@ -6,6 +6,7 @@ The walks use no recursion, since ``sum(kernels)`` nests as deeply as it is long
 import copy
 import dataclasses
 import inspect
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
@@ -111,11 +112,9 @@ class Parametrised:
             for step in path:
                 holder = holder and holder._parts().get(step)
             if holder is None or name not in holder.get_params(deep=False):
-                raise ParameterError(
-                    f"{self._name} has no parameter {key!r}; "
-                    f"its parameters are {sorted(self.get_params())}.",
-                    argument=key,
-                )
+                known = brief(sorted(self.get_params(), key=lambda key: (key.count("__"), key)))
+                message = f"{self._name} has no parameter {key!r}; its parameters are {known}."
+                raise ParameterError(message, argument=key)
             setattr(holder, name, params[key])
         return self
 
@@ -150,6 +149,11 @@ class Parametrised:
         for name, declared in self._declared.items():
             setattr(twin, name, declared["check"](getattr(self, name), name))
         return twin
+
+
+def brief(value: object) -> str:
+    """A `repr` for a message, cut short if it is that of a long sum."""
+    return textwrap.shorten(repr(value), 400, placeholder=" ...")
 
 
 def step_of(kernel: Parametrised) -> tuple[str, dict[str, Any]]:

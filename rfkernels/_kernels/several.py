@@ -161,11 +161,12 @@ class Combination(Batch):
         for part, numbers in zip(parts, members, strict=True):
             diagonals[numbers] = gram_diagonal(part, 1, progress=False)
         own, warnings = _checked_diagonal(formula, diagonals, request)
+        warnings += [each for part in parts for each in part.warnings]
         return cls(
             *(formula, parts, members, diagonals, own),
             dtype=request.dtype,
             advice=parts[0].advice,
-            warnings=(*(each for part in parts for each in part.warnings), *warnings),
+            warnings=tuple({each.args: each for each in warnings}.values()),  # Each once.
             resolution=pack_resolutions(resolutions),
         )
 

@@ -17,7 +17,7 @@ from rfkernels._kernels.attention.geometry import split_tokens
 from rfkernels._kernels.base import Kernel, bind
 from rfkernels._kernels.combined import formula_of, leaves_of
 from rfkernels._kernels.operations import Values
-from rfkernels._kernels.parameters import walk
+from rfkernels._kernels.parameters import brief, walk
 from rfkernels._kernels.several import leaf_resolutions
 from rfkernels.exceptions import UnsupportedError
 
@@ -37,7 +37,7 @@ def require_mean_over_keys(kernel: Kernel) -> None:
         return
     kernel = next(node for node in walk(kernel) if not node.traits.mean_over_keys)
     raise UnsupportedError(
-        f"explain needs a kernel that is a mean over keys, but in {kernel!r} a key's effect "
+        f"explain needs a kernel that is a mean over keys, but in {brief(kernel)} a key's effect "
         "depends on the other keys, so it has no exact share. Those that do are one layer without "
         "softmax, SetKernel, and their sums and multiples."
     )

@@ -8,6 +8,7 @@ from scipy import linalg
 
 from rfkernels._base.checks import BoolArray, FloatArray
 from rfkernels._base.parts import row_parts
+from rfkernels.exceptions import AccuracyWarning
 
 # OpenBLAS's threaded syrk overruns its buffer, from about 15,000 columns on two threads. It lies
 # behind Cholesky factors and products of a matrix with its own transpose, so those go in blocks.
@@ -18,6 +19,10 @@ _ROUNDING = 64 * float(np.finfo(np.float64).eps)
 _MOST_OVER_MEDIAN = 1e6
 _GAP, _APART = 4.0, 50.0  # Ratios between two clusters' nearest values, and between their medians.
 _ROOM = 100.0  # The factor by which large samples may raise the rounding level: two digits.
+
+
+class RoundingWarning(AccuracyWarning, linalg.LinAlgWarning):  # type: ignore[misc]
+    """A matrix is so ill-conditioned that rounding shapes the result."""
 
 
 def eigh(matrix: FloatArray) -> tuple[FloatArray, FloatArray]:

@@ -15,6 +15,7 @@ from rfkernels._solvers.nystrom import LowRank, pivoted_cholesky
 from rfkernels._solvers.operator import StoredOperator
 from rfkernels._solvers.primal import NormalEquations, Sums, cross_products
 from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
+from rfkernels.exceptions import AccuracyWarning
 
 _DEFAULT_MAX_ITER = 1000
 _LARGEST_DEFAULT_RANK = 2000
@@ -33,6 +34,10 @@ _LEAST_SHIFT = 1e-12
 # bias, which grows with it, against rounding, which grows with its inverse.
 _VANISHING_RIDGE = 1e-8
 _VANISHING_TOL = 1e-6  # Coefficients of order 1e8 leave no more digits in a residual.
+
+
+class IterationWarning(AccuracyWarning, ConvergenceWarning):  # type: ignore[misc]
+    """An iteration stopped short of its tolerance."""
 
 
 def preconditioner_rank(n: int, rank: int | None) -> int:
@@ -226,4 +231,4 @@ def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int)
         "iterations, above {}{:g}. {}",
         *(residual, n_iter, worded("tol=", ""), tol, advice),
     )
-    warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    warnings.warn(message, IterationWarning, stacklevel=2)

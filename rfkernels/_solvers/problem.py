@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
-from scipy import linalg, sparse
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import row_parts
-from rfkernels._solvers.arrays import Scaling
+from rfkernels._solvers.arrays import RoundingWarning, Scaling
 from rfkernels.exceptions import InputError
 
 _GRID = np.logspace(-9, 3, 25)
@@ -142,7 +142,7 @@ def warn_singular(answer: str = "the least-squares solution") -> None:
         "The Gram matrix is singular to rounding at this alpha, so the fit is {}. "
         "Repeated sequences do this; a larger alpha avoids it."
     )
-    warnings.warn(compose(template, answer), linalg.LinAlgWarning, stacklevel=2)
+    warnings.warn(compose(template, answer), RoundingWarning, stacklevel=2)
 
 
 def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) -> float | None:

@@ -22,7 +22,14 @@ from rfkernels._base.checks import (
 from rfkernels._base.samples import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
-from rfkernels._solvers.arrays import LARGEST_EIGH, Scaling, cholesky, eigh, rounding_level
+from rfkernels._solvers.arrays import (
+    LARGEST_EIGH,
+    RoundingWarning,
+    Scaling,
+    cholesky,
+    eigh,
+    rounding_level,
+)
 from rfkernels._targets.target import Target
 from rfkernels.exceptions import InputError, NumericalError, UnsupportedError
 
@@ -144,7 +151,7 @@ def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> flo
         warnings.warn(
             f"Digits are lost: at alpha={ridge:g}, eigenvalues below {noise:.1g} count, and those "
             f"may be rounding errors. The others give {certain:.4g}. Use a larger alpha.",
-            linalg.LinAlgWarning,
+            RoundingWarning,
             stacklevel=2,
         )
     return dimension

@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import linalg
 
 from rfkernels._base.checks import FloatArray, bad_input, numeric_array, real_array
 from rfkernels._base.parts import row_parts
@@ -13,7 +12,7 @@ from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
 from rfkernels._runtime.memory import allocate
-from rfkernels._solvers.arrays import Scaling, eigh, rounding_level
+from rfkernels._solvers.arrays import RoundingWarning, Scaling, eigh, rounding_level
 from rfkernels._theory.empirical import graded_eigh, require_room
 from rfkernels.exceptions import ParameterError
 
@@ -91,7 +90,7 @@ def gradient_flow(
                 f"The Gram matrix is singular to rounding, so after time {_EARLY / cutoff:.1g} the "
                 "predictions lose digits, and tend to those of a least-squares fit. Repeated "
                 "sequences do this, and so does a kernel of few features.",
-                linalg.LinAlgWarning,
+                RoundingWarning,
                 stacklevel=2,
             )
     gains = _gains(rates, instants.ravel(), cutoff)
@@ -117,7 +116,7 @@ def _decompose(x: Batch, latest: float) -> tuple[FloatArray, FloatArray, FloatAr
         f"Sample {diagonal.argmax()} of X is far larger than the rest: its kernel value with "
         f"itself is {diagonal.max():.3g}, where {scaling.level:.3g} is usual. Predictions for its "
         f"like are unreliable. {x.advice.uneven}",
-        linalg.LinAlgWarning,
+        RoundingWarning,
         stacklevel=3,
     )
     return *graded_eigh(gram, vectors=True), scaling.cutoff

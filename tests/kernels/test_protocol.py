@@ -12,7 +12,9 @@ from kernel_cases import every_kind_of_kernel, random_sequences
 from linear_activation import Linear
 from mean_token_kernel import MeanTokenKernel
 from probes import small_cluster
+from scipy.linalg import LinAlgWarning
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 
 import rfkernels as rk
 from rfkernels._kernels.base import Request, bind, read
@@ -228,3 +230,44 @@ def test_an_error_of_grams_can_cross_to_another_process():
         rk.grams([rk.SetKernel(), rk.SetKernel(-1.0)], X)
     twin = pickle.loads(pickle.dumps(caught.value))
     assert (str(twin), twin.argument) == (str(caught.value), "gamma")
+
+
+def test_an_activation_keeps_its_own_parameters():
+    class Steep(Linear):
+        def __init__(self, gain=1.0):
+            self.gain = gain
+
+        def weigh(self, scores):
+            weights = super().weigh(scores)
+            return weights._replace(log_weights=weights.log_weights + np.log(self.gain))
+
+    kernel = rk.SmoothAttentionKernel(Steep(3.0), bias=0.5)
+    naive.assert_close(kernel.ntk()(X), 9 * linear_gram(True), 1e-12)
+
+
+def test_messages_about_a_long_sum_stay_short():
+    total = sum(rk.BiasedAttentionKernel(-50.0 - i) for i in range(40))
+    for use in (lambda: total.set_params(foo=1), lambda: total.finite(3), total.readout().ntk):
+        with pytest.raises(ValueError, match="has no") as caught:
+            use()
+        assert len(str(caught.value)) < 600
+    with pytest.warns(AccuracyWarning) as record:
+        total(np.ones((2, 2, 3)))
+    assert len(record) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "also"),
+    [
+        (lambda: rk.KernelRidge(alpha=0).fit([*X, *X], [*y, *-y]), LinAlgWarning),
+        (
+            lambda: rk.KernelRidge(solver="cg", rank=1, max_iter=1, alpha=1e-6).fit(X, y),
+            ConvergenceWarning,
+        ),
+        (lambda: rk.ExpAttentionKernel().finite(5).standard_error(X), RuntimeWarning),
+    ],
+)
+def test_numerical_warnings_have_our_category_and_the_usual_one(call, also):
+    with pytest.warns(AccuracyWarning) as record:
+        call()
+    assert all(issubclass(each.category, also) for each in record)

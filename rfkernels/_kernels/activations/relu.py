@@ -1,5 +1,7 @@
 """ReLU attention with centred weights."""
 
+from dataclasses import KW_ONLY
+
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
@@ -12,6 +14,10 @@ from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import PairWeights, Scores, WeightLaw
 from rfkernels._kernels.base import Request
+from rfkernels._kernels.parameters import (
+    parameter,
+    positive,
+)
 from rfkernels._simd.coefficients import (
     CENTRAL_KAPPA,
     CENTRAL_TANGENT,
@@ -163,5 +169,9 @@ class AttentionKernel(AttentionBase):
     >>> rk.AttentionKernel()(X).shape
     (5, 5)
     """
+
+    # Declared again for a constructor of its own, which a TypeError then names.
+    _: KW_ONLY
+    weight_variance: float = parameter(default=0.25, check=positive)
 
     _activation = ReLU()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from functools import partial
 
 import numpy as np
@@ -138,7 +138,7 @@ class SmoothAttentionKernel(AttentionBase):
 
     def _rule(self, request: Request) -> HeadRule:
         if isinstance(self.activation, Activation):  # It knows its own closed form.
-            return replace(self.activation, tangent=request.tangent)
+            return self.activation.as_requested(request)
         if callable(self.activation):
             function, slope = partial(_apply_checked, self.activation), None
         else:

@@ -1,8 +1,10 @@
 """An activation, the one object in which attention kernels differ, and its exact batch."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -66,6 +68,12 @@ class Activation(HeadRule, Summand):
     @abstractmethod
     def __call__(self, scores: FloatArray) -> FloatArray:
         """The function itself, in NumPy."""
+
+    def as_requested(self, request: Request) -> Self:
+        """A copy that gives the terms of the kernel, or of its tangent kernel."""
+        twin = copy.copy(self)
+        twin.tangent = request.tangent
+        return twin
 
     def prepare(self, tokens: QueriesAndKeys, law: WeightLaw, request: Request) -> Batch:
         """The exact kernel's batch. Override this where the sum over pairs has a shortcut."""

@@ -1,6 +1,6 @@
 """What the kernels of one attention layer share: their parameters, traits and batches."""
 
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY
 from typing import ClassVar, Self, cast
 
 import numpy as np
@@ -80,7 +80,7 @@ class AttentionBase(Combinable):
         return kernel
 
     def _rule(self, request: Request) -> HeadRule:
-        return replace(self._activation, tangent=request.tangent)
+        return self._activation.as_requested(request)
 
     def _law(self, d: int) -> WeightLaw:
         return WeightLaw(self.weight_variance, checked_bias(self.bias, d))

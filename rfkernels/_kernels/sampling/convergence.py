@@ -14,7 +14,7 @@ from rfkernels._gram.batch import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling.layer import Layer, NoHeadsError, by_heads
-from rfkernels._kernels.sampling.sampled import sampled_layer, squared_gram_norms
+from rfkernels._kernels.sampling.sampled import SamplingWarning, sampled_layer, squared_gram_norms
 from rfkernels._kernels.sampling.seeds import Draw, check_seed
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
@@ -203,7 +203,7 @@ def _errors_by_width(
     if reason := layer.heavy_tail() or _rests_on_few(head_squares):
         warnings.warn(
             f"The features are heavy-tailed, so expected_errors cannot be trusted: {reason}",
-            RuntimeWarning,
+            SamplingWarning,
             stacklevel=3,
         )
     return distances, max(head_squares.sum() - np.vdot(total, total) / seen, 0) / (seen - 1)
@@ -230,7 +230,7 @@ def _against_sampled(own: Draw, widths: IntArray, same_heads: bool) -> FloatArra
         warnings.warn(
             f"The kernel has only {own.width:,} sampled heads, so its own error shows at width "
             f"{widths.max():,}. Give it a width of at least {4 * widths.max():,}.",
-            RuntimeWarning,
+            SamplingWarning,
             stacklevel=3,
         )
     return np.abs(1 / widths + (-1 if same_heads else 1) / own.width)

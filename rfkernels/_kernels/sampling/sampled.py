@@ -16,9 +16,13 @@ from rfkernels._kernels.sampling.layer import ONLY_ATTENTION_HEADS, Factored, La
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import progress_bar
 from rfkernels._runtime.threads import checkpoint, run_tasks, thread_count
-from rfkernels.exceptions import ParameterError, UnsupportedError
+from rfkernels.exceptions import AccuracyWarning, ParameterError, UnsupportedError
 
 _ENTRIES_HELD = 2**18
+
+
+class SamplingWarning(AccuracyWarning, RuntimeWarning):
+    """Too few heads were sampled for an error estimate to be trusted."""
 
 
 class SampledKernel(Kernel):
@@ -107,7 +111,7 @@ class SampledKernel(Kernel):
         if reason := x.heavy_tail() or (y and y.heavy_tail()):
             warnings.warn(
                 f"The features are heavy-tailed, so standard errors cannot be trusted: {reason}",
-                RuntimeWarning,
+                SamplingWarning,
                 stacklevel=2,
             )
         if y is not None:

@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 from sklearn.utils.estimator_checks import check_estimator
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import rfkernels as rk
 from rfkernels._estimators import fitting
@@ -135,6 +135,14 @@ def test_pickle_joblib_and_deepcopy(tmp_path, kernel, solver):
         assert_array_equal(other.predict(X), model.predict(X))
 
 
+@pytest.fixture
+def two_blas_threads():
+    """Lift this folder's limit, for tests that are about threads."""
+    with threadpool_limits(2, "blas"):
+        yield
+
+
+@pytest.mark.usefixtures("two_blas_threads")
 def test_n_jobs_holds_blas_to_one_thread_and_lets_go(monkeypatch):
     def blas_threads():
         return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
@@ -145,9 +153,10 @@ def test_n_jobs_holds_blas_to_one_thread_and_lets_go(monkeypatch):
     )
     rk.KernelRidge(n_jobs=1).fit(*twin.sample(9))
     assert set(during) == {1}
-    assert blas_threads() == before
+    assert blas_threads() == before != during
 
 
+@pytest.mark.usefixtures("two_blas_threads")
 def test_threads_may_share_a_fitted_model():
     X, y = twin.sample(60)
     model = rk.KernelRidge().fit(X, y)

@@ -130,10 +130,10 @@ _BLOCK = 512  # A longer plain sum could leave a vector's cosine with itself too
 def normalise(vectors: FloatArray) -> FloatArray:
     """Scale each row to unit length in place, and return the norms. A zero row stays zero."""
     with np.errstate(all="ignore"):
-        norms = np.sqrt(_sums_of_squares(vectors))
-        lengths = norms.copy()
+        norms = lengths = np.sqrt(_sums_of_squares(vectors))
         # The squares of these rows may have left the range. A power of two scales them exactly.
-        if len(extreme := np.flatnonzero((norms < 1e-100) | (norms > 1e100))):
+        if len(extreme := ((norms < 1e-100) | (norms > 1e100)).nonzero()[0]):
+            lengths = norms.copy()
             scales = np.where(norms[extreme] < 1, 2.0**600, 2.0**-600)
             vectors[extreme] *= scales[:, np.newaxis]
             scaled = np.sqrt(_sums_of_squares(vectors[extreme]))

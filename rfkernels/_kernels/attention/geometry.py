@@ -208,7 +208,8 @@ _HALF = np.uint64(32)
 def count_repeats(keys: FloatArray, offsets: IntArray) -> IntArray:
     """How often each key stands in its sequence, bit for bit. All but its first place get 0."""
     bits = keys.view(np.uint64)
-    if np.diff(np.sort(bits[:, :1], axis=None)).all():  # Continuous data need no compiled code.
+    firsts = np.sort(bits[:, :1], axis=None)
+    if (firsts[1:] != firsts[:-1]).all():  # Continuous data need no compiled code.
         return np.ones(len(keys), np.int64)
     counts = np.zeros(len(keys), np.int64)
     _count_repeats(bits, offsets, np.full(2 * np.diff(offsets).max(), -1), counts)

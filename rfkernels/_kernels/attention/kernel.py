@@ -40,7 +40,7 @@ class AttentionBase(Combinable):
             per_token=query == "all",
             cross=query == "first",
             query=query,
-            causal=np.array_equal(self.causal, True),
+            causal=isinstance(self.causal, bool | np.bool_) and bool(self.causal),
             mean_over_keys=True,
             tangent=True,
             finite_options=("width", "seed", "head_dim"),

@@ -74,7 +74,8 @@ class TransformerKernel(Combinable):
     def traits(self) -> Traits:
         return Traits(
             per_token=True,
-            causal=np.array_equal(self.causal, True),  # It may be anything, until it is checked.
+            causal=isinstance(self.causal, bool | np.bool_)
+            and bool(self.causal),  # It may be anything, until it is checked.
             tangent=True,
             finite_options=Draw._fields,
             deep=True,

@@ -169,7 +169,7 @@ def _endpoint_remainder(
     q = minimum(far * far * (1 / 8), 49.0)
     x = z * z
 
-    # Two short loops, because the state of one would not fit in registers.
+    # Three short loops, because the state of one would not fit in the registers of AVX2.
     minus_x = 0.0 - x
     moment = polynomial((3.0 - z) / (3.0 + z), by_precision(size, MOMENT_64, MOMENT_32))
     for k in range(terms):
@@ -182,12 +182,14 @@ def _endpoint_remainder(
 
     # Going down, each division by (1 + u v) is one running sum, and e^(-q u v) is Horner's rule.
     minus_u = 0.0 - u
-    rate = q * minus_u
     once = twice = integral = filled(size, 0.0)
     for k in range(terms - 1, -1, -1):
         once = fma(minus_u, once, load(moments, k, 0))
         twice = fma(minus_u, twice, once)
-        integral = fma(rate * _RECIPROCALS[np.uint64(k), 0], integral, twice)
+        store(moments, k, 0, twice)
+    rate = q * minus_u
+    for k in range(terms - 1, -1, -1):
+        integral = fma(rate * _RECIPROCALS[np.uint64(k), 0], integral, load(moments, k, 0))
     damping = exp2((fma(u, x, x) + q) * -math.log2(math.e))
     front = where(gap > PARALLEL_GAP, total * 0.5, 0.0) if tangent else gap
     return integral * damping * (front * root_u * (1 / (2 * math.pi)))

@@ -60,10 +60,9 @@ def _recur(shifts: RealArray, previous: FloatArray, current: FloatArray, out: Re
 @inlined
 def hermite_series(strip: Strip, row: int, rho: Vector, terms: int) -> Vector:
     value = filled(rho, 0.0)
-    for index in range(COEFFICIENTS + terms - 1, COEFFICIENTS - 1, -1):
-        products = (
-            load(strip.column_table, index, strip.column) * strip.row_table[row, np.uint64(index)]
-        )
+    for done in range(terms):  # Counting up lets LLVM unroll it.
+        index = np.uint64(COEFFICIENTS + terms - 1 - done)
+        products = load(strip.column_table, index, strip.column) * strip.row_table[row, index]
         value = fma(value, rho, products)
     return value
 

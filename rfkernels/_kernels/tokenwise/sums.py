@@ -108,6 +108,7 @@ _POOLED_SLOTS = 1000  # Two rows of this many share a truncation, and stay in ca
 _POOLED_GAP = PARALLEL_GAP / 2  # For each of a correlation's two cosines.
 
 Powers = tuple[Vector, Vector, Vector]
+Weights = tuple[Vector, Vector, Vector, Vector]  # Of two rows as queries, and then as keys.
 
 
 @jit
@@ -193,11 +194,17 @@ def _add_pooled_totals(
             a, u = load(cosines, upper, slot), load(by_slot, slot) * by_upper
             b, w = load(cosines, lower, slot), load(by_slot, slot) * by_lower
             (of_a, a_cubed), (of_b, b_cubed) = _first_powers(a), _first_powers(b)
-            u_key, w_key = u * u * a, w * w * b
-            for level in range(size // (3 * LANES)):
-                of_a, of_b = _level(level, of_a, a_cubed, True), _level(level, of_b, b_cubed, True)
-                _add_level(of_a, u, of_b, w, queries, 3 * LANES * level)
-                _add_level(of_a, u_key, of_b, w_key, keys, 3 * LANES * level)
+            weights = u, w, u * u * a, w * w * b
+            for level in range(2):
+                _add_pair(of_a[0], of_b[0], weights, queries, keys, 3 * level * LANES)
+                _add_pair(of_a[1], of_b[1], weights, queries, keys, (3 * level + 1) * LANES)
+                _add_pair(of_a[2], of_b[2], weights, queries, keys, (3 * level + 2) * LANES)
+                of_a = _level(level + 1, of_a, a_cubed, True)
+                of_b = _level(level + 1, of_b, b_cubed, True)
+            # From here each power is only squared. One at a time, they fit in AVX2's registers.
+            _add_squares(of_a[0], of_b[0], weights, queries, keys, 6 * LANES)
+            _add_squares(of_a[1], of_b[1], weights, queries, keys, 7 * LANES)
+            _add_squares(of_a[2], of_b[2], weights, queries, keys, 8 * LANES)
     for at in range(0, work.shape[1], LANES):
         last = min(at, size - LANES)  # It stands for all the higher powers.
         store(work, 0, at, load(work, 0, at) + load(queries, last))
@@ -205,10 +212,20 @@ def _add_pooled_totals(
 
 
 @inlined
-def _add_level(a: Powers, u: Vector, b: Powers, w: Vector, sums: FloatArray, at: int) -> None:
-    store(sums, at, fma(a[0], u, fma(b[0], w, load(sums, at))))
-    store(sums, at + LANES, fma(a[1], u, fma(b[1], w, load(sums, at + LANES))))
-    store(sums, at + 2 * LANES, fma(a[2], u, fma(b[2], w, load(sums, at + 2 * LANES))))
+def _add_squares(
+    a: Vector, b: Vector, weights: Weights, queries: FloatArray, keys: FloatArray, start: int
+) -> None:
+    for at in range(start, len(queries), 3 * LANES):
+        _add_pair(a, b, weights, queries, keys, at)
+        a, b = fma(a, a, _FLOOR), fma(b, b, _FLOOR)
+
+
+@inlined
+def _add_pair(
+    a: Vector, b: Vector, weights: Weights, queries: FloatArray, keys: FloatArray, at: int
+) -> None:
+    store(queries, at, fma(a, weights[0], fma(b, weights[1], load(queries, at))))
+    store(keys, at, fma(a, weights[2], fma(b, weights[3], load(keys, at))))
 
 
 @jit

@@ -17,7 +17,7 @@ from rfkernels._kernels.sampling.convergence import Convergence
 from rfkernels._runtime.threads import run_tasks, thread_count
 
 _WIDTHS = (4, 16, 64, 256, 1024)
-_IMAGES_COMPARED = 100
+_IMAGES_COMPARED = 50
 # Digits are so alike that one seed's errors all move together, and say little about the trend.
 _SEEDS = 16
 

@@ -2,10 +2,11 @@
 
 import errno
 import os
+import re
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,16 +19,30 @@ PathLike = str | os.PathLike[str]
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces ``path`` only if the block ends without an error."""
     target = output_path(path)
-    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
-    try:
-        with blamed_on(path), open(draft, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        publish(draft, target)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    prefix = f".{target.name[:40]}."
+    _remove_dead_drafts(target.parent, prefix)
+    draft = target.with_name(f"{prefix}{secrets.token_hex(6)}.tmp")
+    with ExitStack() as stack:
+        with suppress(OSError):  # Where there are no locks, no draft is taken for dead either.
+            stack.enter_context(locked(draft, wait=True))
+        try:
+            with blamed_on(path), open(draft, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            publish(draft, target)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _remove_dead_drafts(folder: Path, prefix: str) -> None:
+    """A writer holds its draft's lock throughout, so a draft that can be locked has no writer."""
+    pattern = re.compile(rf"({re.escape(prefix)}[0-9a-f]{{12}}\.tmp)(\.lock)?")
+    with suppress(OSError):  # A folder may allow writing, but no listing.
+        for name in {match[1] for match in map(pattern.fullmatch, os.listdir(folder)) if match}:
+            with suppress(OSError), locked(folder / name, wait=False):
+                (folder / name).unlink()
 
 
 def regular_size(path: PathLike) -> int:

@@ -1,6 +1,10 @@
+import errno
 import os
 import stat
+import subprocess
+import sys
 
+import filelock
 import pytest
 
 from rfkernels._io.files import atomic_write
@@ -31,6 +35,42 @@ def test_a_failed_write_leaves_no_trace(tmp_path, error):
     with pytest.raises(error):
         write(path, b"new", then=error)
     assert path.read_bytes() == b"old"
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_a_draft_is_removed_only_once_its_writer_is_dead(tmp_path):
+    path, other = tmp_path / "file[1]", tmp_path / ".file[1].notes.tmp"
+    other.touch()
+    source = """
+import sys
+from rfkernels._io.files import atomic_write
+with atomic_write(sys.argv[1]):
+    print(flush=True)
+    input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source, path], **pipes) as writer:
+        writer.stdout.readline()
+        drafts = set(tmp_path.iterdir()) - {other}
+        write(path, b"first")
+        assert drafts
+        assert set(tmp_path.iterdir()) == {path, other, *drafts}
+        writer.kill()
+    write(path, b"second")
+    assert set(tmp_path.iterdir()) == {path, other}
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_write_spares_another_of_the_same_process(tmp_path, monkeypatch, has_locks):
+    def refuse(*arguments, **options):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    if not has_locks:
+        monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    with atomic_write(path := tmp_path / "file") as file:
+        file.write(b"outer")
+        write(path, b"inner")
+    assert path.read_bytes() == b"outer"
     assert os.listdir(tmp_path) == ["file"]
 
 

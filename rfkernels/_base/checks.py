@@ -189,6 +189,8 @@ def unwrap(X: Any) -> Any:
 
 def unwrap_batch(X: Any) -> Any:
     """Unwrap X and each sequence in it, after which looking at them converts nothing again."""
+    if hasattr(X, "iloc"):  # It would lose its index.
+        return X
     return [unwrap(item) for item in X] if isinstance(X := unwrap(X), list | tuple) else X
 
 
@@ -210,8 +212,8 @@ def holds_objects(X: object) -> bool:
 
 
 def is_table(X: Any) -> bool:
-    """Whether X, once unwrapped, has fewer than three axes and no rows of different lengths."""
-    if _has_axes(X, 3):
+    """Whether X has fewer than three axes and no rows of different lengths."""
+    if _has_axes(X := unwrap(X), 3):
         return False
     return not (holds_objects(X) and len({len(row) for row in X if _has_axes(row, 1)}) > 1)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, IntArray, bad_input, is_missing, items_of
+from rfkernels._base.ids import id_order, index_of
 from rfkernels._base.parts import (
     Selection,
     along_samples,
@@ -22,6 +23,8 @@ from rfkernels._base.sequences import (
     as_queries,
     as_sequences,
     column_names,
+    ids_of,
+    pack,
     with_columns,
     wrap_packed,
 )
@@ -42,7 +45,7 @@ class CrossSequences:
         One query for each sample, or several. They are copied.
     keys : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or Sequences
         What each sample's queries attend to. They are copied. If both are data frames, their
-        columns are matched by name.
+        columns are matched by name. If both have ids, the queries are put in the keys' order.
 
     Examples
     --------
@@ -58,7 +61,7 @@ class CrossSequences:
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
-        queries, keys = as_queries(queries), as_sequences(keys, "keys")
+        queries, keys = as_queries(queries), pack(keys, "keys")
         if len(queries) != len(keys):
             hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
             fault = f"has {len(queries)} samples, but keys has {len(keys)}."
@@ -69,13 +72,16 @@ class CrossSequences:
                 "Pad the narrower ones with zeros, or project both to one dimension."
             )
         queries = with_columns(queries, column_names(keys), "queries", "keys")
+        if order := id_order(ids_of(queries), ids_of(keys), "queries", "keys"):
+            queries = queries[order]
         lengths = queries.lengths + keys.lengths
         tokens = np.empty((lengths.sum(), keys.shape[2]))
         is_query = positions_of(offsets_of(lengths)) < np.repeat(queries.lengths, lengths)
         if len(keys):
             tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
         columns = column_names(keys) or column_names(queries)
-        self._sequences = wrap_packed(tokens, offsets_of(lengths), columns)
+        ids, padding = keys._ids or queries._ids, keys._padding or queries._padding
+        self._sequences = wrap_packed(tokens, offsets_of(lengths), columns, ids, padding)
         self._n_queries = queries.lengths
 
     @property
@@ -117,8 +123,8 @@ class CrossSequences:
         return self._sequences.lengths - self._n_queries
 
     def _part(self, rows: BoolArray, lengths: IntArray) -> Sequences:
-        sequences = self._sequences
-        return wrap_packed(sequences.tokens[rows], offsets_of(lengths), column_names(sequences))
+        whole = self._sequences
+        return wrap_packed(whole.tokens[rows], offsets_of(lengths), whole._columns, whole._ids)
 
 
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
@@ -161,7 +167,7 @@ class PerToken:
     _n_queries: IntArray | None  # As in `CrossSequences`.
 
     def __init__(self, X: object) -> None:
-        self._sequences, places, self._n_queries = as_given(as_samples(X))
+        self._sequences, places, self._n_queries = _packed(X)
         if places is None and self._n_queries is not None:
             places = np.flatnonzero(are_queries(self._sequences, self._n_queries))
         self._places = np.arange(len(self._sequences.tokens)) if places is None else places
@@ -266,10 +272,20 @@ class Contexts(NamedTuple):
         return crossed(self.sequences, self.n_queries).keys
 
 
-def as_samples(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Samples:
+def as_samples(
+    X: object, name: str = "X", *, rows_are_sequences: bool = False, held_zeros: bool | None = None
+) -> Samples:
+    """Like `as_sequences`, for any kind of batch."""
+    given = _packed(X, name, rows_are_sequences)
+    # A kernel that takes one length only leaves its user no other way than to pad.
+    sequences = as_sequences(given.sequences, held_zeros=rows_are_sequences or held_zeros)
+    return given._replace(sequences=sequences).samples()
+
+
+def _packed(X: object, name: str = "X", rows_are_sequences: bool = False) -> Contexts:
     if isinstance(X, PerToken | CrossSequences):
-        return X
-    return as_sequences(X, name, rows_are_sequences=rows_are_sequences)
+        return as_given(X)
+    return Contexts(pack(X, name, rows_are_sequences=rows_are_sequences))
 
 
 def as_given(samples: Samples) -> Contexts:
@@ -312,7 +328,12 @@ def in_column_order(samples: Samples, wanted: Columns, name: str, other: str) ->
 
 
 def by_rows(values: Any, X: object, name: str) -> Any:
-    """Flatten `values` if X is a `PerToken` and they are nested. Others are checked elsewhere."""
+    """Order pandas `values` by the ids of X, and flatten nested ones for a `PerToken`."""
+    if index := index_of(values):
+        ids = ids_of(unpacked(X).sequences if isinstance(X, Samples) else X)
+        is_by_token = isinstance(X, PerToken) and len(values) == len(X)  # Tokens have no ids.
+        if not is_by_token and (order := id_order(index, ids, name, "X")):
+            values = values.iloc[order]
     if not isinstance(X, PerToken) or not len(X) or (items := items_of(values)) is None:
         return values
     lengths = np.unique(X.groups, return_counts=True)[1]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
-import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, overload
@@ -23,27 +23,28 @@ from rfkernels._base.checks import (
     unwrap,
     unwrap_batch,
 )
-from rfkernels._base.messages import compose, sample_name, worded
+from rfkernels._base.ids import Ids, index_of
+from rfkernels._base.messages import compose, sample_name
+from rfkernels._base.padding import Padding, Unpadded, find_padding, has_zeros, masking
 from rfkernels._base.parts import Selection, along_samples, offsets_of, owners_of, select_rows
-from rfkernels.exceptions import DataWarning, InputError
+from rfkernels.exceptions import InputError
 
 Columns = tuple[str, ...] | None
 
-_LEAST_ODDS = 1000  # Against as many zero tokens lying all at one end by chance.
-_SHARE_AT_ONE_END = 0.9  # The other zero tokens may be unknown words.
+_TOKEN_IDS = " If they are token ids, look them up in a table of embeddings, as in np.eye(k)[{}]."
 
 
 class Sequences:
     """An immutable batch of token sequences, of any lengths.
 
     Everything that takes sequences also takes plain arrays and lists. This class is for padded
-    input with a mask, and for validating a batch once. An integer index gives one sequence's
-    tokens, and a slice, list or mask gives `Sequences`.
+    input with a mask, for zero tokens that only look like padding, and for validating a batch once.
+    An integer index gives one sequence's tokens, and a slice, list or mask gives `Sequences`.
 
     Parameters
     ----------
     X : array of shape (n, tokens, d), or list of n arrays of shape (tokens_i, d)
-        The tokens. They are copied.
+        The tokens, all of which are real, zeros included. They are copied.
 
     Attributes
     ----------
@@ -64,10 +65,11 @@ class Sequences:
     tokens: FloatArray
     offsets: IntArray
     _columns: Columns  # The names of the tokens' coordinates, if they came from data frames.
+    _ids: Ids | None
+    _padding: Padding | None  # What `as_sequences` has yet to judge.
 
     def __init__(self, X: object) -> None:
-        packed = as_sequences(X)
-        self.tokens, self.offsets, self._columns = packed.tokens, packed.offsets, packed._columns
+        vars(self).update(vars(pack(X)), _padding=None)
 
     @classmethod
     def from_padded(cls, tokens: ArrayLike, mask: ArrayLike) -> Sequences:
@@ -132,35 +134,45 @@ class Sequences:
             index = range(len(self))[key]
             return self.tokens[self.offsets[index] : self.offsets[index + 1]]
         rows, offsets = select_rows(self.offsets, key)
-        return wrap_packed(self.tokens[rows], offsets, self._columns)
+        ids = self._ids and self._ids.select(key)
+        return wrap_packed(self.tokens[rows], offsets, self._columns, ids, self._padding)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wrap_packed, (self.tokens, self.offsets, self._columns)
+        return wrap_packed, (self.tokens, self.offsets, self._columns, self._ids, self._padding)
 
     def __repr__(self) -> str:
         n, _, d = self.shape
         return f"<Sequences: n={n}, d={d}, {len(self.tokens)} tokens in all>"
 
 
-def as_sequences(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Sequences:
+def as_sequences(X: object, name: str = "X", *, held_zeros: bool | None = None) -> Sequences:
+    """`pack` X for use, which refuses padding. `held_zeros` is as `remember_input` sets it."""
+    sequences = pack(X, name)
+    if sequences._padding is None:
+        return sequences
+    sequences._padding.refuse(held_zeros)
+    return Sequences(sequences)
+
+
+def pack(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Sequences:
     """Validate and copy any accepted input. A 2-D array is refused unless `rows_are_sequences`."""
     if isinstance(X, Sequences):
         return X
-    items = unwrap_batch(X)
+    items = unwrap_batch(unwrap(X))
     if holds_objects(items) and not is_table(items):
         sequences = _pack_list(list(items), name)
     else:
         sequences = _pack_array(items, name, rows_are_sequences)
     n, length, d = sequences.shape
-    # A kernel that takes one length only leaves its user no other way than to pad.
-    if len(sequences.tokens) == n * length and not rows_are_sequences:
-        _warn_if_padded(sequences.tokens.reshape(n, length, d), name)
+    if len(sequences.tokens) == n * length and not isinstance(X, Unpadded):
+        sequences._padding = find_padding(sequences.tokens.reshape(n, length, d), name)
+    sequences._ids = index_of(X)
     return sequences
 
 
 def as_queries(queries: object) -> Sequences:
-    """Like `as_sequences`, but a single vector is a sequence of one query."""
-    items = unwrap(queries)
+    """Like `pack`, but a single vector is a sequence of one query."""
+    items, ids = unwrap(queries), ids_of(queries)
     if holds_objects(items):
         items = list(items)
         for i, item in enumerate(items):
@@ -175,8 +187,8 @@ def as_queries(queries: object) -> Sequences:
                 "write CrossSequences([query], [keys]); for one query in all, repeat it n times.",
             )
         rows = np.array(array, dtype=np.float64, order="C")
-        return from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
-    return as_sequences(items, "queries")
+        items = from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
+    return with_ids(pack(items, "queries"), ids)
 
 
 def from_packed(
@@ -196,16 +208,22 @@ def from_packed(
         token = position[0] - offsets[sequence]
         error = _not_finite(name, sequence, token, position[1], tokens[position])
         if np.isnan(tokens[position[0]]).all():
-            remedy = _masking(name, f"~np.isnan({name}).all(axis=2)")
+            remedy = masking(name, f"~np.isnan({name}).all(axis=2)")
             raise InputError(compose("{} If that is padding, {}.", error, remedy))
         raise error
     return wrap_packed(tokens, offsets, columns)
 
 
-def wrap_packed(tokens: FloatArray, offsets: IntArray, columns: Columns = None) -> Sequences:
+def wrap_packed(
+    tokens: FloatArray,
+    offsets: IntArray,
+    columns: Columns = None,
+    ids: Ids | None = None,
+    padding: Padding | None = None,
+) -> Sequences:
     """`Sequences` of tokens that have been validated already."""
     sequences = object.__new__(Sequences)
-    sequences._columns = columns
+    sequences._columns, sequences._ids, sequences._padding = columns, ids, padding
     sequences.tokens, sequences.offsets = tokens.view(), offsets.view()
     sequences.tokens.flags.writeable = sequences.offsets.flags.writeable = False
     return sequences
@@ -218,9 +236,11 @@ def _pack_array(X: object, name: str, rows_are_sequences: bool) -> Sequences:
     if array.ndim == 2:
         raise bad_input(
             name,
-            f"has shape {array.shape}, which is ambiguous. Write {name}[None] for one "
-            f"sequence of {len(array)} tokens, or {name}[:, None] for {len(array)} sequences of "
-            "one token.",
+            f"has shape {array.shape}, which is ambiguous. Write {name}[:, :, None] for "
+            f"{len(array)} series of numbers, {name}[None] for one sequence of {len(array)} "
+            f"tokens, or {name}[:, None] for {len(array)} sequences of one token."
+            + _TOKEN_IDS.format(name)
+            * (array.dtype.kind in "iu"),
         )
     if array.ndim != 3:
         raise bad_input(
@@ -263,6 +283,7 @@ def _read_sequence(item: object, name: str, batch: str, d: int | None) -> NDArra
     if array.ndim != 2:
         fault = f"must have shape (tokens, d), got {array.shape}."
         hint = f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {batch}]."
+        hint += _TOKEN_IDS.format("x") * (array.dtype.kind in "iu")
         raise bad_input(name, fault + hint * (array.ndim == 1))
     if d not in (None, array.shape[1]):
         raise bad_input(
@@ -275,30 +296,6 @@ def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: fl
     found = f"{name}[{sequence}, {token}, {coordinate}] is {spell(value)}"
     template = "{} ({}, token {}); every value must be finite."
     return InputError(compose(template, found, sample_name(sequence), token), argument=name)
-
-
-def _masking(name: str, mask: str) -> str:
-    python = f"pass Sequences.from_padded({name}, {mask})"
-    return worded(python, "save a 'mask' or 'lengths' with them")
-
-
-def _warn_if_padded(tokens: FloatArray, name: str) -> None:
-    """Warn if the zero tokens of an (n, tokens, d) array lie at one end. Others are data."""
-    if tokens.size == 0 or (tokens[:, 0].any(axis=1) & tokens[:, -1].any(axis=1)).all():
-        return
-    real = np.asarray(tokens.any(axis=2))
-    real = real[real.any(axis=1)]
-    # A blank query throughout, first or last, is a design.
-    real = real[:, 0 if real[:, 0].any() else 1 : None if real[:, -1].any() else -1]
-    at_ends = [np.sum(~np.logical_or.accumulate(each, axis=1)) for each in (real, real[:, ::-1])]
-    at_one_end = max(at_ends) > _SHARE_AT_ONE_END * np.count_nonzero(~real)
-    if at_one_end and max(at_ends) * np.log(real.shape[1]) > np.log(_LEAST_ODDS):
-        message = compose(
-            "{:,} of the sequences of {} look padded with zeros, which count as tokens. To leave "
-            "them out, {}. If they are data, a mask that is true everywhere says so.",
-            *(np.count_nonzero(~real.all(axis=1)), name, _masking(name, f"{name}.any(axis=2)")),
-        )
-        warnings.warn(DataWarning(message, argument=name), stacklevel=2)
 
 
 def columns_of(frame: object) -> Columns:
@@ -319,16 +316,23 @@ def _column_order(found: Columns, wanted: Columns, name: str, other: str) -> lis
         places = {spelling(column): place for place, column in enumerate(found)}
         if sorted(places) == sorted(map(spelling, wanted)):
             return [places[spelling(column)] for column in wanted]
-    difference = f"{name} has the columns {_few(found)}, but {other} has {_few(wanted)}"
-    if any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True)):
-        raise InputError(f"{difference}. Give them the same names, or pass plain arrays.")
-    if tuple(map(str, range(len(found)))) not in (found, wanted):  # Those are no names.
-        warnings.warn(f"{difference}, so they are matched by position.", DataWarning, stacklevel=2)
-    return None
+    moved = any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True))
+    if not moved and (_are_made_up(found) or _are_made_up(wanted)):
+        return None
+    raise InputError(
+        f"{name} has the columns {_few(found, wanted)}, but {other} has {_few(wanted, found)}. "
+        "Give them the same names, or pass plain arrays to match them by position."
+    )
 
 
-def _few(names: tuple[str, ...]) -> str:
-    return f"[{', '.join(map(repr, names[:8]))}{', ...' * (len(names) > 8)}]"
+def _are_made_up(names: tuple[str, ...]) -> bool:
+    """Whether they are what pandas, Polars or `read_sequences` calls columns without a name."""
+    return all(re.fullmatch(rf"(column_)?{i}|column \d+ of \d+", x) for i, x in enumerate(names))
+
+
+def _few(names: tuple[str, ...], others: tuple[str, ...]) -> str:
+    shown = names if len(names) <= 8 else sorted(names, key=set(others).__contains__)[:8]
+    return f"[{', '.join(map(repr, shown))}{', ...' * (len(names) > 8)}]"
 
 
 def column_names(sequences: Sequences) -> Columns:
@@ -340,11 +344,21 @@ def with_columns(sequences: Sequences, wanted: Columns, name: str, other: str) -
     order = _column_order(sequences._columns, wanted, name, other)
     if order is None:
         return sequences
-    return wrap_packed(sequences.tokens.take(order, axis=1), sequences.offsets, wanted)
+    tokens = sequences.tokens.take(order, axis=1)
+    return wrap_packed(tokens, sequences.offsets, wanted, sequences._ids, sequences._padding)
 
 
-def remember_columns(estimator: object, sequences: Sequences) -> None:
-    """Set or clear scikit-learn's `feature_names_in_`."""
+def ids_of(X: object) -> Ids | None:
+    return X._ids if isinstance(X, Sequences) else index_of(X)
+
+
+def with_ids(X: Sequences, ids: Ids | None) -> Sequences:
+    return wrap_packed(X.tokens, X.offsets, X._columns, ids, X._padding)
+
+
+def remember_input(estimator: object, sequences: Sequences) -> None:
+    """Note whether training data held zero tokens, and set or clear `feature_names_in_`."""
+    vars(estimator)["_held_zeros"] = has_zeros(sequences.tokens)
     vars(estimator).pop("feature_names_in_", None)
     if sequences._columns is not None:
         vars(estimator)["feature_names_in_"] = np.array(sequences._columns, dtype=object)

@@ -26,9 +26,10 @@ from rfkernels._base.checks import (
     unwrap,
     unwrap_batch,
 )
+from rfkernels._base.ids import index_of
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequences_of
-from rfkernels._base.sequences import from_packed, remember_columns
+from rfkernels._base.sequences import from_packed, remember_input, with_ids
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels.exceptions import InputError, ParameterError
@@ -43,11 +44,14 @@ def copy_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -
 
 def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> Samples:
     """Read X for `kernel`. With `reset` it is training data, and sets the ``*_in_`` attributes."""
-    samples = read(kernel, as_batch(estimator, X, reset=reset) if kernel.traits.flat else X)
+    if kernel.traits.flat:
+        X = as_batch(estimator, X, reset=reset)
+    held_zeros = None if reset else getattr(estimator, "_held_zeros", None)
+    samples = read(kernel, as_samples(X, held_zeros=held_zeros))
     if reset:
         if len(samples) == 0:
             raise bad_input("X", "holds no sequences, so there is nothing to fit.")
-        remember_columns(estimator, sequences_of(samples))
+        remember_input(estimator, sequences_of(samples))
         estimator.n_features_in_ = samples.shape[-1]
     return samples
 
@@ -58,7 +62,7 @@ def as_batch(estimator: Any, X: object, *, reset: bool) -> Samples:
         return as_samples(X, rows_are_sequences=True)
     rows = np.array(read_table(estimator, X, reset=reset), dtype=np.float64, order="C")
     columns = tuple(getattr(estimator, "feature_names_in_", ())) or None
-    return from_packed(rows, np.ones(len(rows), dtype=np.int64), columns=columns)
+    return with_ids(from_packed(rows, np.ones(len(rows), np.int64), columns=columns), index_of(X))
 
 
 def read_table(estimator: Any, X: Any, *, reset: bool) -> NDArray[Any]:

@@ -38,8 +38,8 @@ SCORES = ("log_likelihood", "loo_error", "holdout_error", "residual", "trace_lef
 _BY_TARGET = ("coef", "intercept", "alpha", "squared_norm", "feature_coef", "amplitude")
 # The attributes that are saved, of any estimator that has them, without their outer underscores.
 _LEARNED = (
-    *("feature_names_in_", "classes_", "mean_", "scale_", "landmarks_", "_triangle"),
-    *("trace_left_out_", "values_", "loss_", "duality_gap_", "n_iter_"),
+    *("feature_names_in_", "classes_", "mean_", "scale_", "_rounding", "landmarks_"),
+    *("_triangle", "trace_left_out_", "values_", "loss_", "duality_gap_", "n_iter_"),
 )
 # Classes that version 2 names, and that are now one operation with another.
 _MERGED = {
@@ -83,6 +83,7 @@ def record_of(estimator: Any) -> Record:
     """A fitted estimator's class, arguments and learned state."""
     state = vars(estimator)
     header: dict[str, Any] = {"estimator": type(estimator).__name__}
+    header["held_zeros"] = state.get("_held_zeros")
     values = {name.strip("_"): state.get(name) for name in _LEARNED}
     values["names"], training = state.get("_names_in") or None, state.get("_training")
     if fitted := state.get("_fitted"):

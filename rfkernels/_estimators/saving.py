@@ -36,6 +36,7 @@ from rfkernels._io.arrays import Arrays
 from rfkernels._io.files import PathLike
 from rfkernels._preprocessing.patches import ImagePatches
 from rfkernels._preprocessing.tokens import PositionalEncoding, StandardTokens, UnitTokens
+from rfkernels._preprocessing.windows import SlidingWindows
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.problem import Solution
 from rfkernels.exceptions import FileError, ParameterError, UnsupportedError
@@ -150,6 +151,7 @@ def _restore(record: Record) -> Any:
     step = construct(kind, record.header.get("params"), record.arrays)
     step.set_params(**{name: None for name in MACHINE_SETTINGS if hasattr(step, name)})
     _RESTORERS[kind](step, record)
+    step._held_zeros = record.header.get("held_zeros", True)  # An older model refuses no zeros.
     d = getattr(step, "n_features_in_", None) or len(getattr(step, "_names_in", ()))
     if (names := record.columns(d)) is not None:
         step.feature_names_in_ = np.array(names, dtype=object)
@@ -280,6 +282,10 @@ def _restore_scaler(step: Any, record: Record) -> None:
         step.scale_ = record.finite("scale", d)
         if step.scale_.min() <= 0:
             raise FileError("its scales are not positive")
+    else:
+        step._rounding = (
+            record.finite("rounding", d) if "rounding" in record.arrays else np.zeros(d)
+        )
 
 
 def _restore_stateless(step: Any, record: Record) -> None:
@@ -296,6 +302,7 @@ _RESTORERS: dict[type, Callable[[Any, Record], None]] = {
     StandardTokens: _restore_scaler,
     PositionalEncoding: _restore_stateless,
     ImagePatches: _restore_stateless,
+    SlidingWindows: _restore_stateless,
     GramTransformer: _restore_gram,
     NystromFeatures: _restore_nystrom,
 }

@@ -15,8 +15,10 @@ from rfkernels._base.checks import (
     real_array,
     unwrap,
 )
+from rfkernels._base.ids import index_of
 from rfkernels._base.messages import sample_name
-from rfkernels._base.sequences import Sequences, from_packed
+from rfkernels._base.padding import unpadded
+from rfkernels._base.sequences import Sequences, from_packed, with_ids
 from rfkernels._preprocessing.tokens import SequenceTransformer
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import InputError, ParameterError
@@ -68,6 +70,7 @@ class ImagePatches(SequenceTransformer):
                 f"stride={stride} exceeds size={size}, which would skip pixels.", argument="stride"
             )
 
+        ids = index_of(X)
         if not holds_objects(X := unwrap(X)):
             images = real_array(X, "X")
             if images.ndim not in (3, 4) or 0 in images.shape[1:]:
@@ -76,7 +79,7 @@ class ImagePatches(SequenceTransformer):
                     f"list of images; got shape {images.shape}.",
                     argument="X",
                 )
-            return _cut(images, size, stride)
+            return unpadded(_cut(images, size, stride))
 
         sequences = []
         for i, item in enumerate(X):
@@ -89,7 +92,8 @@ class ImagePatches(SequenceTransformer):
             if channels[0] != channels[1]:
                 raise bad_input(name, f"has {channels[1]} channels, but image 0 has {channels[0]}.")
         tokens = np.concatenate(sequences) if sequences else np.empty((0, 0))
-        return from_packed(tokens, np.array([len(patches) for patches in sequences], np.int64))
+        lengths = np.array([len(patches) for patches in sequences], np.int64)
+        return with_ids(from_packed(tokens, lengths), ids)
 
     def _fit(self, X: Any) -> None:
         X = unwrap(X)

@@ -19,6 +19,7 @@ from rfkernels._base.checks import (
     first_non_finite,
 )
 from rfkernels._base.messages import compose, sample_name
+from rfkernels._base.padding import unpadded
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import (
     Contexts,
@@ -29,13 +30,13 @@ from rfkernels._base.samples import (
     sequences_of,
     unpacked,
 )
-from rfkernels._base.sequences import column_names, from_packed, remember_columns
+from rfkernels._base.sequences import column_names, from_packed, ids_of, remember_input, with_ids
+from rfkernels._preprocessing.statistics import mean_token, rounding_of, units_of
 from rfkernels._simd.products import normalise
 from rfkernels.exceptions import NumericalError
 
 # One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
 _SHORTEST_WAVELENGTH = 4.0
-_ROUNDING = 1e-15  # A feature that varies by less than this share of its size is constant.
 
 
 class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[misc, call-arg]
@@ -43,6 +44,10 @@ class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
 
     _names_in: list[str]
     _is_stateless = True  # Whether `transform` works without `fit`.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # Or scikit-learn's global `transform_output` would force the result into a table.
+        super().__init_subclass__(**options | {"auto_wrap_output_keys": None})
 
     def fit(self, X: object, y: object = None) -> Self:
         """Record the names of the coordinates, and a scaler's statistics over all tokens alike.
@@ -103,8 +108,8 @@ class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys
     @abstractmethod
     def _fit(self, X: object) -> None: ...
 
-    @abstractmethod
-    def _names_out(self, names: list[str]) -> list[str]: ...
+    def _names_out(self, names: list[str]) -> list[str]:
+        return names
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -129,21 +134,21 @@ class _TokenTransformer(SequenceTransformer):
         ndarray of shape (n, tokens, new d), or a batch
             A 3-D ndarray gives another, a batch one of its own kind, and other input `Sequences`.
         """
-        samples = as_samples(X)
+        samples = as_samples(X, held_zeros=getattr(self, "_held_zeros", None))
         if not self._is_stateless:  # It has learned something of each column.
             known = tuple(getattr(self, "feature_names_in_", ())) or None
             samples = in_column_order(samples, known, "X", "the training data")
         contexts = as_given(samples)
         tokens, columns = self._new_tokens(contexts), column_names(contexts.sequences)
         if isinstance(X, np.ndarray) and X.ndim == 3:
-            return tokens.reshape(*X.shape[:2], tokens.shape[1])
+            return unpadded(tokens.reshape(*X.shape[:2], tokens.shape[1]))
         names = None if columns is None else tuple(self._names_out(list(columns)))
         changed = from_packed(tokens, contexts.sequences.lengths, columns=names)
-        return contexts._replace(sequences=changed).samples()
+        return contexts._replace(sequences=with_ids(changed, ids_of(contexts.sequences))).samples()
 
     def _fit(self, X: object) -> None:
         sequences = sequences_of(as_samples(X))
-        remember_columns(self, sequences)
+        remember_input(self, sequences)
         numbered = (f"x{i}" for i in range(sequences.shape[2]))
         self._names_in = list(column_names(sequences) or numbered)
 
@@ -186,19 +191,11 @@ class _Scaler(_TokenTransformer):
             raise NumericalError(compose(template, type(self).__name__, sample_name(number, "X")))
         return tokens
 
-    def _names_out(self, names: list[str]) -> list[str]:
-        return names
-
-
-def _mean(tokens: FloatArray) -> FloatArray:
-    """The mean token. It is exact for equal tokens, whose rounding would be scaled up."""
-    return np.asarray(tokens[0] + (tokens - tokens[0]).mean(axis=0))
-
 
 class UnitTokens(_Scaler):
     """Subtract the mean training token, then scale each token to unit length.
 
-    A token that is zero after centring stays zero.
+    A token that equals the mean to rounding becomes zero.
 
     Parameters
     ----------
@@ -222,10 +219,13 @@ class UnitTokens(_Scaler):
         self.center = center
 
     def _learn(self, tokens: FloatArray) -> None:
-        center = check_flag(self.center, "center")
-        self.mean_ = _mean(tokens) if center else np.zeros(tokens.shape[1])
+        if check_flag(self.center, "center"):
+            self.mean_, self._rounding = mean_token(tokens), rounding_of(tokens)
+        else:
+            self.mean_, self._rounding = np.zeros((2, tokens.shape[1]))
 
     def _scale(self, centred: FloatArray) -> None:
+        centred[np.abs(centred) <= self._rounding] = 0
         normalise(centred)
 
 
@@ -233,7 +233,8 @@ class StandardTokens(_Scaler):
     """Give each feature of the tokens mean 0 and the same variance.
 
     This is for features in different units. Unlike `UnitTokens`, it keeps each token's size. A
-    feature that is constant in training is only centred.
+    feature that is constant in training, if only to the rounding of float32 or float16, is only
+    centred.
 
     Parameters
     ----------
@@ -262,17 +263,16 @@ class StandardTokens(_Scaler):
         self.length = length
 
     def _learn(self, tokens: FloatArray) -> None:
-        # Squares of the features themselves could overflow, or vanish.
-        unit = np.ldexp(0.5, np.frexp(np.maximum(tokens.max(axis=0), -tokens.min(axis=0)))[1])
-        scaled = tokens / unit
-        mean = _mean(scaled)
+        unit = units_of(tokens)  # Squares of the features themselves could overflow, or vanish.
+        scaled, rounding = tokens / unit, rounding_of(tokens) / unit
+        mean = mean_token(scaled)
         deviation = np.sqrt(np.mean(np.square(scaled - mean, out=scaled), axis=0))
-        varies = deviation > _ROUNDING
+        varies = deviation > rounding
         scale = deviation * unit
         if self.length is not None:
             length = check_real(self.length, "length", minimum=0, exclusive=True)
             scale *= np.sqrt(np.count_nonzero(varies)) / length
-        constant = np.maximum(1.0, _ROUNDING**0.5 * unit)  # Its rounding errors must stay small.
+        constant = np.maximum(1.0, rounding**0.5 * unit)  # Its rounding errors must stay small.
         self.mean_, self.scale_ = mean * unit, np.where(varies, scale, constant)
 
     def _scale(self, centred: FloatArray) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import real_array
+from rfkernels._base.ids import Ids
 from rfkernels._base.messages import compose
-from rfkernels._base.sequences import Sequences, as_sequences, from_packed
+from rfkernels._base.sequences import Sequences, from_packed, pack, with_ids
 from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays, read_safetensors
 from rfkernels._reading.request import LabelledSequences, ReadOptions, keyword, listing, quote, warn
 from rfkernels._runtime.memory import require_memory
@@ -103,7 +104,8 @@ def _interpret(arrays: Arrays, request: ReadOptions, *, is_in_order: bool) -> La
     y = _one_each(found["labels"], "labels", len(X), most_axes=2) if "labels" in found else None
     if y is not None and request.task == "regression":
         real_array(y, "labels")
-    return LabelledSequences(X, y, _one_each(ids, "ids", len(X), most_axes=1))
+    ids = _one_each(ids, "ids", len(X), most_axes=1)
+    return LabelledSequences(with_ids(X, Ids(ids)) if is_named or "ids" in found else X, y, ids)
 
 
 def _assign_roles(arrays: Arrays, request: ReadOptions) -> tuple[Arrays, Arrays]:
@@ -175,7 +177,7 @@ def _are_numbered(names: list[str]) -> bool:
 
 def _from_separate(arrays: Arrays) -> Sequences:
     try:
-        return as_sequences([a[0] if a.ndim == 3 else a for a in arrays.values()], "arrays")
+        return pack([a[0] if a.ndim == 3 else a for a in arrays.values()], "arrays")
     except InputError as error:
         if error.sample is None:
             raise
@@ -191,7 +193,7 @@ def _from_batch(found: Arrays, request: ReadOptions) -> Sequences:
         return Sequences.from_padded(tokens, found["mask"])
     if "lengths" in found:
         return _cut_to_lengths(tokens, found["lengths"])
-    return as_sequences(tokens, "tokens", rows_are_sequences=request.rows_are_sequences)
+    return pack(tokens, "tokens", rows_are_sequences=request.rows_are_sequences)
 
 
 def _cut_to_lengths(tokens: NDArray[Any], lengths: NDArray[Any]) -> Sequences:

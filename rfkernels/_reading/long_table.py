@@ -9,8 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, first_non_finite
+from rfkernels._base.ids import Ids
 from rfkernels._base.messages import compose
-from rfkernels._base.sequences import from_packed
+from rfkernels._base.sequences import from_packed, with_ids
 from rfkernels._reading import cells
 from rfkernels._reading.cells import Column, Rows, Table
 from rfkernels._reading.request import LabelledSequences, ReadOptions, keyword, quote, warn
@@ -58,7 +59,8 @@ def read_long_table(table: Table, request: ReadOptions) -> LabelledSequences:
         part = parts.pop()
         tokens[places[n_rows - len(part) : n_rows]] = part
         n_rows -= len(part)
-    return LabelledSequences(from_packed(tokens, np.bincount(groups), "X", roles.names), y, ids)
+    X = from_packed(tokens, np.bincount(groups), "X", roles.names)
+    return LabelledSequences(X if roles.by is None else with_ids(X, Ids(ids)), y, ids)
 
 
 def _without_empty_rows(blocks: Iterator[Rows]) -> Iterator[Rows]:

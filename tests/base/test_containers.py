@@ -85,15 +85,6 @@ def padded(fill, left=False):
     return X
 
 
-@pytest.mark.parametrize("left", [False, True])
-@pytest.mark.parametrize(
-    "use", [KERNEL, UnitTokens().fit_transform, lambda X: rk.KernelRidge().fit(X, Y)]
-)
-def test_zero_padding_is_noticed(use, left):
-    with pytest.warns(UserWarning, match="from_padded"):
-        use(padded(0.0, left))
-
-
 def test_a_mask_or_scattered_blanks_are_no_padding():
     X = padded(0.0)
     np.testing.assert_array_equal(
@@ -108,7 +99,7 @@ def test_a_mask_or_scattered_blanks_are_no_padding():
 def test_an_unknown_word_hides_no_padding():
     X = padded(0.0)
     X[3, 1] = 0
-    with pytest.warns(UserWarning, match="from_padded"):
+    with pytest.raises(ValueError, match="from_padded"):
         KERNEL(X)
 
 

@@ -118,8 +118,25 @@ def test_malformed_input(kernel, X):
 @every_attention_kernel
 def test_a_matrix_is_ambiguous(kernel, X):
     for matrix in (X[0], X[0].tolist(), list(X[0])):
-        with pytest.raises(ValueError, match=r"X\[None\] for one .* X\[:, None\] for 4"):
+        with pytest.raises(
+            ValueError, match=r"Write X\[:, :, None\] .* X\[None\] .* X\[:, None\] "
+        ):
             kernel(matrix)
+
+
+def test_only_integers_are_asked_whether_they_are_token_ids(X):
+    for table in (X[0], [X[0, 0], X[0, 0, :2]]):
+        with pytest.raises(ValueError, match=r"embeddings, as in np.eye\(k\)\[[Xx]\]"):
+            rk.AttentionKernel()([row.astype(int) for row in table])
+        with pytest.raises(ValueError, match=r"series of (?!.*embeddings)"):
+            rk.AttentionKernel()(table)
+
+
+def test_only_a_batch_of_single_tokens_is_told_to_swap_its_axes(X):
+    with pytest.raises(ValueError, match="swap the last two axes"):
+        rk.AttentionKernel()(X[:, :1])
+    with pytest.raises(ValueError, match=r"has one token(?!.*swap)"):
+        rk.AttentionKernel()([X[0], X[1, :1]])
 
 
 def test_the_mlp_reads_rows_as_sequences_and_needs_one_length(X):

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,13 @@ from sklearn.preprocessing import StandardScaler
 
 import rfkernels as rk
 from rfkernels._runtime import memory
-from rfkernels.preprocessing import ImagePatches, PositionalEncoding, StandardTokens, UnitTokens
+from rfkernels.preprocessing import (
+    ImagePatches,
+    PositionalEncoding,
+    SlidingWindows,
+    StandardTokens,
+    UnitTokens,
+)
 
 
 @pytest.fixture
@@ -66,6 +73,59 @@ def test_rounding_errors_are_not_scaled_up_to_a_feature():
     np.testing.assert_allclose(StandardTokens().fit_transform(X)[0], [[0, -1], [0, 1]], atol=1e-15)
 
 
+def stored(value, *types):
+    return [float(np.dtype(each).type(value)) for each in types]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *(stored(c, "f8", short) for c in (0.1, -1 / 3, 273.15) for short in ("f4", "f2")),
+        stored(0.1, "f4", "f2"),
+        stored(0.1, "f8", "f4", "f2"),
+        stored(1e-20, "f8", "f4"),
+        [1 - 2**-24, 1, 1 + 2**-23],  # Norms of unit vectors, computed in float32.
+        [1 - 2**-11, 1, 1 + 2**-10],
+    ],
+)
+def test_a_feature_that_is_constant_to_rounding_is_constant(values, tmp_path):
+    X = np.stack([np.resize(values, (6, 3)), np.resize([-1.0, 0, 1], (6, 3))], axis=2)
+    new = X * [1.1, 1]
+    exact = np.stack([new[..., 0] - X[..., 0].mean(), X[..., 1] * 1.5**0.5], axis=2)
+    scaled = StandardTokens(length=1).fit(X).transform(new)
+    np.testing.assert_allclose(scaled[..., 1], exact[..., 1], rtol=1e-14)
+    assert (np.abs(scaled[..., 0]) <= np.abs(exact[..., 0]) * (1 + 1e-12)).all()
+    rk.save(UnitTokens().fit(X), tmp_path / "step.npz")
+    assert np.array_equal(rk.load(tmp_path / "step.npz").transform(X), X * [0, 1])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        1e8 + np.sin(np.arange(50.0)),
+        1 + 1e-10 * np.sin(np.arange(50.0)),
+        np.float32(1e4 + np.sin(np.arange(50.0))),
+        1.7e9 + np.arange(4) / 2,
+        [1.7e9, 1.7e9 + 1],  # The first is what float32 makes of the second.
+        [1e8, 1e8 + 0.5],
+        [2048, 2049],
+        [100.25, 100.3],
+    ],
+)
+def test_a_signal_of_tiny_relative_size_is_kept(values):
+    X = np.array(values, dtype=float).reshape(1, -1, 1)
+    signal = X - X.min()
+    signal -= signal.mean()
+    np.testing.assert_allclose(StandardTokens().fit_transform(X), signal / signal.std(), atol=1e-5)
+    np.testing.assert_allclose(UnitTokens().fit_transform(X), np.sign(signal), rtol=1e-15)
+
+
+def test_a_token_at_the_mean_gets_no_direction_from_rounding():
+    X = np.array([[[0.1], [0.2], [0.3]], [[0.7], [-0.3], [0.2]]])
+    assert X[0, 1] != UnitTokens().fit(X).mean_
+    np.testing.assert_allclose(UnitTokens().fit_transform(X)[..., 0], [[-1, 0, 1], [1, -1, 0]])
+
+
 @pytest.mark.parametrize(
     "transformer", [UnitTokens(), StandardTokens(), PositionalEncoding(0.5)], ids=repr
 )
@@ -100,6 +160,21 @@ def test_patches_match_slicing(height, width, channels, size, stride):
     patches = ImagePatches(size, stride=stride).fit_transform(images)
     assert np.array_equal(patches, np.stack(expected, axis=1))
     assert not np.shares_memory(patches, images)
+
+
+@given(st.integers(1, 5), st.integers(1, 6), st.integers(0, 7))
+def test_windows_match_slicing_bit_for_bit(length, stride, extra):
+    steps = np.random.default_rng(0).normal(size=(length + extra, 2))
+    starts = range(0, extra + 1, stride)
+    expected = np.stack([steps[start : start + length] for start in starts])
+    cutter, columns = SlidingWindows(length, stride=stride), {"a": steps[:, 0], "b": steps[:, 1]}
+    for form in (steps, steps.tolist(), pd.DataFrame(columns), pl.DataFrame(columns)):
+        assert np.array_equal(list(cutter.fit_transform(form)), expected)
+    assert cutter.get_feature_names_out().tolist() == ["a", "b"]
+    for form in (steps[:, 0], pd.Series(steps[:, 0]), pl.Series(steps[:, 0])):
+        assert np.array_equal(cutter.transform(form), expected[:, :, :1])
+    assert np.array_equal(steps[length - 1 :: stride], expected[:, -1])  # As the docstring says.
+    assert not np.shares_memory(cutter.transform(steps), steps)
 
 
 def test_images_may_differ_in_size(rng):
@@ -145,6 +220,11 @@ def test_a_pipeline_from_ragged_images_can_be_searched(rng):
         (ImagePatches(), [np.ones((4, 4)), np.ones(4)], "Image 1 of X must have shape"),
         (ImagePatches(), [np.ones((4, 4)), np.ones((4, 4, 3))], "Image 1 of X has 3 channels"),
         (ImagePatches(), [np.ones((1, 1)), [[1, np.inf]]], r"X\[1\]\[0, 1\] is inf"),
+        (SlidingWindows(0), np.ones(4), "length"),
+        (SlidingWindows(2, stride=0), np.ones(4), "stride"),
+        (SlidingWindows(5), np.ones(4), "4 time steps, too few for length=5"),
+        (SlidingWindows(2), np.ones((4, 4, 1)), "one series"),
+        (SlidingWindows(2), [1, 2, np.nan], r"X\[2\] is NaN"),
     ],
 )
 def test_bad_input_is_named(transformer, X, message):

@@ -100,6 +100,10 @@ def split_tokens(
 
     if (lonely := np.flatnonzero(sequences.lengths == 1)).size:
         template = "{} has one token, so with {} it has no keys. Add a token, or use {} or {}."
+        if len(lonely) == len(sequences) and sequences.shape[2] > 1:
+            template += (
+                " If each is a series of numbers, in shape (n, 1, T), swap the last two axes."
+            )
         modes = (option("query", each) for each in (query, "mean", "all"))
         raise InputError(compose(template, sample_name(lonely[0], name, "Sequence"), *modes))
     places = starts if query == "first" else offsets[1:] - 1

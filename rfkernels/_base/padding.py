@@ -20,7 +20,7 @@ class Unpadded(np.ndarray[Any, np.dtype[np.float64]]):
 
 
 def has_zeros(tokens: FloatArray) -> bool:
-    return not tokens.any(axis=-1).all()
+    return not (tokens[..., :1].all() or tokens.any(axis=-1).all())  # The first is quick.
 
 
 def unpadded(tokens: FloatArray) -> FloatArray:

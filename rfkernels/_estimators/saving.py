@@ -151,7 +151,8 @@ def _restore(record: Record) -> Any:
     step = construct(kind, record.header.get("params"), record.arrays)
     step.set_params(**{name: None for name in MACHINE_SETTINGS if hasattr(step, name)})
     _RESTORERS[kind](step, record)
-    step._held_zeros = record.header.get("held_zeros", True)  # An older model refuses no zeros.
+    if (held_zeros := record.header.get("held_zeros", True)) is not None:  # Old files refuse none.
+        step._held_zeros = held_zeros
     d = getattr(step, "n_features_in_", None) or len(getattr(step, "_names_in", ()))
     if (names := record.columns(d)) is not None:
         step.feature_names_in_ = np.array(names, dtype=object)

@@ -14,22 +14,17 @@ def mean_token(tokens: FloatArray) -> FloatArray:
     return np.asarray(tokens[0] + (tokens - tokens[0]).mean(axis=0))
 
 
-def units_of(tokens: FloatArray) -> FloatArray:
-    """The power of two at or below each feature's largest size."""
-    largest = np.maximum(tokens.max(axis=0), -tokens.min(axis=0))
-    return np.asarray(np.ldexp(0.5, np.frexp(largest)[1]))
-
-
-def rounding_of(tokens: FloatArray) -> FloatArray:
-    """The differences in each feature that are only rounding: all, if it is one number."""
-    unit = units_of(tokens)
+def unit_and_rounding(tokens: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Each feature's size, as a power of two, and how far its values differ by rounding alone."""
+    low, high = tokens.min(axis=0), tokens.max(axis=0)
+    unit = np.ldexp(0.5, np.frexp(np.maximum(high, -low))[1])
     rounding = _ROUNDING * unit
     with np.errstate(over="ignore", invalid="ignore"):
-        span = np.ptp(tokens, axis=0)
+        span = high - low
         for i in np.flatnonzero((span > rounding) & (span <= _SPANS["float16"] * unit)):
             if _is_one_number(tokens[:, i], unit[i]):
                 rounding[i] = span[i]
-    return rounding
+    return unit, rounding
 
 
 def _is_one_number(values: FloatArray, unit: float) -> bool:

@@ -31,7 +31,7 @@ from rfkernels._base.samples import (
     unpacked,
 )
 from rfkernels._base.sequences import column_names, from_packed, ids_of, remember_input, with_ids
-from rfkernels._preprocessing.statistics import mean_token, rounding_of, units_of
+from rfkernels._preprocessing.statistics import mean_token, unit_and_rounding
 from rfkernels._simd.products import normalise
 from rfkernels.exceptions import NumericalError
 
@@ -220,7 +220,7 @@ class UnitTokens(_Scaler):
 
     def _learn(self, tokens: FloatArray) -> None:
         if check_flag(self.center, "center"):
-            self.mean_, self._rounding = mean_token(tokens), rounding_of(tokens)
+            self.mean_, self._rounding = mean_token(tokens), unit_and_rounding(tokens)[1]
         else:
             self.mean_, self._rounding = np.zeros((2, tokens.shape[1]))
 
@@ -263,8 +263,9 @@ class StandardTokens(_Scaler):
         self.length = length
 
     def _learn(self, tokens: FloatArray) -> None:
-        unit = units_of(tokens)  # Squares of the features themselves could overflow, or vanish.
-        scaled, rounding = tokens / unit, rounding_of(tokens) / unit
+        unit, rounding = unit_and_rounding(tokens)
+        # Squares of the features themselves could overflow, or vanish.
+        scaled, rounding = tokens / unit, rounding / unit
         mean = mean_token(scaled)
         deviation = np.sqrt(np.mean(np.square(scaled - mean, out=scaled), axis=0))
         varies = deviation > rounding

@@ -25,6 +25,7 @@ _TILES_A_SIDE = 32
 _LARGEST_LOAD = 4.0
 _LONGEST_SIDE = 1024
 _LONGEST_THIN_SIDE = 8192
+_LARGEST_LOG_SIZE = 150  # A product of two entries, and so of four sizes, is then in range.
 
 RESCALE = worded(
     "centre and scale the tokens with rk.preprocessing.UnitTokens", "centre and scale the features"
@@ -70,6 +71,9 @@ class Batch(ABC):
     advice: Advice = Advice()  # noqa: RUF009
     warnings: tuple[Warning, ...] = ()  # For whoever prepared it to issue.
     resolution: tuple[int, ...] = ()  # The length and grid of a series, as these samples need them.
+    # Only on request, of shape (*outputs, samples): the kernel is exp(s + s') times the entries.
+    # Read them before any selection, which may leave them as they are.
+    log_scales: FloatArray | None = None
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -131,6 +135,11 @@ class RowBatch(Batch):
 
     def block(self, other: Self) -> FloatArray:
         return self.entries(self.arrays, other.arrays)
+
+
+def log_scales_for(log_sizes: FloatArray) -> FloatArray:
+    """The logs of what to divide samples by: their sizes if those are extreme, and else 1."""
+    return np.where(np.isfinite(log_sizes) & (np.abs(log_sizes) > _LARGEST_LOG_SIZE), log_sizes, 0)
 
 
 def require_in_range(sizes: FloatArray, dtype: FloatType, name: str, remedy: str) -> None:

@@ -63,6 +63,7 @@ class Request(NamedTuple):
     tangent: bool = False
     draw: Draw | None = None  # For a finite width.
     resolution: tuple[int, ...] = ()  # That of a fitted model's training batch.
+    rescalable: bool = False  # The batch may divide samples by factors, given in its `log_scales`.
 
 
 class Term(Protocol):

@@ -69,7 +69,7 @@ class Combinable(Kernel):
         Returns
         -------
         kernel
-            It is 0 wherever ``K(x, x)`` is, be it only by underflow.
+            It is 0 wherever ``K(x, x)`` is. An exact K may itself lie far out of float64's range.
 
         Examples
         --------
@@ -348,7 +348,7 @@ def formula_of(kernel: Kernel) -> Formula:
             steps.append((function, len(node.operation.parts)))
         else:
             steps.append((None, 0))
-    return Formula(steps)
+    return Formula(steps, any(is_made_by(node, NORMALIZED) for node in walk(kernel, _is_formula)))
 
 
 def _is_wrapper(kernel: Kernel) -> bool:

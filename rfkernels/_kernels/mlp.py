@@ -9,7 +9,7 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, RealArray
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._base.samples import Samples, sequences_of
-from rfkernels._gram.batch import Advice, Batch, RowBatch, require_in_range
+from rfkernels._gram.batch import Advice, Batch, RowBatch, log_scales_for, require_in_range
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling import layer
@@ -56,10 +56,15 @@ class MLPKernel(Combinable):
         if draw is not None:
             return SampledUnits(draw, HeadSizes(size, size, 1), flat, variance, dtype=dtype)
         sizes = normalise(flat) / np.sqrt(length + 1)
+        scales = None
+        if request.rescalable:
+            sizes /= np.exp(scales := log_scales_for(np.log(sizes)))
         require_in_range(sizes, dtype, request.name, Advice().overflow)
         units = flat if request.tangent else flat.astype(dtype, copy=False)
         entries = partial(_entries, request.tangent)
-        return FlatSequences((units, sizes), entries, request.tangent, dtype=dtype)
+        return FlatSequences(
+            (units, sizes), entries, request.tangent, dtype=dtype, log_scales=scales
+        )
 
 
 @dataclass

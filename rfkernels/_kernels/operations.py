@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, check_count
 from rfkernels._base.messages import compose, sample_name
+from rfkernels._gram.batch import log_scales_for
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.parameters import (
     NO_DEFAULT,
@@ -34,19 +35,49 @@ class Values(NamedTuple):
     block: FloatArray
     rows: FloatArray
     columns: FloatArray
+    # Of the rows and then the columns, as in a `Batch`. With None, no step rescales.
+    log_scales: FloatArray | None = None
     warning: Warning | None = None  # That the step which gave these has lost its accuracy.
+
+    def log_sizes(self) -> FloatArray:
+        """Of the features of the rows and the columns, whatever their scales."""
+        with np.errstate(divide="ignore"):
+            logs: FloatArray = np.log(np.abs(np.concatenate([self.rows, self.columns]))) / 2
+        return logs if self.log_scales is None else logs + self.log_scales
+
+    def rescaled(self, log_scales: FloatArray | float = 0.0) -> Self:
+        """The same kernel over other scales. By default, its true values."""
+        if self.log_scales is None or not (changes := self.log_scales - log_scales).any():
+            return self
+        # A finite factor leaves a zero as it is.
+        left, right = np.split(np.exp(np.minimum(changes, 700)), [len(self.rows)])
+        diagonals = self.rows * left * left, self.columns * right * right
+        block = self.block * left[:, np.newaxis] * right
+        return type(self)(block, *diagonals, np.zeros(len(changes)) + log_scales)
 
 
 def added(a: Values, b: Values) -> Values:
-    return Values(a.block + b.block, a.rows + b.rows, a.columns + b.columns)
+    if a.log_scales is not None:
+        scales = log_scales_for(np.maximum(a.log_sizes(), b.log_sizes()))
+        a, b = a.rescaled(scales), b.rescaled(scales)
+    return Values(a.block + b.block, a.rows + b.rows, a.columns + b.columns, a.log_scales)
 
 
 def multiplied(a: Values, b: Values) -> Values:
-    return Values(a.block * b.block, a.rows * b.rows, a.columns * b.columns)
+    scales = None
+    if a.log_scales is not None:
+        own, theirs = log_scales_for(a.log_sizes()), log_scales_for(b.log_sizes())
+        a, b, scales = a.rescaled(own), b.rescaled(theirs), own + theirs
+    return Values(a.block * b.block, a.rows * b.rows, a.columns * b.columns, scales)
 
 
 def scaled(a: Values, *, factor: float) -> Values:
-    return Values(factor * a.block, factor * a.rows, factor * a.columns)
+    rows, columns = np.full_like(a.rows, factor), np.full_like(a.columns, factor)
+    return multiplied(a, Values(np.array(factor), rows, columns, _no_scales(a)))
+
+
+def _no_scales(like: Values) -> FloatArray | None:
+    return None if like.log_scales is None else np.zeros_like(like.log_scales)
 
 
 def normalised(a: Values) -> Values:
@@ -59,12 +90,12 @@ def normalised(a: Values) -> Values:
             "their scores lie far below zero. Bring the bias nearer to 0, or raise offset."
         )
     rows, columns = ((each > 0).astype(np.float64) for each in (a.rows, a.columns))
-    return Values(np.clip(cosines, -1, 1), rows, columns, warning)
+    return Values(np.clip(cosines, -1, 1), rows, columns, _no_scales(a), warning)
 
 
 def rbf(a: Values, *, gamma: float) -> Values:
     """The Gaussian kernel of the distances between features."""
-    warning = None
+    a, warning = a.rescaled(), None
     # Diagonals alone come once for a batch, and blocks once for each tile.
     if not len(a.columns) and gamma * a.rows.max(initial=0) > _LARGEST_EXPONENT:
         message = compose(
@@ -77,7 +108,8 @@ def rbf(a: Values, *, gamma: float) -> Values:
     with np.errstate(over="ignore"):
         distances = (a.rows[:, np.newaxis] - a.block) + (a.columns - a.block)
         block = np.exp(-gamma * np.maximum(distances, 0))
-    return Values(block, np.ones_like(a.rows), np.ones_like(a.columns), warning)
+    rows = np.where(np.isfinite(a.rows), 1.0, np.inf)  # An overflow must stay in sight.
+    return Values(block, rows, np.ones_like(a.columns), _no_scales(a), warning)
 
 
 Step = tuple[Callable[..., Values] | None, int]  # A function and its arity; None for a leaf.
@@ -92,17 +124,19 @@ class Formula(NamedTuple):
     """A function of some kernels' entries, in postfix order."""
 
     steps: list[Step]
+    normalises: bool  # Only then can a size that is out of range cancel, so scales are worth it.
 
     def of(self, leaves: Iterator[Values], check: Callable[[Values], None] = _warn) -> Values:
         """Evaluate it. `check` sees the result of every function, before the next one does."""
         stack: list[Values] = []
         for function, arity in self.steps:
             if function is None:
-                stack.append(next(leaves))
+                leaf = next(leaves)
+                stack.append(leaf if self.normalises else leaf._replace(log_scales=None))
             else:
                 stack[-arity:] = [function(*stack[-arity:])]
                 check(stack[-1])
-        return stack[0]
+        return stack[0].rescaled()
 
 
 class Operation(NamedTuple):

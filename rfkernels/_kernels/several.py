@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, Self, cast
 
 import numpy as np
@@ -139,12 +140,16 @@ class Combination(Batch):
     parts: list[Batch]  # One for each leaf, or for several that share their dot products.
     members: list[list[int]]  # The numbers of each part's leaves.
     leaf_diagonals: FloatArray  # (leaves, samples)
+    leaf_scales: FloatArray  # Likewise, the parts' `log_scales`.
     own_diagonal: FloatArray
 
     @classmethod
     def of(cls, formula: Formula, leaves: list[Kernel], samples: Samples, request: Request) -> Self:
         name, resolutions = request.name, leaf_resolutions(request.resolution, len(leaves))
-        asked = [(k, Request(name, resolution=r)) for k, r in zip(leaves, resolutions, strict=True)]
+        plain = Request(name, rescalable=formula.normalises)
+        asked = [
+            (k, plain._replace(resolution=r)) for k, r in zip(leaves, resolutions, strict=True)
+        ]
         parts, members = list[Batch](), list[list[int]]()
         for group in sharing_groups(leaves, samples):
             with suppress(ValueError):  # Alone, the culprit will give its own advice.
@@ -157,13 +162,14 @@ class Combination(Batch):
             parts.append(leaves[number].prepare(samples, asked[number][1]))
             members.append([number])
             resolutions[number] = parts[-1].resolution
-        diagonals = np.empty((len(leaves), len(samples)))
+        diagonals, scales = np.empty((2, len(leaves), len(samples)))
         for part, numbers in zip(parts, members, strict=True):
             diagonals[numbers] = gram_diagonal(part, 1, progress=False)
-        own, warnings = _checked_diagonal(formula, diagonals, request)
+            scales[numbers] = log_scales_of(part)
+        own, warnings = _checked_diagonal(formula, diagonals, scales, request)
         warnings += [each for part in parts for each in part.warnings]
         return cls(
-            *(formula, parts, members, diagonals, own),
+            *(formula, parts, members, diagonals, scales, own),
             dtype=request.dtype,
             advice=parts[0].advice,
             warnings=tuple({each.args: each for each in warnings}.values()),  # Each once.
@@ -182,6 +188,7 @@ class Combination(Batch):
             self,
             parts=[part[selection] for part in self.parts],
             leaf_diagonals=self.leaf_diagonals[:, selection],
+            leaf_scales=self.leaf_scales[:, selection],
             own_diagonal=self.own_diagonal[selection],
         )
 
@@ -189,7 +196,9 @@ class Combination(Batch):
         return self.own_diagonal
 
     def block(self, other: Self) -> FloatArray:
-        leaves = map(Values, self._leaf_blocks(other), self.leaf_diagonals, other.leaf_diagonals)
+        diagonals = self.leaf_diagonals, other.leaf_diagonals
+        scales = np.hstack([self.leaf_scales, other.leaf_scales])
+        leaves = map(Values, self._leaf_blocks(other), *diagonals, scales)
         return self.formula.of(leaves).block
 
     def _leaf_blocks(self, other: Self) -> Iterator[FloatArray]:
@@ -203,8 +212,12 @@ class Combination(Batch):
             yield ready.pop(leaf)
 
 
+def log_scales_of(batch: Batch) -> FloatArray:
+    return np.zeros((*batch.outputs, len(batch))) if batch.log_scales is None else batch.log_scales
+
+
 def _checked_diagonal(
-    formula: Formula, diagonals: FloatArray, request: Request
+    formula: Formula, diagonals: FloatArray, scales: FloatArray, request: Request
 ) -> tuple[FloatArray, list[Warning]]:
     """A formula's diagonal and warnings. Any step may overflow, which a later one would hide."""
     warnings = []
@@ -215,7 +228,8 @@ def _checked_diagonal(
         if values.warning is not None:
             warnings.append(values.warning)
 
-    leaves = (Values(np.empty((len(each), 0)), each, np.empty(0)) for each in diagonals)
+    block, columns = np.empty((diagonals.shape[1], 0)), np.empty(0)
+    leaves = map(Values, repeat(block), diagonals, repeat(columns), scales)
     with np.errstate(over="ignore", invalid="ignore"):
         values = formula.of(leaves, check)
     check(values._replace(warning=None), request.dtype)

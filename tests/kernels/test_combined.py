@@ -94,7 +94,6 @@ def test_sums_and_multiples_have_tangent_kernels(rng):
         (lambda: rk.SetKernel(-1)(np.ones((1, 2, 2))), "gamma must be"),
         (lambda: (A + B).set_params(k2="rbf")(np.ones((1, 2, 2))), "k2 must be a kernel"),
         (lambda: (B * B)(np.full((1, 2, 1), 5.3)), "overflows float64 on sequence 0"),
-        (lambda: (B * B).normalized()(np.full((1, 2, 1), 5.3)), "overflows float64 on sequence 0"),
         (lambda: (1e300 * B).readout().diag(np.full((1, 2, 1), 4)), "overflows float64"),
         (
             lambda: rk.rkhs_norm(rk.targets.key_power([1, 0], 2), A + B),

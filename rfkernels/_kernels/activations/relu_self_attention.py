@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray
-from rfkernels._base.parts import Selection, row_parts, select_rows
-from rfkernels._gram.batch import Advice, require_in_range
+from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.parts import Selection, owners_of, row_parts, select_rows
+from rfkernels._gram.batch import Advice, log_scales_for, require_in_range
 from rfkernels._kernels.attention.geometry import QueriesAndKeys
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.tokenwise import sums
@@ -48,18 +48,22 @@ class ReLUSelfAttention(TokenBatch):
     def of(cls, tokens: QueriesAndKeys, variance: float, advice: Advice, request: Request) -> Self:
         """The batch of the kernel or its NTK. `tokens` are overwritten."""
         units, offsets = tokens.keys, tokens.key_offsets
+        scales, rows = (
+            None,
+            slice(None) if tokens.places is None else owners_of(offsets, tokens.places),
+        )
         with np.errstate(over="ignore", invalid="ignore"):  # Reported below.
             norms = normalise(units) * variance ** (1 / 6)
+            if request.rescalable:
+                scales = _rescale(norms, offsets, by_token=tokens.places is not None)[rows]
             if tokens.causal or tokens.places is not None:
                 sizes = np.maximum.reduceat(norms, offsets[:-1]) ** 3
             else:
                 norms /= visible_counts(offsets, False) ** (2 / 3)
                 sizes = np.add.reduceat([norms, norms**2], offsets[:-1], axis=1).prod(axis=0)
-        if tokens.places is not None:
-            sizes = np.repeat(sizes, np.diff(offsets))[tokens.places]
-        require_in_range(sizes, request.dtype, tokens.counted(request.name), advice.overflow)
+        require_in_range(sizes[rows], request.dtype, tokens.counted(request.name), advice.overflow)
         fields = offsets, tokens.places, units, norms, tokens.causal, request.tangent
-        return cls(*fields, dtype=request.dtype, advice=advice)
+        return cls(*fields, dtype=request.dtype, advice=advice, log_scales=scales)
 
     @property
     def _series(self) -> PowerSum:
@@ -164,6 +168,18 @@ class ReLUSelfAttention(TokenBatch):
             else:
                 sums.write_unmasked(cosines, *arguments)
             yield rows.start, values
+
+
+def _rescale(norms: FloatArray, offsets: IntArray, by_token: bool) -> FloatArray:
+    """Bring each sequence's `norms` into range, and return the log of its features' divisor."""
+    with np.errstate(divide="ignore"):
+        logs = np.log(norms)
+    levels = np.maximum.reduceat(logs, offsets[:-1])
+    if by_token:  # Midway, so that no row underflows unless another overflows, which is refused.
+        levels = (levels + np.minimum.reduceat(np.where(norms, logs, np.inf), offsets[:-1])) / 2
+    scales = log_scales_for(3 * levels)
+    norms /= np.repeat(np.exp(scales / 3), np.diff(offsets))
+    return scales
 
 
 @jit

@@ -2,15 +2,15 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._base.messages import compose
-from rfkernels._gram.batch import RESCALE, Advice, Batch, require_in_range
+from rfkernels._base.messages import compose, sample_name
+from rfkernels._gram.batch import RESCALE, Advice, Batch, log_scales_for, require_in_range
 from rfkernels._kernels.attention.geometry import AllPairs, QueriesAndKeys, one_query_pairs
 from rfkernels._kernels.attention.head_loop import HeadLoop
 from rfkernels._kernels.attention.pair_batches import (
@@ -23,12 +23,13 @@ from rfkernels._kernels.attention.pair_batches import (
 )
 from rfkernels._kernels.attention.terms import Extent, Output, Summand, WeightLaw
 from rfkernels._kernels.base import Request
-from rfkernels.exceptions import AccuracyWarning, UnsupportedError
+from rfkernels.exceptions import AccuracyWarning, NumericalError, UnsupportedError
 
 Elementwise = Callable[[FloatArray], FloatArray]
 
 # That of a ReLU 6 deviations below zero. Beyond, a matrix is no longer semidefinite to 1e-9.
 _LEAST_TRUE_SIZE = 1e-4
+_LARGEST_LOG_SCALE = 1e9  # Rounding then moves an entry by about a millionth.
 
 
 class HeadRule(ABC):
@@ -98,19 +99,35 @@ def prepare_pairs(
 ) -> PairBatch:
     """The batch of sums over pairs of pairs, which share dot products. `tokens` are overwritten."""
     name, dtype = tokens.counted(request.name), request.dtype
-    batch: PairBatch
-    extents: Iterable[Extent]
     if tokens.shares_keys:
         geometry = AllPairs.of(tokens)
         sums = [Output(term.fitted(parts_of(geometry), law, name), law) for term, law in sums]
-        batch = EveryQuery.of(sums, geometry, dtype)
-        extents = batch.extents()
     else:
         pairs, sizes = one_query_pairs(tokens)
         sums = [Output(term.fitted([(pairs, sizes)], law, name), law) for term, law in sums]
-        working = working_type(sums, dtype)
-        factors, extents = zip(*(each.factors(pairs, sizes, working) for each in sums), strict=True)
-        batch = OneQuery(sums, Side(pairs.astype(working), list(factors)), dtype=dtype)
+
+    def divided_by(scales: FloatArray) -> tuple[PairBatch, Sequence[Extent]]:
+        if tokens.shares_keys:
+            batch = EveryQuery.of(sums, geometry, dtype, scales)
+            return batch, list(batch.extents())
+        working, both = working_type(sums, dtype), zip(sums, scales, strict=True)
+        results = [each.factors(pairs, sizes, working, own) for each, own in both]
+        factors, extents = zip(*results, strict=True)
+        return OneQuery(sums, Side(pairs.astype(working), list(factors)), dtype=dtype), extents
+
+    batch, extents = divided_by(np.zeros((len(sums), len(tokens.query_offsets) - 1)))
+    if request.rescalable:
+        scales = log_scales_for(np.array([extent.log_peaks for extent in extents]))
+        if (lost := (np.abs(scales) > _LARGEST_LOG_SCALE).any(axis=0)).any():
+            template = (
+                "The exponents of the kernel on {} are beyond 1e9, so even under normalized() its "
+                "values are lost to rounding. Scale the tokens down, or lower weight_variance or "
+                "bias."
+            )
+            raise NumericalError(compose(template, sample_name(lost.argmax(), name)))
+        if scales.any():
+            batch, extents = divided_by(scales)
+            batch = replace(batch, log_scales=scales if batch.outputs else scales[0])
 
     warnings = []
     for extent in extents:

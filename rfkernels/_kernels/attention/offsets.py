@@ -20,7 +20,7 @@ from rfkernels._kernels.attention.pair_batches import PANEL_PAIRS, OneQuery, Sid
 from rfkernels._kernels.attention.pair_loop import Cosines
 from rfkernels._kernels.attention.terms import Output
 from rfkernels._kernels.base import Request
-from rfkernels._kernels.several import pack_resolutions
+from rfkernels._kernels.several import log_scales_of, pack_resolutions
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
 
@@ -62,6 +62,8 @@ class PairTerm(NamedTuple):
         warnings = tuple(each for member in members for each in member.warnings)
         resolutions = [each.summand.resolution for member in members for each in member.sums]
         resolution = pack_resolutions(resolutions)
+        if request.rescalable:
+            batch = replace(batch, log_scales=np.vstack([log_scales_of(each) for each in members]))
         return replace(batch, advice=terms[0].advice, warnings=warnings, resolution=resolution)
 
 

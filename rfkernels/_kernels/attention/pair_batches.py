@@ -161,14 +161,17 @@ class EveryQuery(PairBatch):
 
     geometry: AllPairs
     suits_series: bool  # Few of its tokens are nearly parallel. Each panel decides too.
+    scales: FloatArray  # (sums, samples): the logs of what the factors are divided by.
 
     @classmethod
-    def of(cls, sums: list[Output], geometry: AllPairs, dtype: FloatType) -> Self:
+    def of(
+        cls, sums: list[Output], geometry: AllPairs, dtype: FloatType, scales: FloatArray
+    ) -> Self:
         keys = geometry.tokens.keys
         few = keys[:: len(keys) // 64 + 1]
         cosines = np.abs(few @ few.T)[np.triu_indices(len(few), 1)]
         near = cosines > sums[0].summand.series_reach + 1e-9
-        return cls(sums, geometry, bool(near.sum() <= len(near) / 4), dtype=dtype)
+        return cls(sums, geometry, bool(near.sum() <= len(near) / 4), scales, dtype=dtype)
 
     @property
     def loads(self) -> FloatArray:
@@ -187,7 +190,9 @@ class EveryQuery(PairBatch):
         return len(self.geometry.tokens.query_offsets) - 1
 
     def __getitem__(self, selection: Selection) -> Self:
-        return replace(self, geometry=self.geometry.select(selection))
+        return replace(
+            self, geometry=self.geometry.select(selection), scales=self.scales[:, selection]
+        )
 
     def block(self, other: Self) -> FloatArray:
         # `CrossSequences` may have one query each on the other side.
@@ -224,18 +229,22 @@ class EveryQuery(PairBatch):
     def _between(self, start: int, stop: int) -> Side:
         pairs, sizes = self.geometry.between(start, stop)
         working = working_type(self.sums, self.dtype)
-        factors = [each.factors(pairs, sizes, working)[0] for each in self.sums]
+        both = zip(self.sums, self.scales, strict=True)
+        factors = [each.factors(pairs, sizes, working, scales)[0] for each, scales in both]
         return Side(pairs.astype(working), factors)
 
     def extents(self) -> Iterator[Extent]:
         """Bounds on each output's terms, with one ceiling for each sample."""
-        for output in self.sums:
+        working = working_type(self.sums, self.dtype)
+        for output, scales in zip(self.sums, self.scales, strict=True):
             ceilings, weight, size = np.zeros(len(self)), 0.0, 0.0
+            log_peaks = np.full(len(self), -np.inf)
             for pairs, sizes in parts_of(self.geometry, output.summand.expanded_width):
-                extent = output.factors(pairs, sizes, working_type(self.sums, self.dtype))[1]
+                extent = output.factors(pairs, sizes, working, scales)[1]
+                np.fmax.at(log_peaks, pairs.owners, extent.log_peaks)
                 np.add.at(ceilings, pairs.owners, np.minimum(extent.ceilings, 1e200))
                 weight, size = max(weight, extent.largest_weight), max(size, extent.largest_size)
-            yield Extent(ceilings, weight, size)
+            yield Extent(ceilings, weight, size, log_peaks)
 
 
 @dataclass
@@ -286,7 +295,7 @@ class _Panel:
     @cached_property
     def _side(self) -> tuple[Pairs, Factors]:
         pairs, sizes = self.batch.geometry.between(self._pairs.start, self._pairs.stop)
-        factors = self.batch.sums[0].factors(pairs, sizes, FLOAT64)[0]
+        factors = self.batch.sums[0].factors(pairs, sizes, FLOAT64, self.batch.scales[0])[0]
         return pairs, factors._replace(table=self.summand.expand(factors.table))
 
     def _series_length(self, other: Self, hard_share: float) -> int:

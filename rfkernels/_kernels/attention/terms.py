@@ -130,6 +130,7 @@ class Extent(NamedTuple):
     ceilings: FloatArray  # (queries,): each one's share of what `require_in_range` takes.
     largest_weight: float  # The largest full weight of a pair, which sets the size of the errors.
     largest_size: float  # The largest of those weights times its share in `true_sizes`.
+    log_peaks: FloatArray  # Of the largest weight that goes with each ceiling, before any scale.
 
 
 class Output(NamedTuple):
@@ -138,13 +139,15 @@ class Output(NamedTuple):
     summand: Summand
     law: WeightLaw
 
-    def factors(self, pairs: Pairs, sizes: PairSizes, dtype: FloatType) -> tuple[Factors, Extent]:
-        """The factors of a loop that works in `dtype`, and their extent."""
+    def factors(
+        self, pairs: Pairs, sizes: PairSizes, dtype: FloatType, log_scales: FloatArray
+    ) -> tuple[Factors, Extent]:
+        """The factors of a loop in `dtype`, over each sample's scale, and their extent."""
         starts = pairs.bounds[:-1]
         with np.errstate(all="ignore"):  # The caller reports overflow.
             log_weights, table, reaches = self.summand.weigh(self.law.scores(pairs, sizes))
             weights, log_peaks = relative_weights(log_weights + sizes.log_values, pairs.bounds)
-            roots = np.exp(log_peaks / 2) / np.sqrt(sizes.counts)
+            roots = np.exp((log_peaks - log_scales[pairs.owners]) / 2) / np.sqrt(sizes.counts)
             if reaches is None:
                 shares = np.add.reduceat(weights, starts) * roots**2
             else:  # The loop's own sums come before the roots, and must fit too.
@@ -157,4 +160,4 @@ class Output(NamedTuple):
             if (true_sizes := self.summand.true_sizes(table)) is not None:
                 peaks = np.maximum.reduceat(weights * true_sizes, starts)
                 largest_size = float(np.max(peaks * roots**2, initial=0))
-            return Factors(roots, *cast), Extent(shares, largest_weight, largest_size)
+            return Factors(roots, *cast), Extent(shares, largest_weight, largest_size, log_peaks)

@@ -6,6 +6,7 @@ from scipy import linalg
 
 import rfkernels as rk
 from rfkernels import targets
+from rfkernels.exceptions import AccuracyWarning
 
 X = rk.datasets.sphere_sequences(600, n_keys=3, d=8)
 F = targets.key_power(np.eye(8)[0], 1) + targets.correlation_power(1)
@@ -90,6 +91,18 @@ def test_a_linear_kernel_learns_its_share_of_the_directions():
     Z = np.linalg.qr(np.random.default_rng(0).normal(size=(400, 40)))[0] * 20
     found = rk.empirical_learning_curve("precomputed", Z @ Z.T, Z[:, 0], [10, 30, 80], alpha=0)
     np.testing.assert_allclose(found, [0.75 / 0.975, 0.25 / 0.925, 0], rtol=0.1, atol=1e-9)
+
+
+def test_single_precision_does_not_pass_for_more_directions():
+    Z = np.random.default_rng(0).normal(size=(200, 5))
+    gram = (Z @ Z.T).astype(np.float32)
+    assert rk.empirical_learning_curve("precomputed", gram, Z[:, 0], 50, alpha=0) < 1e-2
+
+
+def test_a_peak_without_a_finite_mean_warns():
+    Z = np.random.default_rng(0).normal(size=(60, 11))
+    with pytest.warns(AccuracyWarning, match="At size 10 a few rare training sets"):
+        rk.empirical_learning_curve("precomputed", Z[:, 1:] @ Z[:, 1:].T, Z[:, 0], 10, alpha=0)
 
 
 def test_shapes_and_several_targets():

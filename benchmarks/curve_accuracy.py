@@ -1,130 +1,133 @@
-"""Where predicted learning curves hold, against the mean of trained runs. Prints Markdown.
+"""Where predicted learning curves hold and where they are refused, against trained runs.
 
 python benchmarks/curve_accuracy.py [--tiny]
 """
 
 import argparse
 import itertools
+from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
-from sklearn.datasets import load_digits
+from scipy import interpolate, linalg, special
 
 import rfkernels as rk
+from rfkernels._theory import learning_curves
 from rfkernels.datasets import sphere_sequences
 
-ATTENTION = rk.AttentionKernel()
-N_TEST = 1000
+RELU, EXP = rk.AttentionKernel(), rk.ExpAttentionKernel()
+ALPHAS, SIZES = (1e-10, 1e-6, 1e-4, 1e-3, 1e-2, 0.1, 1.0), (16, 32, 64, 128, 256, 512)
+NOISE_SHARES = (0, 0.1)  # Of the target's mean square.
+ENDLESS = 10**12  # With this many keys, only the query matters.
 
 
-def targets_at(d):
-    beta = np.eye(d)[0]
-    return rk.targets.key_power(beta, 2), rk.targets.correlation_power(3, beta=beta)
+class Setting(NamedTuple):
+    kernel: object
+    d: int
+    n_keys: int
+    n_train: int
+    n_test: int
+    seeds: range
+    most_subsets: int  # Of one seed's training samples, for each size.
+
+    @property
+    def sizes(self):
+        return [n for n in SIZES if n <= self.n_train]
 
 
-def held_out_errors(K, y, sizes, alpha):
-    """Train on the first rows, and test on the last. K has columns for the training rows alone."""
-    errors = []
-    for n in sizes:
-        coefficients = linalg.solve(K[:n, :n] + alpha * np.eye(n), y[:n])
-        misses = K[-N_TEST:, :n] @ coefficients - y[-N_TEST:]
-        errors.append(np.mean(misses**2, axis=0))
-    return np.array(errors)
+def settings():
+    kernels = RELU, RELU.ntk(), EXP, EXP.ntk()
+    for d, kernel, n_keys in itertools.product((2, 3, 4, 6, 8), kernels, (1, 2, 4)):
+        if kernel is not kernels[-1] or n_keys != 2:
+            yield Setting(kernel, d, n_keys, 512, 500, range(32 if d < 5 else 12), 6)
+    for kernel in (RELU, EXP):
+        yield Setting(kernel, 5, 1, 256, 400, range(100, 130), 4)
+        yield from (Setting(kernel, d, 64, 64, 200, range(100, 110), 4) for d in range(2, 5))
+        for d in (2, 3, 4, 5, 6, 8):
+            yield Setting(kernel, d, 16, 128, 400, range(100, 120), 4)
+            yield Setting(kernel, d, ENDLESS, 128, 400, range(100, 124), 4)
 
 
-def span(ratios):
-    return f"{np.min(ratios):.2f} to {np.max(ratios):.2f}"
+def targets_of(setting):
+    beta, targets = np.eye(setting.d)[0], rk.targets
+    if setting.n_keys == ENDLESS:
+        return [targets.query_power(beta, 1)]
+    return [
+        targets.key_power(beta, 2),
+        targets.correlation_power(3, beta=beta),
+        targets.query_power(beta, 1),
+        targets.key_series(beta, targets.exp),
+        targets.correlation_power(1, d=setting.d),
+    ]
 
 
-def from_the_spectrum(dimensions, sizes, runs, alphas=(1e-6, 1e-3, 1e-1)):
-    print("| d |", " | ".join(f"α = {alpha:g}" for alpha in alphas), "|\n" + "| --- " * 4 + "|")
-    for d in dimensions:
-        ratios, targets = {alpha: [] for alpha in alphas}, targets_at(d)
-        for kernel, n_keys in itertools.product((ATTENTION, ATTENTION.ntk()), (1, 4)):
-            trained = dict.fromkeys(alphas, 0)
-            for run in range(runs):
-                X = sphere_sequences(max(sizes) + N_TEST, n_keys, d, seed=run)
-                K = kernel(X, X[: max(sizes)], progress=False)
-                y = np.column_stack([f(X) for f in targets])
-                for alpha in alphas:
-                    trained[alpha] += held_out_errors(K, y, sizes, alpha) / runs
-            for alpha, (j, f) in itertools.product(alphas, enumerate(targets)):
-                predicted = rk.predict_test_error(f, kernel, sizes, n_keys=n_keys, alpha=alpha)
-                ratios[alpha].append(trained[alpha][:, j] / predicted)
-        print(f"| {d} |", " | ".join(map(span, ratios.values())), "|", flush=True)
+def averaged_over_keys(kernel, d):
+    """The kernel's limit for many keys, which is a function of the angle between the queries."""
+    spectrum = rk.spectrum(kernel, d=d, n_keys=1, max_degree=200 if d < 4 else 60)
+    kept, angles, half = spectrum.degrees[:, 1] == 0, np.linspace(0, np.pi, 2001), (d - 3) / 2
+    zonal = special.eval_jacobi(spectrum.degrees[kept, :1], half, half, np.cos(angles))
+    values = (spectrum.eigenvalues * spectrum.multiplicities)[kept] @ (zonal / zonal[:, :1])
+    spline = interpolate.CubicSpline(angles, values)
+    return lambda X, Y, progress: spline(np.arccos(np.clip(X[:, 0] @ Y[:, 0].T, -1, 1)))
 
 
-def the_cause(n, runs, max_degree, alpha=1e-6):
-    """The same spectrum with Gaussian features, and where on the sphere the error lies."""
-    f = targets_at(2)[0]
-    predicted = rk.predict_test_error(f, ATTENTION, n, n_keys=1, alpha=alpha)
-    spectrum = rk.spectrum(ATTENTION, d=2, n_keys=1, max_degree=max_degree)
-    counts = spectrum.multiplicities.astype(int)
-    values, degrees = spectrum.eigenvalues.repeat(counts), spectrum.degrees.repeat(counts, axis=0)
-    target = np.zeros(len(values))  # cos² t = 1/2 + cos(2t) / 2.
-    for pair, energy in {(0, 0): 1 / 4, (0, 2): 1 / 8}.items():
-        target[(degrees == pair).all(axis=1).argmax()] = energy**0.5
-    ridge = (alpha + spectrum.trace - values.sum()) * np.eye(n)
-
-    gaussian, real, in_gaps = [], [], []
-    for run in range(runs):
-        Z = np.random.default_rng(run).normal(size=(n, len(values)))
-        fitted = values * (linalg.solve((Z * values) @ Z.T + ridge, Z @ target) @ Z)
-        gaussian.append(np.sum((fitted - target) ** 2))
-        X = sphere_sequences(n + N_TEST, 1, 2, seed=run)
-        model = rk.KernelRidge(ATTENTION, alpha=alpha, fit_intercept=False).fit(X[:n], f(X[:n]))
-        predictions, spread = model.predict(X[n:], return_std=True)
-        squares = (predictions - f(X[n:]))[np.argsort(spread)] ** 2
-        real.append(squares.mean())
-        in_gaps.append(squares[-N_TEST // 10 :].sum() / N_TEST)
-    print(
-        f"\nAt d = 2, one key and n = {n}, trained over predicted is "
-        f"{np.mean(real) / predicted:.2f}, and with Gaussian features "
-        f"{np.mean(gaussian) / predicted:.2f}. The tenth of the test "
-        f"points with the most posterior variance has {np.mean(in_gaps) / np.mean(real):.0%} of "
-        "the error.\n"
-    )
+def trained(setting):
+    """By size and ridge: each target's mean test error, and last what unit label noise adds."""
+    kernel, d, n_keys, m, n_test, seeds, most_subsets = setting
+    if n_keys == ENDLESS:
+        kernel, n_keys = averaged_over_keys(kernel, d), 1
+    errors = {key: [] for key in itertools.product(setting.sizes, ALPHAS)}
+    for seed in seeds:
+        X = sphere_sequences(m + n_test, n_keys, d, seed=seed)
+        K = kernel(X, X[:m], progress=False)
+        y = np.column_stack([f(X) for f in targets_of(setting)])
+        for n in setting.sizes:
+            for rows in [slice(start, start + n) for start in range(0, m, n)][:most_subsets]:
+                values, vectors = linalg.eigh(K[rows, rows], driver="evd")
+                cross, labels = K[m:, rows] @ vectors, vectors.T @ y[rows]
+                for alpha in ALPHAS:
+                    weights = cross / (values + alpha)
+                    biases = np.mean((weights @ labels - y[m:]) ** 2, axis=0)
+                    errors[n, alpha].append([*biases, np.sum(weights**2) / n_test])
+    return {key: np.mean(each, axis=0) for key, each in errors.items()}
 
 
-def from_a_sample(m, sizes, runs, alpha=1e-3):
-    """On the sphere each run has new data. The digits' runs are subsets of the sample."""
-    f, rng = sum(targets_at(8)), np.random.default_rng(0)
-    images, digits = load_digits(return_X_y=True)
-    rows = rk.preprocessing.UnitTokens().fit_transform(images.reshape(-1, 8, 8))
-    print("| Kernel | Sphere | Digits |\n" + "| --- " * 3 + "|")
-    for kernel in (
-        rk.BiasedAttentionKernel(1),
-        rk.BiasedAttentionKernel(4),
-        rk.TransformerKernel(2),
-    ):
-        X, y = sphere_sequences(m, 4, 8, seed=runs), np.where(digits % 2, 1.0, -1.0)
-        K, on_sphere, on_digits = kernel(rows, progress=False), 0, 0
-        for run in range(runs):
-            new, order = (
-                sphere_sequences(max(sizes) + N_TEST, 4, 8, seed=run),
-                rng.permutation(len(y)),
-            )
-            cross = kernel(new, new[: max(sizes)], progress=False)
-            on_sphere += held_out_errors(cross, f(new), sizes, alpha) / runs
-            on_digits += held_out_errors(K[order][:, order], y[order], sizes, alpha) / runs
-        ratios = (
-            on_sphere / rk.empirical_learning_curve(kernel, X, f(X), sizes, alpha=alpha),
-            on_digits / rk.empirical_learning_curve("precomputed", K, y, sizes, alpha=alpha),
+def compare(setting):
+    """Yield d, the number of keys, the trained error over the formula's, and if that is refused."""
+    errors, (kernel, d, n_keys) = trained(setting), setting[:3]
+    for j, f in enumerate(targets_of(setting)):
+        # The public function would hide the values that it refuses.
+        curves = learning_curves._Curves(f, kernel, n_keys, False, "compare")
+        mean_square = curves.of(1e30, 0)(1).error
+        for (n, alpha), share in itertools.product(errors, NOISE_SHARES):
+            if n_keys < ENDLESS or alpha >= 1e-6:  # Below that, the spline's error would show.
+                noise, measured = share * mean_square, errors[n, alpha]
+                predicted = curves.of(alpha, noise)(n)
+                ratio = (measured[j] + noise * (1 + measured[-1])) / predicted.error
+                yield d, n_keys, ratio, predicted.has_gaps
+
+
+def report(chosen):
+    learning_curves._UNLEARNED = 1e-3  # Three digits suffice, and take far fewer harmonics.
+    d, n_keys, ratios, refused = np.array([row for each in chosen for row in compare(each)]).T
+    refused, is_right = refused > 0, (ratios >= 3 / 4) & (ratios <= 4 / 3)
+    groups = {f"d = {each:g}": (d == each) & (n_keys < ENDLESS) for each in np.unique(d)}
+    groups["Endless keys"] = n_keys == ENDLESS
+    print("| Cases | Count | Ratio if given | Largest ratio | Refused | Refused, though right |")
+    print("| --- " * 6 + "|")
+    for name, rows in (groups | {"All": d > 0}).items():
+        given = ratios[rows & ~refused]
+        print(
+            f"| {name} | {rows.sum():,} | {given.min():.2f} to {given.max():.2f} | "
+            f"{ratios[rows].max():.3g} | {refused[rows].mean():.0%} | "
+            f"{(refused & is_right)[rows].mean():.0%} |"
         )
-        print(f"| `{kernel!r}` |", " | ".join(map(span, ratios)), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="run every part in seconds")
-    if parser.parse_args().tiny:
-        from_the_spectrum([8], [16], runs=1)
-        the_cause(16, runs=1, max_degree=8)
-        from_a_sample(100, [10], runs=1)
-    else:
-        from_the_spectrum([2, 3, 4, 6, 8, 16], [16, 64, 256], runs=100)
-        the_cause(64, runs=100, max_degree=60)
-        from_a_sample(1800, [20, 45, 90, 180], runs=100)
+    tiny = [Setting(RELU, 8, n_keys, 16, 50, range(1), 1) for n_keys in (1, ENDLESS)]
+    report(tiny if parser.parse_args().tiny else settings())
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def main() -> None:
     args = parser.parse_args()
     kernel = rk.ExpAttentionKernel() if args.kernel == "exp" else rk.AttentionKernel()
     if args.tiny:
-        print(f"\nLargest gap: {compare(kernel, 4, 3, [32, 64], runs=2, n_test=100):.1%}")
+        print(f"\nLargest gap: {compare(kernel, 8, 3, [32, 64], runs=2, n_test=100):.1%}")
         report_cost(4)
     elif args.cost:
         report_cost(16)

@@ -1,12 +1,13 @@
 """The test error of ridge regression, predicted from the spectrum without training."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, NotRequired, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, check_integer, check_real, real_array
+from rfkernels._base.checks import BoolArray, FloatArray, check_integer, check_real, real_array
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import ONE, ZERO, high_precision, to_float
 from rfkernels._targets.target import Target
@@ -17,6 +18,7 @@ from rfkernels.exceptions import ParameterError, UnsupportedError
 
 _DEGREES_TRIED = (8, 16, 32, 64, 128, 256, 512, 1024)
 _MOST_SAMPLES = 10**60
+_UNLEARNED = 1e-6  # Modes this far below the threshold are not learned, and act as a ridge.
 
 
 class _Setting(TypedDict):
@@ -46,8 +48,7 @@ def predict_test_error(
 
     The model is ``KernelRidge(kernel, alpha=alpha, fit_intercept=False)`` on independent uniform
     unit tokens. The formula is the deterministic equivalent, an approximation to the mean over
-    training sets. It is close from d = 6 on. Below that, with a small ridge, it can be up to ten
-    times too low, since the error then lies in the chance gaps between training points.
+    training sets. It is refused where it may be off by more than a third.
 
     Parameters
     ----------
@@ -70,6 +71,13 @@ def predict_test_error(
     -------
     float, or ndarray shaped like `n`
 
+    Raises
+    ------
+    UnsupportedError
+        If at some `n` the error lies in chance gaps between the training points, which the formula
+        leaves out. That takes few dimensions, little noise and a small ridge.
+        `empirical_learning_curve` works there.
+
     Examples
     --------
     >>> import numpy as np
@@ -83,8 +91,9 @@ def predict_test_error(
     sizes = real_array(n, "n")
     if (sizes < 1).any():
         raise ParameterError(f"n must be at least 1, got {sizes.min():g}.", argument="n")
-    curve = _Curve(f, kernel, n_keys, alpha, noise_variance, standardize, "predict_test_error")
-    errors = np.array([curve(size) for size in sizes.flat]).reshape(sizes.shape)
+    curves = _Curves(f, kernel, n_keys, standardize, "predict_test_error")
+    curve = curves.of(alpha, noise_variance)
+    errors = np.array([curve(size).trusted() for size in sizes.flat]).reshape(sizes.shape)
     return errors if errors.ndim else float(errors)
 
 
@@ -101,7 +110,7 @@ def samples_needed(
     """Find the number of training sequences at which `predict_test_error` first falls to `error`.
 
     With little ridge a learning curve can rise again after a dip. The search moves up in steps
-    of 5%, so it finds any dip wider than that.
+    of 5%, so it finds any dip wider than that. It is refused if the prediction there is.
 
     Parameters
     ----------
@@ -123,7 +132,7 @@ def samples_needed(
     1178
     """
     goal = check_real(error, "error", minimum=0, exclusive=True)
-    curve = _Curve(f, kernel, n_keys, alpha, noise_variance, standardize, "samples_needed")
+    curve = _Curves(f, kernel, n_keys, standardize, "samples_needed").of(alpha, noise_variance)
     if goal <= noise_variance:
         raise ParameterError(
             f"error={error!r} cannot be reached: the test error includes the noise on the test "
@@ -131,14 +140,31 @@ def samples_needed(
             argument="error",
         )
     too_few, enough = 0, 1
-    while curve(enough) > goal:
+    while curve(enough).error > goal:
         too_few, enough = enough, enough + enough // 20 + 1
         if enough > _MOST_SAMPLES:
             raise OverflowError(f"error={error!r} needs over {_MOST_SAMPLES:.0e} sequences.")
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
-        too_few, enough = (middle, enough) if curve(middle) > goal else (too_few, middle)
+        too_few, enough = (middle, enough) if curve(middle).error > goal else (too_few, middle)
+    curve(enough).trusted()  # Gaps only add to the error, so smaller n need no check.
     return enough
+
+
+class _Prediction(NamedTuple):
+    n: float
+    error: float
+    has_gaps: bool  # So that the true error may be over a third higher.
+
+    def trusted(self) -> float:
+        if self.has_gaps:
+            raise UnsupportedError(
+                f"At n={self.n:.6g} the predicted error may be far too low: in so few dimensions "
+                "and with so little ridge, much of the error lies in chance gaps between the "
+                "training points. Raise alpha, or measure it with empirical_learning_curve(kernel, "
+                "X, f, n, alpha=alpha), on a larger X from datasets.sphere_sequences."
+            )
+        return self.error
 
 
 class _Modes(NamedTuple):
@@ -147,31 +173,23 @@ class _Modes(NamedTuple):
     eigenvalues: FloatArray
     multiplicities: FloatArray
     energies: FloatArray
+    of_keys: BoolArray  # Whether each varies with the keys.
     edge: float  # No eigenvalue left out is larger.
     trace_left: float
     energy_left: float
 
 
-class _Curve:
-    """The predicted error as a function of n."""
+class _Curves:
+    """The predicted errors for one target and kernel."""
 
     @high_precision()
     def __init__(
-        self,
-        f: Target,
-        kernel: Kernel,
-        n_keys: int,
-        alpha: float,
-        noise_variance: float,
-        standardize: bool,
-        caller: str,
+        self, f: Target, kernel: Kernel, n_keys: int, standardize: bool, caller: str
     ) -> None:
         self._d = dimension_of(f, minimum=2)
-        alternative = "empirical_learning_curve predicts that of KernelRidge for any kernel."
+        alternative = "empirical_learning_curve measures that of KernelRidge for any kernel."
         self._model = model_of(kernel, self._d, ("attention", "exp"), caller, alternative)
         self._n_keys = check_integer(n_keys, "n_keys", minimum=1)
-        self._alpha = check_real(alpha, "alpha", minimum=0)
-        self._noise = check_real(noise_variance, "noise_variance", minimum=0)
         self._modes = functools.cache(self._build_modes)
 
         whole = MeanSquare(analytic_terms(f, caller), self._d, self._n_keys)
@@ -183,24 +201,45 @@ class _Curve:
         self._energies = {p: to_float(e / scale, "An energy") for p, e in whole.energies.items()}
         self._tail = to_float(whole.tail / scale, "An energy")
 
-    def __call__(self, n: float) -> float:
+    def of(self, alpha: float, noise_variance: float) -> Callable[[float], _Prediction]:
+        alpha = check_real(alpha, "alpha", minimum=0)
+        noise = check_real(noise_variance, "noise_variance", minimum=0)
+        return functools.partial(self._predict, alpha, noise)
+
+    def _predict(self, alpha: float, noise: float, n: float) -> _Prediction:
         for max_degree in _DEGREES_TRIED:
             modes = self._modes(max_degree)
-            ridge = self._alpha + modes.trace_left
+            ridge = alpha + modes.trace_left
             threshold = effective_ridge(modes.eigenvalues, modes.multiplicities, ridge, float(n))
-            # Modes this far below the threshold are not learned, and act as a ridge.
-            margin = 1e-2 if max_degree == _DEGREES_TRIED[-1] else 1e-6
+            margin = 1e-2 if max_degree == _DEGREES_TRIED[-1] else _UNLEARNED
             if modes.edge <= margin * threshold and threshold > 0:
                 learned = modes.eigenvalues / (modes.eigenvalues + threshold)
                 missed = threshold / (modes.eigenvalues + threshold)
                 # n − Σ m L², written without the subtraction.
-                slack = modes.multiplicities @ (learned * missed) + ridge / threshold
-                bias = modes.energies @ missed**2 + modes.energy_left
-                return float(n / slack * (bias + self._noise))
+                slack = float(modes.multiplicities @ (learned * missed)) + ridge / threshold
+                residuals = modes.energies * missed**2
+                error = residuals.sum() + modes.energy_left + noise
+                depth = residuals @ learned / error if error else 0.0
+                has_gaps = self._has_gaps(modes, learned, n / slack, depth)
+                return _Prediction(n, float(n / slack * error), has_gaps)
         raise UnsupportedError(
             f"At d={self._d}, n={n:.3g} sequences learn harmonics of too high a degree for the "
             f"spectrum, which is computed up to degree {_DEGREES_TRIED[-1]}."
         )
+
+    def _has_gaps(self, modes: _Modes, learned: FloatArray, overfit: float, depth: float) -> bool:
+        """Whether the error depends too much on where the training points happen to lie.
+
+        The formula takes the eigenfunctions for independent Gaussians, which leave no gaps. The
+        part of the error that comes from the draw is ``overfit - 1`` times the rest. A gap matters
+        more the larger the `depth`, the share of the error in modes that are learned elsewhere. And
+        gaps even out as the learned modes span more dimensions: those of the query's sphere, and of
+        the keys' as far as they vary with them. benchmarks/curve_accuracy.py tests the constants.
+        """
+        counts = modes.multiplicities * learned
+        of_keys = counts[modes.of_keys].sum() / (counts.sum() or 1.0)
+        dimensions = (self._d - 1) * (1 + of_keys * min(self._n_keys, 2))
+        return bool((overfit - 1) * (1 + 5 * depth) > dimensions / 2)
 
     def _build_modes(self, max_degree: int) -> _Modes:
         spectrum = spectrum_of(self._model, self._d, self._n_keys, max_degree)
@@ -215,6 +254,7 @@ class _Curve:
             spectrum.eigenvalues,
             spectrum.multiplicities,
             table[tuple(spectrum.degrees.T)],
+            spectrum.degrees[:, 1] > 0,
             spectrum.eigenvalues[spectrum.degrees.max(axis=1) == max_degree].max(),
             trace_left if trace_left > 1e-13 * spectrum.trace else 0.0,  # Else it is rounding.
             energy_left,

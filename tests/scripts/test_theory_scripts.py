@@ -20,4 +20,4 @@ def test_the_figure_of_norms_is_drawn(tmp_path):
 def test_the_accuracy_of_curves_is_measured():
     status, output, errors = run([sys.executable, FOLDER / "curve_accuracy.py", "--tiny"])
     assert status == 0, errors
-    assert output.count(" to ") == 9
+    assert output.count(" to ") == 3

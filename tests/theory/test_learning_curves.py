@@ -9,6 +9,8 @@ import pytest
 
 import rfkernels as rk
 from rfkernels import targets
+from rfkernels._theory.learning_curves import _Curves
+from rfkernels.exceptions import UnsupportedError
 
 ATTENTION, EXP = rk.AttentionKernel(), rk.ExpAttentionKernel()
 SQUARE = targets.key_power(np.full(16, 0.25), 2)
@@ -66,13 +68,58 @@ def test_the_spectrum_grows_with_n():
     energies = np.where((a == b) & (a <= 30), energy[np.minimum(a, 30)], 0)
     learned = eigenvalues / (eigenvalues + k)
     expected = n / (n - counts @ learned**2) * energies @ (1 - learned) ** 2
-    predicted = rk.predict_test_error(f, ATTENTION, n, n_keys=1, alpha=0)
+    predicted = _Curves(f, ATTENTION, 1, False, "").of(0, 0)(n).error  # Users are refused it.
     assert predicted == pytest.approx(expected, rel=1e-6)
 
 
-def test_interpolation_with_the_exp_kernel_at_d_2():
-    errors = rk.predict_test_error(targets.key_power([1, 0], 2), EXP, [30, 300], n_keys=1, alpha=0)
-    assert 0 < errors[1] < 1e-6 * errors[0] < 1e-6
+def mean_of_fits(f, kernel, n, n_keys, alpha, noise=0.0, runs=100):
+    rng, errors = np.random.default_rng(0), []
+    for seed in range(runs):
+        X = rk.datasets.sphere_sequences(n + 200, n_keys, f.d, seed=seed)
+        K, y = kernel(X, X[:n]), f(X) + noise**0.5 * rng.normal(size=len(X))
+        fitted = K[n:] @ np.linalg.solve(K[:n] + alpha * np.eye(n), y[:n])
+        errors.append(np.mean((fitted - y[n:]) ** 2))
+    return np.mean(errors)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "d", "n_keys", "alpha"),
+    [(ATTENTION, 2, 1, 1e-10), (EXP, 2, 1, 0), (ATTENTION, 2, 4, 1e-6), (ATTENTION, 3, 1, 1e-6)],
+)
+def test_an_error_that_lies_in_gaps_is_refused(kernel, d, n_keys, alpha):
+    f = targets.query_power(np.eye(d)[0], 1)
+    formula = _Curves(f, kernel, n_keys, False, "").of(alpha, 0)(64).error
+    assert mean_of_fits(f, kernel, 64, n_keys, alpha) > 4 / 3 * formula
+    with pytest.raises(UnsupportedError, match=r"At n=64 .* empirical_learning_curve"):
+        rk.predict_test_error(f, kernel, [1, 64], n_keys=n_keys, alpha=alpha)
+    with pytest.raises(UnsupportedError, match="At n=64 "):
+        rk.samples_needed(f, kernel, formula * 1.0001, n_keys=n_keys, alpha=alpha)
+
+
+def test_many_keys_leave_only_the_dimensions_of_the_query():
+    f = targets.query_power(np.eye(6)[0], 1)
+    assert rk.predict_test_error(f, EXP, 128, n_keys=4, alpha=1e-6) > 0
+    with pytest.raises(UnsupportedError, match="gaps"):
+        rk.predict_test_error(f, EXP, 128, n_keys=10**6, alpha=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("d", "n_keys", "alpha", "noise"),
+    [(2, 1, 1, 0), (2, 1, 0.1, 0.1), (3, 1, 1e-6, 1), (4, 4, 0, 0)],
+)
+def test_few_dimensions_are_not_refused_where_the_formula_holds(d, n_keys, alpha, noise):
+    f = targets.key_power(np.eye(d)[0], 2)
+    found = rk.predict_test_error(
+        f, ATTENTION, 32, n_keys=n_keys, alpha=alpha, noise_variance=noise
+    )
+    assert 3 / 4 < mean_of_fits(f, ATTENTION, 32, n_keys, alpha, noise) / found < 4 / 3
+
+
+@pytest.mark.parametrize("kernel", [ATTENTION, rk.MLPKernel()], ids=repr)
+def test_the_remedy_that_a_refusal_names_is_right(kernel):
+    f, X = targets.key_power([1, 0], 2), rk.datasets.sphere_sequences(1000, 1, 2, seed=1000)
+    found = rk.empirical_learning_curve(kernel, X, f, 64, alpha=1e-10)
+    assert 3 / 4 < mean_of_fits(f, kernel, 64, 1, 1e-10, runs=300) / found < 4 / 3
 
 
 @pytest.mark.parametrize(("error", "noise"), [(0.5, 0.0), (1e-4, 0.0), (0.11, 0.1), (5.0, 0.0)])

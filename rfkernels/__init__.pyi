@@ -11,8 +11,6 @@ from ._base.sequences import Sequences as Sequences
 from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor
 from ._estimators.ridge import KernelRidge as KernelRidge
-from ._estimators.saving import load as load
-from ._estimators.saving import save as save
 from ._estimators.selection import select_kernel as select_kernel
 from ._kernels.activations.biased import BiasedAttentionKernel as BiasedAttentionKernel
 from ._kernels.activations.exp import ExpAttentionKernel as ExpAttentionKernel
@@ -25,6 +23,8 @@ from ._kernels.sets import SetKernel as SetKernel
 from ._kernels.several import grams as grams
 from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
 from ._reading.sources import read_sequences as read_sequences
+from ._saving import load as load
+from ._saving import save as save
 from ._theory.complexities import complexity as complexity
 from ._theory.complexities import complexity_by_degree as complexity_by_degree
 from ._theory.empirical import effective_dimension as effective_dimension

@@ -65,7 +65,7 @@ def digit_sequences() -> tuple[FloatArray, IntArray]:
     from sklearn.datasets import load_digits
     from sklearn.pipeline import make_pipeline
 
-    from rfkernels._preprocessing.patches import ImagePatches
+    from rfkernels._preprocessing.cutting import ImagePatches
     from rfkernels._preprocessing.tokens import PositionalEncoding, UnitTokens
 
     digits = load_digits()

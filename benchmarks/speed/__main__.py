@@ -9,6 +9,7 @@ from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
+TIMED += ("default_fit", "large_default_fit")
 PARTS = (*TIMED, "transformer", "crossover", "start_up", "growth")
 KERNELS = (
     "AttentionKernel",

@@ -229,13 +229,29 @@ class Bench:
 
     def predict(self):
         X, new = self.tokens(4096), self.tokens(256)
-        model = rk.KernelRidge(alpha=1e-3).fit(X, X[:, 0, 0])
+        model = rk.KernelRidge(rk.AttentionKernel(), alpha=1e-3).fit(X, X[:, 0, 0])
         times = self.time(
             batch=partial(model.predict, new), each=lambda: [model.predict(x[None]) for x in new]
         )
         each, batch = (times[name] / len(new) * 1e3 for name in ("each", "batch"))
         measured = f"{each:.2f} ms; {batch:.2f} ms in a batch"
         yield Row("Cost: `predict` of one against 4,096", measured, each / batch, 3, is_cost=True)
+
+    def default_fit(self, n=2000, shares=(1, 0), must=5):
+        """Without a signal no candidate is ruled out early, which is the dearest case."""
+        X = self.tokens(n)
+        signal = (X[:, 1:, 0] ** 2).mean(axis=1)
+        for share in shares:
+            y = share * signal / signal.std() + 0.3 * self.rng.normal(size=len(X))
+            kernels = {"chosen": None, "given": RELU}
+            fits = {name: partial(rk.KernelRidge(k).fit, X, y) for name, k in kernels.items()}
+            times = self.time(**fits) if n < 10_000 else contest(fits, 1)
+            case = f"Cost: the default fit, n = {n:,}{'' if share else ', on pure noise'}"
+            measured = f"{times['chosen']:.3g} s; {times['given']:.3g} s with `AttentionKernel()`"
+            yield Row(case, measured, times["chosen"] / times["given"], must, is_cost=True)
+
+    def large_default_fit(self):
+        return self.default_fit(20_000, (1,), 1.25)
 
     def self_attention(self):
         for name, data in (

@@ -35,7 +35,12 @@ def gram(kernel, *shape, **options):
 
 def fit():
     data = labelled(4096, 16)
-    return lambda: rk.KernelRidge().fit(*data).loo_error_
+    return lambda: rk.KernelRidge(RELU).fit(*data).loo_error_
+
+
+def search():
+    data = labelled(2000, 16)
+    return lambda: rk.select_kernel(rk.KernelRidge(), "auto", *data).loo_error_
 
 
 def selection():
@@ -55,7 +60,7 @@ def features(make_kernel, n):
 
 def predict_one_by_one():
     X, new = tokens(4096)
-    model = rk.KernelRidge(alpha=1e-3).fit(X, X[:, 0, 0])
+    model = rk.KernelRidge(RELU, alpha=1e-3).fit(X, X[:, 0, 0])
     return lambda: np.concatenate([model.predict(x[None]) for x in new[:100]])
 
 
@@ -81,7 +86,9 @@ JOBS = {
     "ReLU, clustered": (partial(gram, RELU, 1024, centre=2), 1e-11),
     "Exp": (partial(gram, rk.ExpAttentionKernel(), 1024), 1e-11),
     "ReLU, N = 3": (partial(gram, RELU, 4096, 4), 1e-11),
-    "`KernelRidge().fit`, n = 4,096": (fit, 1e-3),
+    "`KernelRidge(AttentionKernel()).fit`, n = 4,096": (fit, 1e-3),
+    # Two searches need not find one kernel, nor the same error.
+    '`"auto"`, n = 2,000': (search, np.inf),
     "`select_kernel`, 12 biased kernels, n = 1,000, d = 384": (selection, 1e-8),
     'Exp with a bias, `"all"`, 32 tokens': (
         partial(gram, rk.ExpAttentionKernel(1.0, query="all"), 64, 32),

@@ -21,11 +21,10 @@ from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._estimators.fitting import Options
 from rfkernels._estimators.ridge import KernelRidge
-from rfkernels._estimators.saving import save
-from rfkernels._estimators.selection import select_kernel
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._preprocessing.tokens import StandardTokens
 from rfkernels._reading.request import listing
+from rfkernels._saving import save
 from rfkernels.exceptions import InputError
 
 _MOST_NUMBERED_CLASSES = 20
@@ -39,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"{topic + ':':<10}{text}", flush=True)
 
     check_output(arguments.output, arguments.data, arguments.bias)
-    kernel = None if arguments.kernel == "auto" else build_kernel(arguments)
-    if kernel is None:
+    kernel: Kernel | str = "auto" if arguments.kernel == "auto" else build_kernel(arguments)
+    if kernel == "auto":
         refuse_kernel_options(arguments)
     data = read_input(arguments.data, arguments, traits_of(kernel).flat, task=arguments.task)
     X, y, _ = data
@@ -57,12 +56,13 @@ def run(arguments: argparse.Namespace) -> None:
     with naming_sequences(X=data):
         steps = [] if arguments.no_scale else [StandardTokens(length=1).fit(X)]
         X = steps[0].transform(X) if steps else X  # type: ignore[assignment]
-        model = select_kernel(model, "auto", X, y) if kernel is None else model.fit(X, y)
+        model.fit(X, y)
     save(make_pipeline(*steps, model), arguments.output)
-    among = f", chosen among {len(model.candidates_)}" if kernel is None else ""
+    among = f", chosen among {len(model.candidates_)}" if kernel == "auto" else ""
     report("Kernel", " ".join(repr(model.kernel_).split()) + among)
-    report("Ridge", f"{model.alpha_:.3g}, with the {model.solver_} solver")
-    report("Error", _describe_error(model, y))
+    ridges = ", ".join(f"{alpha:.3g}" for alpha in np.ravel(model.alpha_))
+    report("Ridge", f"{ridges}, with the {model.solver_} solver")
+    report("Error", _describe_error(model))
     report("Saved", arguments.output)
 
 
@@ -95,9 +95,7 @@ def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
     return np.array([str(label).removesuffix(".0") for label in y])
 
 
-def _new_model(
-    task: str, kernel: Kernel | None, n: int, arguments: argparse.Namespace
-) -> RidgeBase:
+def _new_model(task: str, kernel: Kernel | str, n: int, arguments: argparse.Namespace) -> RidgeBase:
     kind = KernelRidge if task == "regression" else KernelRidgeClassifier
     alpha = "auto" if arguments.alpha is None else arguments.alpha
     model = kind(kernel, alpha=alpha, solver=arguments.solver, n_jobs=arguments.n_jobs)
@@ -126,19 +124,17 @@ def _describe_task(task: str, y: NDArray[Any], *, is_guess: bool) -> str:
     return task + " (guessed from the labels; --task overrides it)" * is_guess
 
 
-def _describe_error(model: RidgeBase, y: NDArray[Any]) -> str:
-    method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
+def _describe_error(model: RidgeBase) -> str:
     squared = model.holdout_error_ if model.loo_error_ is None else model.loo_error_
     if squared is None:
         return "not estimated, since this solver does so only when it chooses the ridge"
-    if (missed := model._fitted.misclassified) is not None:
-        guessing = 1 - np.unique(y, return_counts=True)[1].max() / len(y)
-        error = f"{missed:.1%} misclassified, against {guessing:.1%} for the commonest class"
-    elif isinstance(model, KernelRidgeClassifier):
-        error = f"{squared:.3g}, as a mean square on targets of +1 and -1"
+    if (rates := model._fitted.error_rates) is not None:
+        error = "{:.1%} +/- {:.1%} misclassified, against {:.1%} for the commonest class".format(
+            *rates
+        )
     else:
-        spread = np.sqrt(np.mean(np.var(y, axis=0)))
-        error = f"{np.sqrt(squared):.3g} root mean square, against {spread:.3g} for the mean"
-    return (
-        f"{error}\n{'':10}Estimated by {method}, and optimistic: the same data made every choice."
-    )
+        root, guess = np.sqrt([squared, model.baseline_error_ or 0.0])
+        spread = model.loo_standard_error_ / (2 * root) if 0 < root < np.inf else root
+        error = f"{root:.3g} +/- {spread:.2g} root mean square, against {guess:.3g} for the mean"
+    method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
+    return f"{error}\n{'':10}Estimated by {method}, with one standard error."

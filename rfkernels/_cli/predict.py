@@ -17,10 +17,10 @@ from rfkernels._base.checks import real_array, require
 from rfkernels._base.sequences import Sequences, column_names
 from rfkernels._cli.inputs import check_output, naming_sequences, read_input
 from rfkernels._estimators.base import RidgeBase
-from rfkernels._estimators.saving import load
 from rfkernels._io.files import atomic_write
 from rfkernels._kernels.base import traits_of
 from rfkernels._reading.request import listing, warn
+from rfkernels._saving import load
 from rfkernels.exceptions import InputError, UnsupportedError
 
 _OTHER_FORMATS = re.compile(r"\.(parquet|pq|npy|npz|xls|ods|json|gz|zip|feather)")

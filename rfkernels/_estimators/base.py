@@ -9,22 +9,28 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
 
-from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed
-from rfkernels._base.messages import compose, restated
-from rfkernels._base.samples import Samples, by_rows
+from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed, items_of
+from rfkernels._base.messages import compose, restated, worded
+from rfkernels._base.samples import CrossSequences, PerToken, Samples, by_rows, is_cross
+from rfkernels._base.sequences import Sequences
 from rfkernels._estimators import inputs
 from rfkernels._estimators.fitted import Fitted, TrainingSet
-from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, solve
+from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, solve, solver_for
 from rfkernels._estimators.model_file import record_of, write_record
-from rfkernels._estimators.review import Report, Review, in_python, warn
+from rfkernels._estimators.related import related_groups
+from rfkernels._estimators.review import Report, warn
+from rfkernels._estimators.search import choose_kernel
 from rfkernels._io.files import PathLike
+from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
-from rfkernels.exceptions import PerformanceWarning, UnsupportedError
+from rfkernels._solvers.arrays import capped
+from rfkernels._solvers.held_out import HeldOut
+from rfkernels.exceptions import NumericalError, PerformanceWarning, UnsupportedError
 
 _LOST_CLIENT = (
     "This model's client stayed behind when it was pickled or deep-copied, as n_jobs in a search "
@@ -109,7 +115,9 @@ class KernelEstimator(BaseEstimator):
 class RidgeBase(KernelEstimator, ABC):
     """Ridge regression on the targets that a subclass makes of y."""
 
-    candidates_: list[Any]  # Set by `select_kernel`.
+    candidates_: list[Any]  # If the kernel was chosen.
+    loo_error_: float | None
+    holdout_error_: float | None
 
     # With metadata routing, groups go to the splitter alone until the model requests them.
     __metadata_request__fit: ClassVar = {"groups": False}
@@ -162,72 +170,100 @@ class RidgeBase(KernelEstimator, ABC):
         sample_weight : array of shape (n,), optional
             Each sample's weight in the squared loss and in the choice of the ridge.
         groups : array of shape (n,), optional
-            Samples with the same label depend on each other, so the choice of the ridge leaves them
-            out together. It also does so with identical samples, and with the tokens of a sequence
-            if there are several, unless every sample has a label of its own.
+            Samples with the same label depend on each other, so they are held out together. So are
+            copies, overlapping windows and other samples that share rare tokens, and the tokens of
+            a sequence, unless every sample has a label of its own.
 
         Returns
         -------
         self
         """
-        self._fit(X, Labels(y, sample_weight, groups), warn)
+        self._fit(X, Labels(y, sample_weight, groups))
         return self
 
     def _fit(
-        self, X: object, labels: Labels, report: Report, gram: FloatArray | None = None
+        self,
+        X: object,
+        labels: Labels,
+        report: Report = warn,
+        gram: FloatArray | None = None,
+        causal: bool = True,
     ) -> float:
-        """Fit, and return `Outcome.comparable_error`. `gram` is the matrix of X, if it is known."""
+        """Fit, and return the loss that compares kernels. `gram` is the matrix of X, if known."""
         options = replace(Options.of(self), gram=gram)
         if self.client is None and vars(self).get("_lost_client"):
             report(PerformanceWarning(_LOST_CLIENT, argument="client"))
+        is_chosen = self.kernel is None or (isinstance(self.kernel, str) and self.kernel == "auto")
         with all_or_nothing(self):
             self.__dict__.pop("candidates_", None)
             inputs.require_y(self, labels.y)
-            data = self._read_training(X, lazy=gram is not None)
+            data = self._read_training(X, is_chosen, lazy=is_chosen or gram is not None)
+            task, weights, flat = self._read_task(X, data, labels)
+            self._check_solver(solver_for(data, task, options))
+            if is_chosen and isinstance(data, TrainingSet):
+                data = self._with_chosen_kernel(data.samples, task, options, causal)
+            solver, solution, held = solve(data, task, options, None if is_chosen else report)
+            for warning in solution.warnings:
+                report(warning)
             training = data if isinstance(data, TrainingSet) else None
-            review = Review(training, report)
-            task, weights, flat = self._read_task(data, labels, review)
-            solver, solution, error = solve(data, task, options, review)
-            support, left_out = solution.support, solution.left_out
-            if training is not None and len(support) < len(training):
-                training = training.subset(support)
-            solution = replace(solution, left_out=None)
+            if training is not None and len(solution.support) < len(training):
+                training = training.subset(solution.support)
             fitted = Fitted(solver, solution, task.weights, task.fit_intercept, flat, training)
-            if left_out is not None:
-                targets = task.targets[support]
-                self._calibrate(fitted, targets - left_out, targets, weights[support])
+            if held is not None:
+                fitted.errors = held.squared_errors()
+                self._assess(fitted, held, task, weights)
             self._set_fitted(fitted)
-        return error
+        if held is None:
+            return np.inf
+        return float(np.average(held.losses(task.has_classes), weights=capped(held.weights)))
 
-    def _read_training(self, X: object, *, lazy: bool) -> Data:
+    def _read_training(self, X: object, is_chosen: bool, *, lazy: bool) -> Data:
         if is_precomputed(self.kernel):
             return inputs.read_table(self, X, reset=True)
-        kernel = inputs.copy_kernel(self.kernel, "an rfkernels kernel, None or 'precomputed'")
+        if is_chosen:  # Until then, one that takes this kind of batch.
+            has_queries = isinstance(X, CrossSequences | PerToken) and is_cross(X)
+            kernel: Kernel = AttentionKernel(query="first" if has_queries else "all")
+        else:
+            accepted = "an rfkernels kernel, None, 'auto' or 'precomputed'"
+            kernel = inputs.copy_kernel(self.kernel, accepted)
         return TrainingSet(kernel, inputs.read_samples(self, kernel, X, reset=True), lazy=lazy)
 
-    def _read_task(
-        self, data: Data, labels: Labels, review: Review
-    ) -> tuple[Task, FloatArray, bool]:
+    def _read_task(self, X: object, data: Data, labels: Labels) -> tuple[Task, FloatArray, bool]:
         """The task, the weights before any class's, and whether the targets have one axis."""
         intercept = check_flag(self.fit_intercept, "fit_intercept")
-        X = data.samples if isinstance(data, TrainingSet) else data
+        X = data.samples if isinstance(data, TrainingSet) else X
         y, weight, groups = (by_rows(each, X, name) for name, each in labels._asdict().items())
         given = inputs.read_weights(weight, len(data))
         try:
-            targets, weights = self._encode(y, given, review)
+            targets, weights = self._encode(y, given, isinstance(X, PerToken))
         except ValueError as error:
-            if not review.suggests_tokens(y):
+            if not _are_token_labels(y, data):
                 raise
-            message = compose("{} To label each token, {}.", error, in_python("rk.PerToken(X)"))
-            raise restated(error, message) from None
-        if isinstance(X, np.ndarray):  # After the labels, as scikit-learn's checks expect.
-            check_gram(X)
+            remedy = worded("pass rk.PerToken(X)", "fit in Python, with rk.PerToken(X)")
+            raise restated(error, compose("{} To label each token, {}.", error, remedy)) from None
+        if isinstance(data, np.ndarray):  # After the labels, as scikit-learn's checks expect.
+            check_gram(data)
         columns = targets.reshape(len(data), -1)
         alpha = inputs.read_alpha(self.alpha, columns.shape[1])
-        alphas = inputs.read_alphas(self.alphas)
+        ridges = alpha, inputs.read_alphas(self.alphas)
         groups = inputs.read_groups(groups, weights, choosing=alpha is None)
-        task = Task(columns, weights, intercept, alpha, alphas, groups, self._calibrates())
+        groups = related_groups(
+            data if isinstance(data, np.ndarray) else data.samples, weights, groups
+        )
+        task = Task(columns, weights, intercept, *ridges, groups, is_classifier(self))
         return task, given, targets.ndim == 1
+
+    def _with_chosen_kernel(
+        self, samples: Samples, task: Task, options: Options, causal: bool
+    ) -> TrainingSet:
+        widely, failures = self.kernel is not None, []
+        kernels, self.candidates_ = choose_kernel(samples, task, options, widely, causal)
+        for kernel in kernels:
+            try:
+                return TrainingSet(kernel, samples)
+            except NumericalError as failure:  # On a sample that the search did not see.
+                failures.append(failure)
+        raise failures[0]
 
     def explain(self, X: object) -> list[FloatArray]:
         """Split each prediction exactly into the shares of its keys.
@@ -297,17 +333,15 @@ class RidgeBase(KernelEstimator, ABC):
 
     @abstractmethod
     def _encode(
-        self, y: object, weights: FloatArray, review: Review
+        self, y: object, weights: FloatArray, per_token: bool
     ) -> tuple[FloatArray, FloatArray]:
         """Turn y into regression targets, of shape (n,) or (n, targets), and their weights."""
 
-    def _calibrates(self) -> bool:
-        return False
+    def _check_solver(self, solver: str) -> None:
+        """Refuse a solver that cannot give what the settings ask for."""
 
-    def _calibrate(
-        self, fitted: Fitted, scores: FloatArray, targets: FloatArray, weights: FloatArray
-    ) -> None:
-        """Fit class probabilities to the leave-one-out scores, if `_calibrates` asked for them."""
+    def _assess(self, fitted: Fitted, held: HeldOut, task: Task, weights: FloatArray) -> None:
+        """Learn more from the held-out samples. `weights` are those before any class's."""
 
     def _read_new(self, X: object) -> Samples | NDArray[Any]:
         self._require_fitted()
@@ -333,15 +367,27 @@ class RidgeBase(KernelEstimator, ABC):
         self._fitted = fitted
         self.kernel_ = "precomputed" if fitted.training is None else fitted.training.kernel
         self.solver_ = fitted.solver
-        shared = np.ndim(self.alpha) == 0 and np.ptp(solution.alpha) == 0
-        self.alpha_ = float(solution.alpha[0]) if shared else by_target(solution.alpha)
+        is_one = len(solution.alpha) == 1 or (is_classifier(self) and np.ptp(solution.alpha) == 0)
+        self.alpha_ = float(solution.alpha[0]) if is_one else solution.alpha
         coef = np.zeros((len(fitted.weights), len(solution.alpha)))
         coef[solution.support] = solution.coef
         self.dual_coef_ = self._shaped(coef)
         self.intercept_ = by_target(solution.intercept)
         self.rkhs_norm_ = by_target(solution.unit * np.sqrt(np.maximum(solution.squared_norm, 0)))
-        self.loo_error_ = solution.loo_error and solution.loo_error * solution.unit**2
-        self.holdout_error_ = solution.holdout_error and solution.holdout_error * solution.unit**2
+        errors = (each and each * solution.unit**2 for each in fitted.errors)
+        error, self.loo_standard_error_, self.baseline_error_ = errors
+        is_exact = fitted.solver in ("direct", "primal")
+        self.loo_error_, self.holdout_error_ = (error, None) if is_exact else (None, error)
         self.residual_ = solution.residual
         self.trace_left_out_ = solution.trace_left_out
         self.n_iter_ = solution.n_iter
+
+
+def _are_token_labels(y: object, data: Data) -> bool:
+    """Whether labels that were refused are likely those of the tokens."""
+    if not isinstance(data, TrainingSet) or not isinstance(samples := data.samples, Sequences):
+        return False
+    if len(items := items_of(y) or []) != len(samples):
+        return data.kernel.traits.per_token and len(items) == len(samples.tokens)
+    lengths = [len(items_of(item) or ()) for item in items]
+    return data.kernel.traits.per_token and np.array_equal(lengths, samples.lengths)

@@ -14,7 +14,8 @@ from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import Regressor, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.inputs import read_samples, read_targets, require_y
-from rfkernels._estimators.review import Review
+from rfkernels._estimators.review import review_matrix
+from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import times
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._runtime.memory import require_memory
@@ -131,7 +132,7 @@ class ConstrainedRegressor(Regressor, BaseEstimator):
                 "Use a smaller width, or KernelRidge, which streams the features.",
             )
             heads = batch.features.rows(slice(None), thread_count(None)).reshape(n, width, -1)
-            Review(training).batch(n_jobs=None)
+            review_matrix(LocalOperator(batch, None), batch.advice)
             heads *= math.sqrt(width)
             balls = Balls(total=k1, radius=math.sqrt(k2 / width))
             solution = solve_constrained(heads, labels, balls, loss, tol=tol, max_iter=max_iter)

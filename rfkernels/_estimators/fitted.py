@@ -115,8 +115,12 @@ class Fitted:
     fit_intercept: bool
     flat: bool  # Whether there is one target, without an axis of its own.
     training: TrainingSet | None  # The support; None with a precomputed kernel.
-    calibration: FloatArray | None = None  # A classifier's, if it gives probabilities.
-    misclassified: float | None = None  # Then also its leave-one-out error rate. Not saved.
+    # A classifier's, if it gives probabilities: a slope, each class's bias, each class's further
+    # bias for samples of a large K(x, x), and the ordinary size of that.
+    calibration: FloatArray | None = None
+    # The held-out squared error, its standard error and a constant's, in the solution's unit.
+    errors: tuple[float | None, ...] = (None, None, None)
+    error_rates: tuple[float, ...] | None = None  # A classifier's. They are not saved.
 
     def __post_init__(self) -> None:
         # Most models are never asked for a variance, so none keeps n × n numbers until it is.
@@ -169,6 +173,12 @@ class Fitted:
                     variance[part, columns] = inverse.variance(cross, diagonal[part])[:, np.newaxis]
         std = solution.unit * np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
         return values + solution.intercept, std
+
+    def noise_deviations(self) -> FloatArray:
+        """Those of a new observation of each target, with the training samples' mean weight."""
+        solution, weight = self.solution, self.weights[self.weights > 0].mean()
+        assert solution.amplitude is not None
+        return np.asarray(solution.unit * np.sqrt(solution.amplitude * (solution.alpha / weight)))
 
     def covariance(self, new: Samples, n_jobs: int | None) -> FloatArray:
         """The posterior covariance of the predictions, (m, m, t)."""

@@ -23,7 +23,7 @@ from rfkernels._base.checks import (
 from rfkernels._base.samples import gathering_order
 from rfkernels._estimators.fitted import TrainingSet, direct_bytes, require_direct
 from rfkernels._estimators.inputs import read_random_state
-from rfkernels._estimators.review import Review
+from rfkernels._estimators.review import Report, review_matrix
 from rfkernels._gram.cluster import ClusterOperator
 from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import transposed_times
@@ -32,13 +32,15 @@ from rfkernels._kernels.base import identity_of
 from rfkernels._runtime import memory
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import single_threaded_blas, thread_count
+from rfkernels._solvers.arrays import capped
 from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
+from rfkernels._solvers.held_out import HeldOut
 from rfkernels._solvers.nystrom import solve_nystrom
 from rfkernels._solvers.operator import Entries, MatrixOperator, Operator
 from rfkernels._solvers.primal import solve_primal
 from rfkernels._solvers.problem import Problem, Solution
-from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
+from rfkernels.exceptions import InputError, ParameterError
 
 Data = TrainingSet | RealArray  # Sequences with their kernel, or a precomputed matrix.
 
@@ -115,12 +117,12 @@ class Task(NamedTuple):
     fit_intercept: bool
     alpha: FloatArray | None
     alphas: FloatArray | None
-    groups: IntArray | None
-    keeps_left_out: bool = False
+    groups: IntArray
+    has_classes: bool  # Then the targets share one ridge, and one scale.
 
     def of_rows(self, rows: IntArray) -> "Task":
-        groups = None if self.groups is None else self.groups[rows]
-        return self._replace(targets=self.targets[rows], weights=self.weights[rows], groups=groups)
+        targets, weights, groups = self.targets[rows], self.weights[rows], self.groups[rows]
+        return self._replace(targets=targets, weights=weights, groups=groups)
 
 
 class Outcome(NamedTuple):
@@ -128,58 +130,55 @@ class Outcome(NamedTuple):
 
     solver: str
     solution: Solution
-    # The left-out error of every sample, where those that were not scored count as predicted by
-    # the mean, unless they did better. So a kernel gains nothing from samples it cannot handle.
-    comparable_error: float
+    held_out: HeldOut | None  # In the solution's unit, and with centred targets.
 
 
-def solve(data: Data, task: Task, options: Options, review: Review) -> Outcome:
+def solve(data: Data, task: Task, options: Options, report: Report | None) -> Outcome:
+    """Fit. Without `report`, the Gram matrix is not reviewed."""
     order = gathering_order(data.samples) if isinstance(data, TrainingSet) else None
     if not isinstance(data, TrainingSet) or order is None or options.gram is not None:
-        return _solve_in_order(data, task, options, review)
+        return _solve_in_order(data, task, options, report)
     # Solvers take runs of rows, and tokens share work only with those of their own sequence.
-    data, task = data.subset(order), task.of_rows(order)
-    outcome = _solve_in_order(data, task, options, replace(review, training=data, numbers=order))
-    support, coef = order[outcome.solution.support], outcome.solution.coef
+    solver, solution, held = _solve_in_order(
+        data.subset(order), task.of_rows(order), options, report
+    )
+    support = order[solution.support]
     rising = np.argsort(support)
-    solution = replace(outcome.solution, support=support[rising], coef=coef[rising])
-    if solution.left_out is not None:
-        solution = replace(solution, left_out=solution.left_out[rising])
-    return outcome._replace(solution=solution)
+    solution = replace(solution, support=support[rising], coef=solution.coef[rising])
+    held = held and held._replace(rows=order[held.rows])
+    return Outcome(solver, solution, held)
 
 
-def _solve_in_order(data: Data, task: Task, options: Options, review: Review) -> Outcome:
-    n_features = None
-    if isinstance(data, TrainingSet) and data.kernel.traits.finite and options.gram is None:
-        n_features = data.batch.features.shape[1]
-    solver = options.solver_for(int(np.count_nonzero(task.weights)), n_features)
-    if task.keeps_left_out and solver in ("cg", "nystrom"):
-        raise UnsupportedError(
-            f'probability=True needs the leave-one-out scores of solver="direct", but this fit '
-            f'takes "{solver}". Use scikit-learn\'s CalibratedClassifierCV instead.'
-        )
+def solver_for(data: Data, task: Task, options: Options) -> str:
+    is_finite = isinstance(data, TrainingSet) and data.kernel.traits.finite
+    n_features = data.batch.features.shape[1] if is_finite and options.gram is None else None  # type: ignore[union-attr]
+    return options.solver_for(int(np.count_nonzero(task.weights)), n_features)
+
+
+def _solve_in_order(data: Data, task: Task, options: Options, report: Report | None) -> Outcome:
+    solver = solver_for(data, task, options)
+    rows = np.flatnonzero(task.weights) if solver == "direct" else np.arange(len(data))
+    own = task.of_rows(rows)
+    # Solvers would cope with a large mean, but lose digits to it.
+    mean = np.average(own.targets, axis=0, weights=capped(own.weights)) * task.fit_intercept
+    unit = _unit_of((own.targets - mean)[own.weights > 0])
+    own = own._replace(targets=(own.targets - mean) / unit)
     with blas_threads(options.n_jobs), _operator(data, options) as operator:
-        problem, solver_call = _set_up(solver, data, operator, task, options, review)
-        # Solvers would cope with a large mean, but lose digits to it.
-        weights = problem.weights * problem.scored
-        mean = np.average(problem.targets, axis=0, weights=weights) * task.fit_intercept
-        unit = _unit_of((problem.targets - mean)[problem.scored])
-        problem = replace(problem, targets=(problem.targets - mean) / unit)
+        entries, solver_call = _set_up(solver, data, operator, rows, options)
+        problem = Problem(*own, entries.diagonal())
+        if report:
+            advice = data.batch.advice if isinstance(data, TrainingSet) else None
+            review_matrix(entries, advice, report, np.flatnonzero(own.weights))
         solution = solver_call(problem)
+        solution = replace(solution, support=rows[solution.support])
         feature_coef = solution.feature_coef
-        if feature_coef is None and isinstance(data, TrainingSet) and n_features is not None:
+        if feature_coef is None and isinstance(data, TrainingSet) and options.gram is None:
             feature_coef = _feature_coef(data, solution, options.n_jobs)
-    review.solution(problem, solution, grouped=task.groups is not None)
 
-    shares = problem.weights / problem.weights.sum()
-    unscored = (shares * ~problem.scored) @ np.mean(problem.targets**2, axis=1)
-    if (left_out := solution.left_out) is not None:
-        apart = ~problem.scored[problem.weights > 0]
-        with np.errstate(over="ignore"):
-            squares = np.mean(left_out[apart] ** 2, axis=1)
-        unscored = np.fmin(unscored, shares[problem.weights > 0][apart] @ squares)
-        left_out = np.where(apart[:, np.newaxis], np.nan, left_out) if task.keeps_left_out else None
-    comparable = (shares @ problem.scored) * (solution.loo_error or 0.0) + unscored
+    held = None
+    if solution.left_out is not None:
+        held = HeldOut.of(problem, solution.left_out)
+        held = held._replace(rows=rows[held.rows])
     if (log_likelihood := solution.log_likelihood) is not None:
         log_likelihood -= solution.coef.size * float(np.log(unit))
     solution = replace(
@@ -188,10 +187,10 @@ def _solve_in_order(data: Data, task: Task, options: Options, review: Review) ->
         intercept=solution.intercept * unit + mean,
         feature_coef=None if feature_coef is None else feature_coef * unit,
         log_likelihood=log_likelihood,
-        left_out=left_out,
+        left_out=None,
         unit=unit,
     )
-    return Outcome(solver, solution, float(comparable))
+    return Outcome(solver, solution, held)
 
 
 def _unit_of(targets: FloatArray) -> float:
@@ -218,48 +217,28 @@ def _operator(data: Data, options: Options) -> AbstractContextManager[Operator]:
 
 
 def _set_up(
-    solver: str, data: Data, operator: Operator, task: Task, options: Options, review: Review
-) -> tuple[Problem, Callable[[Problem], Solution]]:
-    """Evaluate what `solver` needs of the matrix. Return the problem, and what solves it."""
+    solver: str, data: Data, operator: Operator, rows: IntArray, options: Options
+) -> tuple[Entries, Callable[[Problem], Solution]]:
+    """Evaluate what `solver` needs of the matrix of `rows`. Return that, and the solver's call."""
     if solver == "direct":
-        rows = np.flatnonzero(task.weights)
         matrix = operator.block(rows, rows)
-        as_given = data if isinstance(data, np.ndarray) and len(rows) == len(data) else matrix
-        problem = _problem(task, rows, MatrixOperator(as_given), review, leaves_out=True)
-        return problem, lambda problem: replace(solve_direct(matrix, problem), support=rows)
-
-    rows = np.arange(len(operator))
+        return MatrixOperator(matrix), partial(solve_direct, matrix)
     if solver == "cg":
         rank = preconditioner_rank(len(operator), options.rank)
         needed = 8 * rank * (len(operator) + 5 * rank)
         require_memory(needed, f"A rank-{rank:,} preconditioner", "Lower rank.")
         stored, limits = operator.store(), (options.tol, options.max_iter)
-        problem = _problem(task, rows, stored, review, leaves_out=task.alpha is None)
-        return problem, lambda problem: solve_cg(stored, problem, rank, *limits, options.rng)
+        return stored, lambda problem: solve_cg(stored, problem, rank, *limits, options.rng)
     if solver == "nystrom":
-        problem = _problem(task, rows, operator, review, leaves_out=task.alpha is None)
-        return problem, partial(solve_nystrom, operator, rank=options.rank, rng=options.rng)
+        return operator, partial(solve_nystrom, operator, rank=options.rank, rng=options.rng)
     assert isinstance(data, TrainingSet)
-    problem = _problem(task, rows, operator, review, leaves_out=True)
-    return problem, partial(solve_primal, data.design(options.n_jobs))
-
-
-def _problem(
-    task: Task, rows: IntArray, entries: Entries, review: Review, leaves_out: bool
-) -> Problem:
-    """The problem on `rows`, whose Gram matrix `entries` is."""
-    diagonal, weights = entries.diagonal(), task.weights[rows]
-    scored = review.matrix(entries, diagonal, weights, rows)
-    groups = np.arange(len(rows))
-    if leaves_out:
-        groups = review.groups(task.groups, rows, weights > 0, entries)
-    ridges = task.fit_intercept, task.alpha, task.alphas
-    keeps_left_out = task.keeps_left_out or not scored.all()
-    return Problem(task.targets[rows], weights, *ridges, diagonal, groups, scored, keeps_left_out)
+    return operator, partial(solve_primal, data.design(options.n_jobs))
 
 
 def _feature_coef(data: TrainingSet, solution: Solution, n_jobs: int | None) -> FloatArray | None:
     """A finite model's weights, with which a prediction needs no training features."""
+    if not data.kernel.traits.finite:
+        return None
     features = data.batch[solution.support].features
     if features.shape[1] * solution.coef.shape[1] > _MOST_FEATURE_COEFS:
         return None

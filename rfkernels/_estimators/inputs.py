@@ -32,9 +32,11 @@ from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequ
 from rfkernels._base.sequences import from_packed, remember_input, with_ids
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read
+from rfkernels._runtime.memory import available_bytes, format_bytes
 from rfkernels.exceptions import InputError, ParameterError
 
 _LARGEST_VALUE = 1e100  # Solvers square and sum targets and weights.
+_COPIES_OF_TARGETS, _MANY_CLASSES = 8, 5000
 
 
 def copy_kernel(kernel: object, accepted: str = "an rfkernels kernel or None") -> Kernel:
@@ -106,6 +108,13 @@ def read_labels(y: object, n: int) -> NDArray[Any]:
         labels = np.array(labels.tolist())  # As from a column of lists that was exploded.
     if labels.dtype.kind == "f":
         real_array(labels, "y", rows_are_samples=True)
+    count = len(set(labels.tolist()))
+    needed = 8 * _COPIES_OF_TARGETS * n * count
+    if count > max(n / 2, _MANY_CLASSES) or (count > 2 and needed > available_bytes()):
+        fault = (
+            f"has {count:,} classes among {n:,} samples, which would take {format_bytes(needed)}."
+        )
+        raise bad_input("y", f"{fault} Is this regression? If so, use KernelRidge.")
     check_classification_targets(labels)
     return labels
 

@@ -33,7 +33,7 @@ PLAIN_KINDS = "biufSU"
 # These belong to a machine, not to a model, so a file has no say in them.
 MACHINE_SETTINGS = ("n_jobs", "cache_dir", "client")
 # The fields of a `Solution` that are one number each, or None.
-SCORES = ("log_likelihood", "loo_error", "holdout_error", "residual", "trace_left_out")
+SCORES = ("log_likelihood", "residual", "trace_left_out")
 
 _BY_TARGET = ("coef", "intercept", "alpha", "squared_norm", "feature_coef", "amplitude")
 # The attributes that are saved, of any estimator that has them, without their outer underscores.
@@ -73,6 +73,9 @@ class Record(NamedTuple):
     def finite(self, name: str, *shape: int | None) -> FloatArray:
         return real_array(self.take(name, "f", *shape), name)
 
+    def number(self, name: str) -> float | None:
+        return float(self.take(name, "f")) if name in self.arrays else None
+
     def columns(self, count: int) -> Columns:
         if "feature_names_in" not in self.arrays:
             return None
@@ -90,6 +93,7 @@ def record_of(estimator: Any) -> Record:
         solution, training = fitted.solution, fitted.training
         values |= {name: getattr(solution, name) for name in ("support", *_BY_TARGET, *SCORES)}
         values |= {"weights": fitted.weights, "calibration": fitted.calibration}
+        values |= zip(error_names(fitted.solver), fitted.errors, strict=True)
         values["unit"] = None if solution.unit == 1 else solution.unit
         header |= {name: getattr(fitted, name) for name in ("solver", "fit_intercept", "flat")}
     if training:
@@ -107,6 +111,11 @@ def record_of(estimator: Any) -> Record:
     if fitted or training:
         header["kernel"] = encode(training.kernel if training else "precomputed", "kernel", arrays)
     return Record(header, arrays)
+
+
+def error_names(solver: str) -> tuple[str, ...]:
+    own = "loo_error" if solver in ("direct", "primal") else "holdout_error"
+    return own, "standard_error", "baseline_error"
 
 
 def _plain(value: object, name: str) -> NDArray[Any]:

@@ -5,12 +5,13 @@ from typing import Literal, overload
 import numpy as np
 from sklearn.base import MultiOutputMixin
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import FloatArray, check_flag
 from rfkernels._estimators.base import Regressor, RidgeBase
 from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import read_targets
-from rfkernels._estimators.review import Review
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
+
+_Both = tuple[FloatArray, FloatArray]
 
 
 class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
@@ -21,14 +22,16 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
 
     Parameters
     ----------
-    kernel : kernel, "precomputed" or None
-        None is ``AttentionKernel()``.
+    kernel : kernel, None, "auto" or "precomputed"
+        None is `AttentionKernel`, for which the held-out error chooses how to scale the tokens,
+        whether to add positions, and the query. "auto" then tries other kernels too. For a
+        `PerToken`, both choose among causal kernels.
     alpha : float, array of shape (targets,) or "auto"
-        The ridge. "auto" is the best of `alphas`, one value for all targets: by exact
-        leave-one-out with the direct solver, and by a hold-out otherwise.
+        The ridge. "auto" is the best of `alphas` for each target: by exact leave-one-out with the
+        direct solver, and by a hold-out otherwise.
     alphas : array of shape (k,), optional
         By default 25 values, from 1e-9 to 1e3 times the mean of the Gram matrix's weighted
-        diagonal, in which samples far larger than the others do not count.
+        diagonal, in which no entry counts for more than 25 medians.
     fit_intercept : bool
         The intercept is not penalised.
     solver : "auto", "direct", "cg" or "nystrom"
@@ -56,11 +59,11 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
     Attributes
     ----------
     kernel_ : kernel or "precomputed"
-        The model's own copy of the kernel.
+        The model's own copy of the kernel, or the one that it chose. It takes the same X.
     solver_ : "direct", "primal", "cg" or "nystrom"
         "primal" is the direct solver on a finite kernel with fewer features than samples.
     alpha_ : float or ndarray of shape (targets,)
-        The ridge that was used.
+        The ridge of each target.
     dual_coef_ : ndarray of shape (n,) or (n, targets)
         Predictions are ``kernel_(X, X_train) @ dual_coef_ + intercept_``. With "nystrom", only
         the landmarks' coefficients are not zero.
@@ -70,9 +73,13 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
         The norm of ``f``.
     loo_error_ : float or None
         The direct solver's weighted mean squared leave-one-out error, averaged over targets.
-        Groups and identical samples are left out whole.
+        Groups and related samples are left out whole.
     holdout_error_ : float or None
         The same on the hold-out, when "cg" or "nystrom" chose the ridge.
+    loo_standard_error_ : float or None
+        The standard error of whichever of those two the solver gave.
+    baseline_error_ : float or None
+        The error, on the same samples, of predicting the mean of the other groups.
     residual_ : float or None
         The relative residual that "cg" reached, for the worst target.
     n_iter_ : int
@@ -80,7 +87,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
     trace_left_out_ : float or None
         The share of the Gram matrix's trace that the landmarks of "nystrom" miss.
     candidates_ : list of (kernel, alpha, error)
-        What `select_kernel` tried, if it gave this model.
+        What was tried, if the kernel was chosen. It is not saved.
     n_features_in_ : int
         The dimension of the tokens, or n with a precomputed kernel.
     feature_names_in_ : ndarray of shape (d,)
@@ -101,12 +108,12 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
         self, X: object, return_std: Literal[False] = False, return_cov: Literal[False] = False
     ) -> FloatArray: ...
     @overload
-    def predict(self, X: object, return_std: Literal[True]) -> tuple[FloatArray, FloatArray]: ...
+    def predict(self, X: object, return_std: Literal[True], *, noise: bool = False) -> _Both: ...
     @overload
-    def predict(self, X: object, *, return_cov: Literal[True]) -> tuple[FloatArray, FloatArray]: ...
+    def predict(self, X: object, *, return_cov: Literal[True], noise: bool = False) -> _Both: ...
     def predict(
-        self, X: object, return_std: bool = False, return_cov: bool = False
-    ) -> FloatArray | tuple[FloatArray, FloatArray]:
+        self, X: object, return_std: bool = False, return_cov: bool = False, noise: bool = False
+    ) -> FloatArray | _Both:
         """Predict. Only `return_cov` holds the whole test-by-train matrix.
 
         Parameters
@@ -114,12 +121,14 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
         X : array of shape (m, tokens, d), list of (tokens_i, d) arrays, or a batch
             With ``kernel="precomputed"``, the kernel against the training set, of shape (m, n).
         return_std : bool
-            Also return the Gaussian process's standard deviation, on the scale of y and without
-            observation noise. It needs the direct solver, and a kernel that is not precomputed. The
-            first such call computes and factors the training Gram matrix again, and keeps the
-            factor.
+            Also return the Gaussian process's standard deviation, on the scale of y. It needs the
+            direct solver, and a kernel that is not precomputed. The first such call computes and
+            factors the training Gram matrix again, and keeps the factor.
         return_cov : bool
             Instead, return the covariance between the predictions, on the same terms.
+        noise : bool
+            Give the spread of a new observation, of the training samples' mean weight, and not
+            that of the function alone.
 
         Returns
         -------
@@ -130,6 +139,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
             Only with `return_cov`.
         """
         if not (return_std or return_cov):
+            if noise:
+                raise ParameterError("noise needs return_std or return_cov.", argument="noise")
             return self._values(X)
         if return_std and return_cov:
             raise ParameterError("Set return_std or return_cov, not both.")
@@ -140,11 +151,14 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
                 f"{what} needs each new sample's kernel value with itself, which a "
                 "precomputed matrix lacks. Fit with the kernel instead."
             )
+        noises = self._fitted.noise_deviations() * check_flag(noise, "noise")
         with blas_threads(self.n_jobs):
             if return_std:
                 values, spread = self._fitted.values_and_std(new, self.n_jobs)
+                spread = np.hypot(spread, noises)
             else:
                 spread = self._fitted.covariance(new, self.n_jobs)
+                spread[np.diag_indices(len(spread))] += noises**2
                 values = self._fitted.values(new, self.n_jobs)
         return self._shaped(values), self._shaped(spread)
 
@@ -173,9 +187,5 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
                 f'{what} needs solver="direct", but this model was fitted by "{self.solver_}".'
             )
 
-    def _encode(
-        self, y: object, weights: FloatArray, review: Review
-    ) -> tuple[FloatArray, FloatArray]:
-        targets = read_targets(y, len(weights))
-        review.targets(targets)
-        return targets, weights
+    def _encode(self, y: object, weights: FloatArray, per_token: bool) -> _Both:
+        return read_targets(y, len(weights)), weights

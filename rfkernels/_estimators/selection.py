@@ -6,27 +6,22 @@ from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone
 
 from rfkernels._base.checks import FloatArray, check_choice, is_table, unwrap_batch
-from rfkernels._base.messages import compose, sample_name, worded
+from rfkernels._base.messages import compose
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import PerToken, Samples, as_samples, is_cross
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.samples import PerToken, Samples, as_samples
 from rfkernels._estimators.base import Labels, RidgeBase
-from rfkernels._estimators.fitted import TrainingSet
-from rfkernels._estimators.fitting import Options
-from rfkernels._estimators.inputs import as_batch, copy_kernel, read_samples, require_y
-from rfkernels._estimators.review import Review, ignore, warn
-from rfkernels._estimators.search import Candidate, Search, queries_for, subsample
-from rfkernels._kernels.activations.relu import AttentionKernel
+from rfkernels._estimators.inputs import as_batch, copy_kernel, require_y
+from rfkernels._estimators.review import warn
+from rfkernels._estimators.search import Candidate
 from rfkernels._kernels.base import Kernel
-from rfkernels._kernels.combined import leaves_of
 from rfkernels._kernels.several import check_kernels, grams, sharing_groups
 from rfkernels._runtime.memory import available_bytes
 from rfkernels.exceptions import (
     DataWarning,
-    DegenerateKernelWarning,
+    InputError,
     ParameterError,
     UnsupportedError,
 )
@@ -48,9 +43,8 @@ def select_kernel(
     """Fit `model` with each kernel, and return the fit with the least leave-one-out error.
 
     A kernel costs one Gram matrix and one decomposition, however many ridges are tried, and
-    kernels share their dot products as in `grams`. The winner is not fitted again.
-    Samples that dominate a kernel's fit count against it, with their left-out errors or at worst
-    the mean's; a warning says so if that decides the choice.
+    kernels share their dot products as in `grams`. The winner is not fitted again. Errors are
+    compared in units of each target's variance, and no miss counts for more than its range.
 
     Parameters
     ----------
@@ -59,10 +53,8 @@ def select_kernel(
         leave-one-out errors, so ``solver="auto"`` means that one here.
     kernels : iterable of kernels, or "auto"
         Of kernels that tie, the first wins. One that cannot be fitted, as when it overflows, is
-        skipped with a warning. "auto" is a staged search among attention kernels, the set kernel
-        and their combinations, scaled to the data. It looks at up to 1,500 samples, and then fits
-        the winner to them all with the model's own solver. For the single tokens of a `PerToken`,
-        its kernels are causal only if the model's is.
+        skipped with a warning. "auto" is the search of the estimators' ``kernel="auto"``. For a
+        `PerToken` its kernels are causal, unless the model has a kernel that is not.
     X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
     y : array of shape (n,), or (n, targets) for regression
     sample_weight, groups : array of shape (n,), optional
@@ -94,7 +86,11 @@ def select_kernel(
     labels = Labels(y, sample_weight, groups)
     if isinstance(kernels, str):
         check_choice(kernels, "kernels, if it is no list,", ["auto"])
-        return _search(model, as_samples(X), labels)
+        searched: Model = clone(model).set_params(kernel="auto")
+        searched._fit(
+            X, labels, causal=not isinstance(model.kernel, Kernel) or model.kernel.traits.causal
+        )
+        return searched.set_params(kernel=copy_kernel(searched.kernel_))
     if model.solver not in ("auto", "direct") or model.client is not None:
         raise UnsupportedError(
             'select_kernel needs the leave-one-out errors of solver="direct", without a client. '
@@ -128,72 +124,15 @@ def select_kernel(
         raise failures[0][1]
     _, winner, reported = best
     skipped = [DataWarning(compose("Skipped {!r}: {}", *each)) for each in failures]
-    for warning in (*skipped, *reported, *_warnings_on_choice(tried, winner.loo_error_ or 0.0)):
+    if winner.loo_error_ == np.inf and len(tried) > 1:
+        raise InputError(
+            "No kernel has a finite held-out error, so none can be chosen. Give more samples or "
+            "groups, or raise alpha."
+        )
+    for warning in (*skipped, *reported):
         warn(warning)
     winner.candidates_ = tried
     return winner.set_params(solver=model.solver)
-
-
-def _search(model: Model, X: Samples, labels: Labels) -> Model:
-    def report(warning: Warning) -> None:
-        if not isinstance(warning, DegenerateKernelWarning):  # The user chose no kernel to mend.
-            warn(warning)
-
-    reader = AttentionKernel(query="first" if is_cross(X) else "all")
-    probe: Model = clone(model).set_params(kernel=reader)
-    data = TrainingSet(reader, read_samples(probe, reader, X, reset=True), lazy=True)
-    task = probe._read_task(data, labels, Review(data, ignore))[0]
-    rows, queries = subsample(X, task, is_classifier(model)), queries_for(X)
-    leaves = leaves_of(model.kernel) if isinstance(model.kernel, Kernel) else []
-    is_causal = any(leaf.traits.causal for leaf in leaves)
-    settings = Options.of(probe), is_causal and isinstance(X, PerToken)
-    if queries == ["mean"] and isinstance(X, Sequences):
-        longer = rows[X.lengths[rows] > 1]
-        if len(longer) > len(rows) / 2:
-            query = Search(X, task, longer, *settings).best_start(queries_for(X[longer])).query
-            if query != "mean":
-                message = compose(
-                    "{} suits most sequences better, but was left out of the search, since {} has "
-                    "one token, and so would have no key. Drop such sequences, or repeat their "
-                    "token.",
-                    worded(f'query="{query}"', f"--query {query}"),
-                    sample_name(X.lengths.argmin()),
-                )
-                warn(DataWarning(message, argument="X"))
-    search = Search(X, task, rows, *settings)
-    search.explore(queries)
-
-    failures = []
-    for kernel, _, error in search.ranking:
-        best: Model = clone(model).set_params(kernel=kernel)
-        try:
-            best._fit(X, labels, report)
-        except ValueError as failure:  # It may overflow on a sample that the search did not see.
-            failures.append(failure.with_traceback(None))
-            continue
-        if failures:
-            template = "Skipped {} kernels that did better on a subsample: {}"
-            warn(DataWarning(compose(template, len(failures), failures[0])))
-        else:  # Less than this may be the search's penalty on a first or last query.
-            for warning in _warnings_on_choice(search.candidates, error / (1 + len(rows) ** -0.5)):
-                warn(warning)
-        best.candidates_ = search.candidates
-        return best
-    raise failures[0]
-
-
-def _warnings_on_choice(tried: list[Candidate], winning_error: float) -> Iterator[Warning]:
-    rival, _, least = min(tried, key=lambda each: each.error)
-    if least == np.inf and len(tried) > 1:
-        yield DataWarning(
-            "No kernel has a finite left-out error, so the choice among them is arbitrary. Give "
-            "more samples or groups, or raise alpha."
-        )
-    if least < winning_error:
-        yield DataWarning(
-            f"{rival!r} has the least loo_error_, {least:.3g}, but only without some samples that "
-            "dominate its fit, so it was passed over. Fit it alone to see which they are."
-        )
 
 
 def _with_shared_grams(

@@ -11,13 +11,13 @@ from rfkernels._estimators.base import KernelEstimator, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import copy_kernel, read_random_state, read_samples
-from rfkernels._estimators.review import Review
+from rfkernels._estimators.review import review_matrix
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import allocate
-from rfkernels._solvers.arrays import Scaling, outlying
+from rfkernels._solvers.arrays import Scaling
 from rfkernels._solvers.nystrom import DEFAULT_RANK, LowRank, choose_landmarks, whiten
 from rfkernels._solvers.operator import MatrixOperator
 
@@ -125,16 +125,15 @@ class GramTransformer(_KernelTransformer):
         self.kernel = kernel
         self.n_jobs = n_jobs
 
-    def _fit(self, data: TrainingSet) -> object:
-        return Review(data).batch(self.n_jobs)
+    def _fit(self, data: TrainingSet) -> None:
+        review_matrix(LocalOperator(data.batch, self.n_jobs), data.batch.advice)
 
     def _transform(self, new: Batch) -> FloatArray:
         return gram_matrix(new, self._training.batch, n_jobs=self.n_jobs, progress="auto")
 
     def _fit_transform(self, data: TrainingSet) -> FloatArray:
         matrix = gram_matrix(data.batch, n_jobs=self.n_jobs, progress="auto")
-        n = len(matrix)
-        Review(data).matrix(MatrixOperator(matrix), matrix.diagonal(), np.ones(n), np.arange(n))
+        review_matrix(MatrixOperator(matrix), data.batch.advice)
         return matrix
 
 
@@ -192,8 +191,9 @@ class NystromFeatures(_KernelTransformer):
     def _fit(self, data: TrainingSet) -> LowRank:
         rank = check_count(self.rank, "rank") or DEFAULT_RANK
         rng = read_random_state(self.random_state)
-        diagonal, n = Review(data).batch(self.n_jobs), len(data)
-        operator = LocalOperator(data.batch, self.n_jobs)
+        operator, n = LocalOperator(data.batch, self.n_jobs), len(data)
+        review_matrix(operator, data.batch.advice)
+        diagonal = operator.diagonal()
         weights = Scaling.of(diagonal, np.ones(n)).factors
         low_rank = choose_landmarks(operator, diagonal, weights, rank, rng)
         self.landmarks_, self._triangle = low_rank.landmarks, low_rank.triangle
@@ -201,7 +201,7 @@ class NystromFeatures(_KernelTransformer):
         # Landmarks leave nothing out. Every other sample is like the others in the subsample.
         found = len(self.landmarks_)
         growth = (n - found) / max(len(low_rank.rows) - found, 1)
-        ordinary = ~outlying(diagonal)
+        ordinary = weights == 1
         left_out = growth * low_rank.unexplained @ ordinary[low_rank.rows]
         self.trace_left_out_ = float(left_out / (diagonal @ ordinary))
         return low_rank

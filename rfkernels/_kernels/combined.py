@@ -16,6 +16,7 @@ from rfkernels._kernels.operations import (
     FINITE,
     NORMALIZED,
     OPERATIONS,
+    PREPROCESSED,
     PRODUCT,
     READOUT,
     READOUT_ADVICE,
@@ -28,6 +29,7 @@ from rfkernels._kernels.operations import (
     check_part,
 )
 from rfkernels._kernels.parameters import NO_DEFAULT, brief, fold, non_negative, step_of, walk
+from rfkernels._kernels.preprocessed import preprocess
 from rfkernels._kernels.sampling.layer import NoHeadsError
 from rfkernels._kernels.sampling.sampled import SampledKernel
 from rfkernels._kernels.sampling.seeds import Draw
@@ -200,6 +202,9 @@ class Wrapper(Combinable):
         return fold(cast(Kernel, self), traits_of, _is_wrapper)
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
+        if self.operation is PREPROCESSED:
+            samples = preprocess(samples, request.name, **self._settings())
+            return cast(Batch, self._checked_parts()["kernel"].prepare(samples, request))
         if self.operation.formula is None:
             part, request = self._forwarded(request)
             return part.prepare(samples, request)
@@ -271,6 +276,8 @@ class Wrapper(Combinable):
 
     def _traits_from(self, parts: dict[str, Traits]) -> Traits:
         self._checked_parts()
+        if self.operation is PREPROCESSED:
+            return parts["kernel"]
         if self.operation is TANGENT:
             return parts["kernel"]._replace(tangent=False)
         if self.operation is FINITE:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, check_count
+from rfkernels._base.checks import FloatArray, check_count, real_array
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._gram.batch import log_scales_for
 from rfkernels._kernels.base import Kernel
@@ -14,9 +14,11 @@ from rfkernels._kernels.parameters import (
     NO_DEFAULT,
     Parameter,
     non_negative,
+    one_of,
     positive,
     positive_integer,
 )
+from rfkernels._kernels.preprocessed import SCALINGS
 from rfkernels._kernels.sampling.seeds import LARGEST_HEAD_DIM, LARGEST_WIDTH, check_seed
 from rfkernels.exceptions import AccuracyWarning, ParameterError
 
@@ -169,6 +171,14 @@ _DRAW = (
     Parameter("heads", None, check_count, LARGEST_HEAD_DIM),
     Parameter("head_dim", None, check_count, LARGEST_HEAD_DIM),
 )
+_PREPROCESSING = (
+    Parameter("tokens", check=one_of(*SCALINGS)),
+    Parameter("positions", check=non_negative),
+    Parameter("centre", check=real_array),
+    Parameter("scale", check=real_array),
+    Parameter("wavelength", check=positive),
+    Parameter("columns", check=lambda value, name: str(value)),
+)
 
 SUM = Operation("SumKernel", (_K1, _K2), "{k1} + {k2}", added, True, (0, 0, 1))
 PRODUCT = Operation("ProductKernel", (_K1, _K2), "{k1} * {k2}", multiplied, False, (1, 1, 2))
@@ -178,7 +188,15 @@ READOUT = Operation("ReadoutKernel", (_KERNEL, _GAMMA), "{kernel}.readout({gamma
 # These two have no formula. They ask their part for another form of itself.
 TANGENT = Operation("TangentKernel", (_KERNEL,), "{kernel}.ntk()")
 FINITE = Operation("FiniteKernel", (_KERNEL, *_DRAW), "{kernel}.finite({width}{options})")
+# This one hands its part other tokens.
+PREPROCESSED = Operation(
+    "PreprocessedKernel",
+    (_KERNEL, *_PREPROCESSING),
+    "Preprocessed({kernel}, tokens={tokens}, positions={positions})",
+    precedence=(2, 0),
+)
 
 OPERATIONS = {
-    each.name: each for each in (SUM, PRODUCT, SCALED, NORMALIZED, READOUT, TANGENT, FINITE)
+    each.name: each
+    for each in (SUM, PRODUCT, SCALED, NORMALIZED, READOUT, TANGENT, FINITE, PREPROCESSED)
 }

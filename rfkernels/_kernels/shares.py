@@ -15,9 +15,10 @@ from rfkernels._base.sequences import from_packed
 from rfkernels._gram.matrix import gram_matrix, times
 from rfkernels._kernels.attention.geometry import split_tokens
 from rfkernels._kernels.base import Kernel, bind
-from rfkernels._kernels.combined import formula_of, leaves_of
-from rfkernels._kernels.operations import Values
-from rfkernels._kernels.parameters import brief, walk
+from rfkernels._kernels.combined import Wrapper, formula_of, is_made_by, leaves_of
+from rfkernels._kernels.operations import PREPROCESSED, Values
+from rfkernels._kernels.parameters import brief, fold, walk
+from rfkernels._kernels.preprocessed import preprocess
 from rfkernels._kernels.several import leaf_resolutions
 from rfkernels.exceptions import UnsupportedError
 
@@ -57,8 +58,9 @@ def key_shares(
     for leaf, factor, kept in zip(leaves, factors, resolutions, strict=True):
         # To a kernel without a query, such as the set kernel, all the tokens are keys.
         query, causal = leaf.traits.query or "mean", leaf.traits.causal
-        known, own = (_Queries.of(each, query, causal) for each in (f.samples, new))
-        values = _at_pairs(leaf._for_separate_queries(), kept, f, known, own, n_jobs)
+        known, own = (_Queries.of(_seen_by(leaf, each), query, causal) for each in (f.samples, new))
+        layer = fold(leaf, _without_preprocessing)._for_separate_queries()
+        values = _at_pairs(layer, kept, f, known, own, n_jobs)
         counts = own.n_keys
         shares.append(factor * values * np.repeat(own.weights / counts, counts)[:, np.newaxis])
         skips_a_token = query == "first" and not is_cross(new)
@@ -68,6 +70,20 @@ def key_shares(
     totals = np.zeros((len(keys), f.coef.shape[1]))
     np.add.at(totals, numbers, np.concatenate(shares))
     return np.split(totals, np.flatnonzero(np.diff(keys >> 32)) + 1)
+
+
+def _seen_by(leaf: Kernel, samples: Samples) -> Samples:
+    """The samples that reach the layer. Once cut into pairs, they would have no positions."""
+    for node in reversed(walk(leaf)):
+        if isinstance(node, Wrapper) and node.operation is PREPROCESSED:
+            samples = preprocess(samples, "X", **node._settings())
+    return samples
+
+
+def _without_preprocessing(node: Kernel, parts: dict[str, Kernel]) -> Kernel:
+    if is_made_by(node, PREPROCESSED):
+        return parts["kernel"]
+    return node._with(parts) if isinstance(node, Wrapper) else node
 
 
 class _Queries(NamedTuple):

@@ -31,12 +31,10 @@ from rfkernels._base.samples import (
     unpacked,
 )
 from rfkernels._base.sequences import column_names, from_packed, ids_of, remember_input, with_ids
+from rfkernels._kernels.preprocessed import SHORTEST_WAVELENGTH, position_codes
 from rfkernels._preprocessing.statistics import mean_token, unit_and_rounding
 from rfkernels._simd.products import normalise
 from rfkernels.exceptions import NumericalError
-
-# One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
-_SHORTEST_WAVELENGTH = 4.0
 
 
 class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[misc, call-arg]
@@ -318,11 +316,9 @@ class PositionalEncoding(_TokenTransformer):
         weight = check_real(self.weight, "weight", minimum=0)
         count = check_integer(self.n_frequencies, "n_frequencies", minimum=1)
         longest = check_real(
-            self.longest_wavelength, "longest_wavelength", minimum=_SHORTEST_WAVELENGTH
+            self.longest_wavelength, "longest_wavelength", minimum=SHORTEST_WAVELENGTH
         )
-        frequencies = 2 * np.pi / np.geomspace(longest, _SHORTEST_WAVELENGTH, count)
-        angles = np.outer(np.arange(sequences.shape[1]), frequencies)
-        codes = weight / count**0.5 * np.hstack([np.cos(angles), np.sin(angles)])
+        codes = weight * position_codes(sequences.shape[1], count, longest)
         return np.hstack([sequences.tokens, codes[contexts.positions()]])
 
     def _names_out(self, names: list[str]) -> list[str]:

@@ -16,9 +16,9 @@ _LONGEST_SYRK = 4096
 LARGEST_EIGH = 32_766  # Beyond it the eigensolver's workspace size overflows 32 bits.
 
 _ROUNDING = 64 * float(np.finfo(np.float64).eps)
-_MOST_OVER_MEDIAN = 1e6
-_GAP, _APART = 4.0, 50.0  # Ratios between two clusters' nearest values, and between their medians.
 _ROOM = 100.0  # The factor by which large samples may raise the rounding level: two digits.
+_FEWEST_DECIDING, _WEIGHT_ROOM = 5, 10.0
+_ORDINARY_MEDIANS = 25.0
 
 
 class RoundingWarning(AccuracyWarning, linalg.LinAlgWarning):  # type: ignore[misc]
@@ -69,26 +69,28 @@ def column_dots(a: FloatArray, b: FloatArray) -> FloatArray:
     return dots
 
 
-def outlying(values: FloatArray, ratio: float | None = None) -> BoolArray:
-    """Mark outliers: values over `ratio` times the others' 90th percentile, or 1e6 medians."""
-    ordered = np.sort(values[values > 0])
-    if (n := len(ordered)) == 0:
-        return np.zeros(len(values), dtype=bool)
-    # One sample starts to decide the ridge at about n / 20. Few samples spread widely by chance.
-    ratio = ratio or min(max(n / 20, 1000 / n, 20), 100)
-    middle = (n - 1) // 2
-    kept, before = int(np.sum(ordered / _MOST_OVER_MEDIAN <= ordered[middle])), n + 1
-    # Over a tenth can be outliers if a gap separates them, as it does a batch in other units.
-    for last in middle + np.flatnonzero(ordered[middle + 1 :] / _GAP > ordered[middle:-1]):
-        if (
-            last < 0.9 * n
-            and ordered[(last + n + 1) // 2] / max(ratio, _APART) > ordered[last // 2]
-        ):
-            kept = min(kept, int(last) + 1)
-    while kept < before:  # Removing outliers lowers the percentile, so repeat.
-        most = ordered[max(9 * (kept - 1) // 10, middle)]
-        kept, before = int(np.sum(ordered[:kept] / ratio <= most)), kept
-    return values > float(ordered[kept - 1])
+def capped(weights: FloatArray) -> FloatArray:
+    """The weights for making a choice, which a handful of samples must not decide alone."""
+    largest = np.sort(weights[weights > 0])[-_FEWEST_DECIDING:]
+    return np.minimum(weights, _WEIGHT_ROOM * float(largest[0]))
+
+
+def typical(values: FloatArray, weights: FloatArray) -> float:
+    """The weighted median of the sizes that are not zero, or 1 if none has any weight."""
+    values = np.abs(values)
+    order = np.argsort(values)
+    totals = np.cumsum((capped(weights) * (values > 0))[order])
+    return float(values[order[totals.searchsorted(totals[-1] / 2)]]) if totals[-1] else 1.0
+
+
+def ordinary_limit(values: FloatArray, weights: FloatArray) -> float:
+    """The size beyond which a sample is large, and counts as if it were only of this size."""
+    return _ORDINARY_MEDIANS * typical(values, weights)
+
+
+def shrinkage(diagonal: FloatArray, ordinary: float) -> FloatArray:
+    """Errors grow as √K(x, x). This factor brings them to the scale of an `ordinary` K(x, x)."""
+    return np.asarray(np.sqrt(ordinary / np.maximum(np.abs(diagonal), ordinary)))
 
 
 def rounding_level(trace: float) -> float:
@@ -105,19 +107,19 @@ class Scaling:
     matrix multiply its weight and its ridge by one factor, which leaves the solution as it is.
     """
 
-    level: float  # The mean diagonal entry, without outliers.
+    level: float  # The mean weighted diagonal entry, with none above its `ordinary_limit`.
     factors: FloatArray  # (n,): that factor, which is 1 unless the sample is heavy.
     trace: float  # After scaling.
 
     @classmethod
     def of(cls, diagonal: FloatArray, weights: FloatArray, ridge: float = 0.0) -> Self:
-        """Scale heavy samples to the mean, but not below `ridge`, which would swamp them."""
+        """Scale heavy samples to `level`, but not below `ridge`, which would swamp them."""
         sizes = weights * np.abs(diagonal)
-        ordinary = sizes[(weights > 0) & ~outlying(sizes)]
-        level = float(ordinary.mean()) or 1 / len(ordinary)
+        n = np.count_nonzero(weights)
+        level = float(np.minimum(sizes, ordinary_limit(sizes, weights)).sum() or 1.0) / n
         ordered, allowed = np.sort(sizes), max(level, ridge)
         with np.errstate(over="ignore"):
-            heavy = sizes > ordered[ordered.cumsum() / _ROOM <= allowed * len(ordinary)][-1]
+            heavy = sizes > ordered[ordered.cumsum() / _ROOM <= allowed * n][-1]
         factors = np.ones(len(sizes))
         factors[heavy] = np.maximum(allowed / sizes[heavy], np.finfo(np.float64).tiny)
         return cls(level, factors, float(factors @ sizes))

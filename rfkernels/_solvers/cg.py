@@ -1,6 +1,5 @@
 """The exact solution by conjugate gradients, preconditioned by randomly pivoted Cholesky."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from rfkernels._solvers.arrays import column_dots
 from rfkernels._solvers.nystrom import LowRank, pivoted_cholesky
 from rfkernels._solvers.operator import StoredOperator
 from rfkernels._solvers.primal import NormalEquations, Sums, cross_products
-from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
+from rfkernels._solvers.problem import Choice, Problem, Solution, hold_out, singular
 from rfkernels.exceptions import AccuracyWarning
 
 _DEFAULT_MAX_ITER = 1000
@@ -30,7 +29,7 @@ _CLEAR_FALL = 0.999  # A near tie goes to the larger ridge, whose system is bett
 
 # Woodbury's formula subtracts numbers of the size of the trace, and divides by the shift.
 _LEAST_SHIFT = 1e-12
-# Stands in for a zero ridge on a singular matrix, relative to the mean diagonal. It balances the
+# Stands in for a zero ridge on a singular matrix, relative to the typical diagonal. It balances the
 # bias, which grows with it, against rounding, which grows with its inverse.
 _VANISHING_RIDGE = 1e-8
 _VANISHING_TOL = 1e-6  # Coefficients of order 1e8 leave no more digits in a residual.
@@ -154,21 +153,22 @@ def solve_cg(
     weights = problem.weights * scaling.factors
     low_rank = pivoted_cholesky(matrix, np.arange(n), problem.diagonal, weights, rank, rng)
 
-    choice, start = Choice(problem.candidates()[0], None), np.zeros_like(targets)
+    choice, start, left_out = Choice(problem.candidates()[0]), np.zeros_like(targets), None
     if len(problem.candidates()) > 1:
-        choice, start = _choose(matrix, low_rank, problem, problem.hold_out(rng), max_iter)
+        held = hold_out(problem.groups, problem.weights, rng)
+        choice, start, left_out = _choose(matrix, low_rank, problem, held, max_iter)
 
-    system, alpha = _System(matrix, low_rank, problem, True), choice.alpha
+    system, (alpha, warnings) = _System(matrix, low_rank, problem, True), choice
     result = system.solve(targets, alpha, start, tol, max_iter)
-    if (singular := (result.residuals > tol) & (alpha <= scaling.cutoff)).any():
+    if (is_singular := (result.residuals > tol) & (alpha <= scaling.cutoff)).any():
         vanishing = _VANISHING_RIDGE * scaling.level
         ridge = worded(f"alpha={vanishing:.3g}", f"--alpha {vanishing:.3g}")
-        warn_singular(compose("the least-squares solution as approached by {}", ridge))
-        alpha, tol = np.where(singular, vanishing, alpha), max(tol, _VANISHING_TOL)
+        warnings += (singular(compose("the least-squares solution as approached by {}", ridge)),)
+        alpha, tol = np.where(is_singular, vanishing, alpha), max(tol, _VANISHING_TOL)
         result = system.solve(targets, alpha, np.zeros_like(targets), tol, max_iter)
     residual = float(result.residuals.max())
     if residual > tol:
-        _warn_not_converged(residual, tol, result.n_iter, max_iter)
+        warnings += (_not_converged(residual, tol, result.n_iter, max_iter),)
 
     fitted = matrix.product(result.coef)
     support = np.flatnonzero(weights)
@@ -178,24 +178,24 @@ def solve_cg(
         system.intercept(targets - fitted, result.coef, alpha),
         alpha,
         column_dots(result.coef, fitted),
-        holdout_error=choice.error,
+        left_out=left_out,
         residual=residual,
         n_iter=max(result.n_iter, 1),
-        better_ridge=choice.better,
+        warnings=warnings,
     )
 
 
 def _choose(
     matrix: StoredOperator, low_rank: LowRank, problem: Problem, held: BoolArray, max_iter: int
-) -> tuple[Choice, FloatArray]:
-    """Choose the ridge on a hold-out. Also return its coefficients, as a warm start."""
+) -> tuple[Choice, FloatArray, FloatArray]:
+    """Choose the ridges on a hold-out. Also return a warm start, and the held-out residuals."""
     system, targets = _System(matrix, low_rank, problem, ~held), problem.targets
-    coefs: dict[float, FloatArray] = {}
+    rows, fits = np.flatnonzero(held), list[FloatArray]()
 
-    def errors(candidates: FloatArray) -> FloatArray:
-        """The best candidate's error, and inf for the others."""
-        coef = np.zeros_like(targets)
-        best, least, best_coef = 0, np.inf, coef
+    def errors_of(candidates: FloatArray) -> FloatArray:
+        """Each target's error at every candidate that beats the larger ones, and inf elsewhere."""
+        errors, coef = np.full_like(candidates, np.inf), np.zeros_like(targets)
+        fits.append(best := np.stack([coef, coef + np.inf]))
         for part in row_parts(len(candidates), 1, _RIDGES_A_PASS):
             ridges = candidates[part]
             repeated, start = np.tile(targets, len(ridges)), np.tile(coef, len(ridges))
@@ -203,21 +203,22 @@ def _choose(
             residuals = repeated - matrix.product(result.coef)
             residuals -= system.intercept(residuals, result.coef, ridges.ravel())
             for i, columns in enumerate(np.arange(ridges.size).reshape(ridges.shape), part.start):
-                coef = result.coef[:, columns]
-                error = problem.mean_error(residuals[:, columns], held)
-                if error < _CLEAR_FALL * least:
-                    best, least, best_coef = i, error, coef
-            # Small ridges are the slow ones, so stop once the error has clearly risen.
-            if error > _CLEAR_RISE * least or result.residuals.max() > _SEARCH_TOL:
+                coef, own = result.coef[:, columns], residuals[:, columns]
+                error = problem.errors(own[rows], rows)
+                falls = error < _CLEAR_FALL * errors.min(axis=0)
+                errors[i, falls], best[..., falls] = error[falls], (coef[:, falls], own[:, falls])
+            # Small ridges are the slow ones, so stop once the errors have clearly risen.
+            has_risen = (error > _CLEAR_RISE * errors.min(axis=0)).all()
+            if has_risen or result.residuals.max() > _SEARCH_TOL:
                 break
-        coefs[candidates[best, 0]] = best_coef
-        return np.where(np.arange(len(candidates)) == best, least, np.inf)
+        return errors
 
-    choice = problem.choose(errors)
-    return choice, coefs[choice.alpha[0]]
+    choice = problem.choose(errors_of)
+    coef, residuals = fits[0]
+    return choice, coef, np.where(held[:, np.newaxis], residuals, np.nan)
 
 
-def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int) -> None:
+def _not_converged(residual: float, tol: float, n_iter: int, max_iter: int) -> Warning:
     # The command line's --tol is the smooth kernel's, and it has no --max-iter or --rank.
     advice = worded("Raise max_iter, rank or alpha.", "Raise --alpha.")
     if n_iter < max_iter:
@@ -231,4 +232,4 @@ def _warn_not_converged(residual: float, tol: float, n_iter: int, max_iter: int)
         "iterations, above {}{:g}. {}",
         *(residual, n_iter, worded("tol=", ""), tol, advice),
     )
-    warnings.warn(message, IterationWarning, stacklevel=2)
+    return IterationWarning(message)

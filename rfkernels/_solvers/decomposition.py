@@ -1,6 +1,7 @@
 """The inverse of the ridge system, for fits, leave-one-out residuals and posterior variances."""
 
 import copy
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
@@ -103,7 +104,7 @@ class Inverse:
         return np.asarray(prior - (projected * self.gains) @ projected.T)
 
     def left_out(
-        self, projected: FloatArray, groups: list[IntArray], squares: FloatArray | None
+        self, projected: FloatArray, groups: Iterable[IntArray], squares: FloatArray | None
     ) -> FloatArray:
         """Leave-one-group-out residuals, from BᵀSy, and from B² if that has been computed.
 

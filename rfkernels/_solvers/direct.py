@@ -16,7 +16,7 @@ from rfkernels._solvers.problem import (
     by_ridge,
     gaussian_log_likelihood,
     groups_by_size,
-    warn_singular,
+    singular,
 )
 
 # The descent finds the best ridge of the grid from a few Cholesky factors, guided by an estimate of
@@ -24,6 +24,7 @@ from rfkernels._solvers.problem import (
 _FEWEST_FOR_DESCENT = 2000  # Samples.
 _LEAST_SHARE_OF_GROUPS = 0.9  # Among the samples. GCV allows for copies, but for no other groups.
 _PROBES, _KRYLOV_STEPS = 4, 16
+_MOST_SEPARATE_TARGETS = 16
 _RESOLVED = 0.98  # Those steps tell apart eigenvalues down to about a fiftieth of the ridge.
 _MOST_TRIED = 8  # Beyond this, one eigendecomposition is cheaper.
 _FLAT, _NEAR = 5e-4, 9e-4  # Fractions of the error. A flat tail gains under twice its first step.
@@ -38,7 +39,7 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
     n, t = problem.targets.shape
     inverses, choice = _choose_by_descent(matrix, problem) or _choose(matrix, problem)
 
-    coef, singular = np.empty((n, t)), False
+    (coef, left_out), is_singular = np.empty((2, n, t)), False
     intercept, squared_norm, energy, log_det = np.zeros((4, t))
     for alpha, columns in by_ridge(choice.alpha):
         inverse = inverses.at(alpha)
@@ -61,13 +62,10 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
                 energy[columns] - share,
                 column_dots(dual, inverses.matrix @ dual),
             )
-        log_det[columns], singular = inverse.log_determinant(), singular or not gains.all()
-    if singular:
-        warn_singular()
+        log_det[columns], is_singular = inverse.log_determinant(), is_singular or not gains.all()
+        left_out[:, columns] = _left_out(inverse, problem, projected)
+        del inverse  # So that the next factor can take its memory.
 
-    left_out = np.full((n, t), np.nan) if problem.keeps_left_out else None
-    if left_out is not None:
-        _left_out_errors(inverses, problem, choice.alpha[np.newaxis], left_out)
     amplitude = np.maximum(energy, 0) / n
     return Solution(
         np.arange(n),
@@ -77,9 +75,8 @@ def solve_direct(matrix: FloatArray, problem: Problem) -> Solution:
         squared_norm,
         amplitude=amplitude,
         log_likelihood=gaussian_log_likelihood(amplitude, log_det, n),
-        loo_error=choice.error,
         left_out=left_out,
-        better_ridge=choice.better,
+        warnings=choice.warnings + (singular(),) * is_singular,
     )
 
 
@@ -89,7 +86,7 @@ def _inverses(matrix: FloatArray, problem: Problem, alphas: FloatArray) -> Inver
 
 def _choose(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice]:
     inverses = _inverses(matrix, problem, problem.candidates())
-    return inverses, problem.choose(partial(_left_out_errors, inverses, problem))
+    return inverses, problem.choose(lambda ridges: _errors(inverses, problem, ridges[:, 0]))
 
 
 def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, Choice] | None:
@@ -99,47 +96,54 @@ def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, 
         return None
     if len(np.unique(problem.groups)) < _LEAST_SHARE_OF_GROUPS * len(matrix):
         return None
-    candidates = problem.candidates()
-    inverses, errors = _inverses(matrix, problem, candidates[:1]), dict[int, float]()
-
-    def error_of(index: int) -> float:
-        errors[index] = float(_left_out_errors(inverses, problem, candidates[[index]])[0])
-        if errors[index] <= min(errors.values()):
-            inverses.keep_last()
-        return errors[index]
-
-    middle = len(candidates) // 2
-    error_of(middle)
-    shifts = candidates[:, 0] - candidates[middle, 0]
-    if not (factor := inverses.at(candidates[middle, 0])).factored:  # The matrix is indefinite.
+    n_choices = 1 if problem.shares_ridge else problem.targets.shape[1]
+    if n_choices > _MOST_SEPARATE_TARGETS:
         return None
-    gcv = _estimate_gcv(factor, problem, shifts)
+    ridges = problem.candidates()[:, 0]
+    inverses, errors = _inverses(matrix, problem, ridges[:1]), dict[int, FloatArray]()
+
+    def error_of(target: int, index: int) -> float:
+        errors[index] = _errors(inverses, problem, ridges[[index]])[0]
+        if errors[index][0] <= min(each[0] for each in errors.values()):
+            inverses.keep_last()
+        return float(errors[index][target])
+
+    middle = len(ridges) // 2
+    error_of(0, middle)
+    if not (factor := inverses.at(ridges[middle])).factored:  # The matrix is indefinite.
+        return None
+    estimates = _estimate_gcv(factor, problem, ridges - ridges[middle])
     del factor  # So that another can take its memory.
-    best = descend(gcv, errors, error_of)
-    return None if best is None else (inverses, Choice(candidates[best], errors[best]))
+    best = []
+    for target, gcv in enumerate(estimates):
+        known = {index: float(each[target]) for index, each in errors.items()}
+        if (index := descend(gcv, known, partial(error_of, target))) is None:
+            return None
+        best.append(index)
+    return inverses, Choice(np.resize(ridges[best], problem.targets.shape[1]))
 
 
-def _left_out_errors(
-    inverses: Inverses, problem: Problem, candidates: FloatArray, out: FloatArray | None = None
-) -> FloatArray:
-    """The leave-one-group-out error of each candidate. `out` gets the last one's residuals."""
-    n = len(problem.targets)
-    if problem.fit_intercept and np.ptp(problem.groups) == 0:  # Nothing is left to fit it to.
-        return np.full(len(candidates), np.inf)
-    groups = list(groups_by_size(problem.groups, np.arange(n), n))
-
+def _errors(inverses: Inverses, problem: Problem, ridges: FloatArray) -> FloatArray:
+    """The `Problem.errors` of each ridge, from leaving out one group at a time."""
     squares = projected = None
     if inverses.matrix is None:  # These are the same for every ridge.
         squares, projected = inverses.at(0.0).basis ** 2, inverses.at(0.0).project(problem.targets)
-    errors, residuals = [], np.empty_like(problem.targets) if out is None else out
-    for candidate in candidates:
-        for alpha, columns in by_ridge(candidate):
-            inverse = inverses.at(alpha)
-            own = inverse.project(problem.targets) if projected is None else projected
-            residuals[:, columns] = inverse.left_out(own[:, columns], groups, squares)
-            del inverse  # So that the next factor can take its memory.
-        errors.append(problem.mean_error(residuals))
+    errors = []
+    for alpha in ridges:
+        inverse = inverses.at(alpha)
+        own = inverse.project(problem.targets) if projected is None else projected
+        errors.append(problem.errors(_left_out(inverse, problem, own, squares)))
+        del inverse  # So that the next factor can take its memory.
     return np.array(errors)
+
+
+def _left_out(
+    inverse: Inverse, problem: Problem, projected: FloatArray, squares: FloatArray | None = None
+) -> FloatArray:
+    n = len(problem.targets)
+    if problem.fit_intercept and np.ptp(problem.groups) == 0:  # Nothing is left to fit it to.
+        return np.full((n, projected.shape[1]), np.inf)
+    return inverse.left_out(projected, groups_by_size(problem.groups, np.arange(n), n), squares)
 
 
 class GCV(NamedTuple):
@@ -149,14 +153,15 @@ class GCV(NamedTuple):
     is_resolved: bool  # Whether they are accurate down to a ridge of 0.
 
 
-def _estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> GCV:
-    """Estimate the GCV error at each of the `shifts` from the ridge of the inverse G.
+def _estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> list[GCV]:
+    """For each ridge to choose, the GCV error at the `shifts` from the ridge of the inverse G.
 
     A ridge larger by s has the inverse G / (1 + s G). That is taken on a Krylov space of the
     targets, and of random probes that give its trace.
     """
     rng, (n, t) = np.random.default_rng(0), problem.targets.shape
-    targets = problem.targets @ (rng.normal(size=(t, _PROBES)) if t > _PROBES else np.eye(t))
+    is_sketched = problem.shares_ridge and t > _PROBES
+    targets = problem.targets @ (rng.normal(size=(t, _PROBES)) if is_sketched else np.eye(t))
     starts = np.column_stack([factor.scale * targets, rng.choice([-1.0, 1.0], (n, _PROBES))])
     sums = np.zeros((problem.groups.max() + 1, starts.shape[1]))
     np.add.at(sums, problem.groups, starts)  # Copies must not seem to predict each other.
@@ -173,9 +178,10 @@ def _estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> GCV:
     values, vectors = np.linalg.eigh(half @ half.T)
     shares = np.square(vectors.T @ (space.T @ starts))
     gains = values / np.maximum(1 + np.outer(shifts, values), np.finfo(float).eps)
-    of_targets, of_probes = shares[:, :-_PROBES].sum(axis=1), shares[:, -_PROBES:].sum(axis=1)
-    errors = gains**2 @ of_targets / (gains @ of_probes) ** 2
-    return GCV(errors, bool(-shifts.min() * values[-1] < _RESOLVED))
+    errors = (gains**2 @ shares[:, :-_PROBES]).T / (gains @ shares[:, -_PROBES:].sum(axis=1)) ** 2
+    is_resolved = bool(-shifts.min() * values[-1] < _RESOLVED)
+    errors = errors.sum(axis=0, keepdims=True) if problem.shares_ridge else errors
+    return [GCV(each, is_resolved) for each in errors]
 
 
 def descend(gcv: GCV, errors: dict[int, float], error_of: Callable[[int], float]) -> int | None:
@@ -189,9 +195,9 @@ def descend(gcv: GCV, errors: dict[int, float], error_of: Callable[[int], float]
     last, errors = len(gcv.errors) - 1, dict(errors)
     wanted = [int(np.argmax(gcv.errors <= gcv.errors.min() * (1 + _FLAT)))]
     while wanted:
-        if len(errors) == _MOST_TRIED:
-            return None
         if wanted[0] not in errors:
+            if len(errors) >= _MOST_TRIED:
+                return None
             errors[wanted[0]] = error_of(wanted[0])
         if not _has_shape_of(gcv, errors):
             return None

@@ -12,8 +12,8 @@ from rfkernels._base.parts import row_parts
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import column_dots, inner_products
 from rfkernels._solvers.operator import Entries, Operator
-from rfkernels._solvers.primal import NormalEquations, Sums, cross_products, weighted_rows
-from rfkernels._solvers.problem import Choice, Problem, Solution, warn_singular
+from rfkernels._solvers.primal import Design, NormalEquations, Sums, cross_products, weighted_rows
+from rfkernels._solvers.problem import MOST_HELD_OUT, Problem, Solution, hold_out, singular
 from rfkernels.exceptions import InputError
 
 _PROPOSALS = 192
@@ -145,25 +145,35 @@ def solve_nystrom(
     low_rank = choose_landmarks(operator, problem.diagonal, weights, rank or DEFAULT_RANK, rng)
     landmarks, triangle = low_rank.landmarks, low_rank.triangle
 
-    # Each kind of sample gets sums of its own. Those held out serve to score each ridge, and then
-    # join the others for the final fit.
+    # The samples held out serve to score each ridge, and then join the others for the final fit.
     choosing = len(problem.candidates()) > 1
-    held = problem.hold_out(rng) if choosing else np.zeros(len(weights), dtype=bool)
-    sums = partial(_sums, operator, low_rank, problem)
-    kept, unscored = sums(~held & problem.scored), sums(~held & ~problem.scored)
-    tested, untested = sums(held & problem.scored), sums(held & ~problem.scored)
-    choice = Choice(problem.candidates()[0], None)
-    if choosing:
-        trial = NormalEquations(kept.plus(unscored), problem.fit_intercept)
-        weight = problem.weights @ (held & problem.scored)
-        choice = problem.choose(lambda ridges: tested.squared_errors(trial, ridges) / weight)
+    held = hold_out(problem.groups, problem.weights, rng) if choosing else weights < 0
+    scored = np.flatnonzero(held)
+    scored = scored[:: len(scored) // (2 * MOST_HELD_OUT) + 1]  # One group may be far larger.
+    features = _features(operator, low_rank, scored)
+    sums = _sums(operator, low_rank, problem, ~held)
+    trial = NormalEquations(sums, problem.fit_intercept) if choosing else None
 
-    alpha, scored = choice.alpha, kept.plus(tested)
-    equations = NormalEquations(scored.plus(unscored).plus(untested), problem.fit_intercept)
-    counted = problem.weights * (problem.scored & ~problem.scaling.heavy)
-    explained = scored.products.diagonal()[: len(landmarks)].sum()
+    def residuals(alpha: FloatArray) -> FloatArray:
+        assert trial is not None
+        coef, intercept = trial.solve(alpha)
+        return np.asarray(problem.targets[scored] - intercept - features @ coef)
+
+    alpha, warnings = problem.choose(
+        lambda ridges: np.array([problem.errors(residuals(each), scored) for each in ridges])
+    )
+    left_out = None
+    if choosing:
+        left_out = np.full_like(problem.targets, np.nan)
+        left_out[scored], held[scored] = residuals(alpha), False
+        known = Design(features.__getitem__, len(landmarks))
+        own = problem.weights[scored], problem.targets[scored], problem.scaling.heavy[scored]
+        sums = sums.plus(known.sums(*own)).plus(_sums(operator, low_rank, problem, held))
+
+    equations = NormalEquations(sums, problem.fit_intercept)
     if alpha.min() <= equations.cutoff and len(landmarks) < np.count_nonzero(problem.weights):
-        warn_singular()
+        warnings += (singular(),)
+    trace = (problem.weights * ~problem.scaling.heavy) @ np.abs(problem.diagonal)
     feature_coef, intercept = equations.solve(alpha)
     coef = linalg.solve_triangular(triangle, feature_coef, lower=True, trans="T")
     order = np.argsort(landmarks)
@@ -173,19 +183,25 @@ def solve_nystrom(
         intercept,
         alpha,
         column_dots(feature_coef, feature_coef),
-        holdout_error=choice.error,
-        trace_left_out=max(1 - float(explained / (counted @ np.abs(problem.diagonal))), 0.0),
-        better_ridge=choice.better,
+        left_out=left_out,
+        trace_left_out=max(1 - float(equations.trace / trace), 0.0),
+        warnings=warnings,
     )
+
+
+def _features(operator: Operator, low_rank: LowRank, rows: IntArray) -> FloatArray:
+    features, known = np.empty((len(rows), len(low_rank.pivots))), np.isin(rows, low_rank.rows)
+    features[known] = low_rank.factor[low_rank.rows.searchsorted(rows[known])]
+    for part in row_parts(len(rest := np.flatnonzero(~known)), features.shape[1]):
+        block = operator.block(rows[rest[part]], low_rank.landmarks)
+        features[rest[part]] = whiten(block, low_rank.triangle)
+    return features
 
 
 def _sums(operator: Operator, low_rank: LowRank, problem: Problem, chosen: BoolArray) -> Sums:
     heavy = chosen & problem.scaling.heavy
     data = np.column_stack([problem.weights, problem.targets])
-    features = np.empty((0, len(low_rank.pivots)))
-    if heavy.any():
-        block = operator.block(np.flatnonzero(heavy), low_rank.landmarks)
-        features = whiten(block, low_rank.triangle)
+    features = _features(operator, low_rank, np.flatnonzero(heavy))
     light = np.flatnonzero(chosen & ~heavy & (problem.weights > 0))
     return Sums(_products(operator, low_rank, light, data), weighted_rows(features, data[heavy]))
 
@@ -195,7 +211,7 @@ def _products(
 ) -> FloatArray:
     """The `cross_products` of `rows`. Those in the factor have their features already."""
     rank = len(low_rank.pivots)
-    total = np.zeros((rank + 2, rank + data.shape[1]))
+    total = np.zeros((rank + 1, rank + data.shape[1]))
     known = np.flatnonzero(np.isin(low_rank.rows, rows))
     for part in row_parts(len(known), rank):
         total += cross_products(low_rank.factor[known[part]], data[low_rank.rows[known[part]]])

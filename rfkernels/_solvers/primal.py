@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -23,12 +24,13 @@ from rfkernels._solvers.problem import (
     by_ridge,
     gaussian_log_likelihood,
     groups_by_size,
-    warn_singular,
+    singular,
 )
 
 _ENTRIES = 2**24  # Features held at once: enough rows that adding up p × p results costs little.
 # Nearer to 1 than this, a leverage says only that the other samples cannot predict this one.
 _LEAST_SLACK = 1e-13
+_SAFE_SLACK = 1e-6  # A heavy sample's leverage can come nearer by its size alone.
 
 
 def weighted_rows(features: FloatArray, data: FloatArray) -> FloatArray:
@@ -40,17 +42,13 @@ def weighted_rows(features: FloatArray, data: FloatArray) -> FloatArray:
 
 
 def cross_products(features: FloatArray, data: FloatArray) -> FloatArray:
-    """ZᵀZ for those rows Z, of shape (p + 2, p + 1 + t).
-
-    Of the targets' own t × t corner only the diagonal is taken. It lies in the last row.
-    """
+    """ZᵀZ for those rows Z, without the targets' rows. Its shape is (p + 1, p + 1 + t)."""
     size = features.shape[1] + 1
-    total = np.zeros((size + 1, size + data.shape[1] - 1))
+    total = np.zeros((size, size + data.shape[1] - 1))
     for part in row_parts(len(data), total.shape[1], _ENTRIES):
         design, targets = np.hsplit(weighted_rows(features[part], data[part]), [size])
-        total[:size, :size] += inner_products(design)
-        total[:size, size:] += design.T @ targets
-        total[size, size:] += column_dots(targets, targets)
+        total[:, :size] += inner_products(design)
+        total[:, size:] += design.T @ targets
     return total
 
 
@@ -62,17 +60,6 @@ class Sums(NamedTuple):
 
     def plus(self, other: Self) -> Self:
         return type(self)(self.products + other.products, np.vstack([self.heavy, other.heavy]))
-
-    def squared_errors(self, fit: NormalEquations, candidates: FloatArray) -> FloatArray:
-        """For each ridge, these samples' weighted squared residuals, averaged over targets."""
-        size, errors = len(self.products) - 1, []
-        scatter, cross = np.hsplit(self.products[:-1], [size])
-        for alpha in candidates:
-            coef = np.vstack(fit.solve(alpha))
-            squares = column_dots(coef, scatter @ coef - 2 * cross) + self.products[-1, size:]
-            residuals = self.heavy[:, :size] @ coef - self.heavy[:, size:]
-            errors.append(max(np.mean(squares + column_dots(residuals, residuals)), 0.0))
-        return np.array(errors)
 
 
 class Posterior(NamedTuple):
@@ -91,7 +78,7 @@ class NormalEquations:
     """The features' scatter matrix, centred if there is an intercept, as V diag(λ) Vᵀ."""
 
     def __init__(self, sums: Sums, fit_intercept: bool) -> None:
-        products, p = sums.products, len(sums.products) - 2
+        products, p = sums.products, len(sums.products) - 1
         self.fit_intercept = fit_intercept
         self.total_weight = float(products[p, p])
         self.trace = float(products.diagonal()[:p].sum())
@@ -177,23 +164,22 @@ class Design(NamedTuple):
 
 
 def solve_primal(design: Design, problem: Problem) -> Solution:
-    """Solve as `solve_direct` does, in three passes: sums, leave-one-out errors, residuals."""
+    """Solve as `solve_direct` does, in passes for the sums, the ridge and the residuals."""
     sums = design.sums(problem.weights, problem.targets, problem.scaling.heavy)
     equations = NormalEquations(sums, problem.fit_intercept)
+    left_out_at = partial(_left_out, design, sums, equations, problem)
 
-    def errors(candidates: FloatArray) -> FloatArray:
+    def errors_of(candidates: FloatArray) -> FloatArray:
+        errors = np.zeros_like(candidates)
         # With heavy samples each ridge has a p × p factor, so few fit in one pass.
-        passes = row_parts(len(candidates), design.p**2 if len(sums.heavy) else 1, 4 * _ENTRIES)
-        return np.concatenate(
-            [_left_out_errors(design, sums, equations, problem, candidates[few]) for few in passes]
-        )
+        for few in row_parts(len(candidates), design.p**2 if len(sums.heavy) else 1, 4 * _ENTRIES):
+            for i, rows, residuals in left_out_at(candidates[few]):
+                errors[few][i] += problem.errors(residuals, rows)
+        return errors
 
-    choice = problem.choose(errors)
-    alpha = choice.alpha
+    alpha, warnings = problem.choose(errors_of)
     feature_coef, intercept = equations.solve(alpha)
     squared_norm = column_dots(feature_coef, feature_coef)
-    if alpha.min() <= equations.cutoff:
-        warn_singular()
 
     support = np.flatnonzero(problem.weights)
     weights = problem.weights[support]
@@ -203,9 +189,9 @@ def solve_primal(design: Design, problem: Problem) -> Solution:
     for ridge, columns in by_ridge(alpha):
         if ridge > equations.cutoff:
             log_det[columns] = _log_determinant(equations, ridge, weights)
-    left_out = np.full(problem.targets.shape, np.nan) if problem.keeps_left_out else None
-    if left_out is not None:
-        _left_out_errors(design, sums, equations, problem, alpha[np.newaxis], left_out)
+    left_out = np.full(problem.targets.shape, np.nan)
+    for _, rows, residuals in left_out_at(alpha[np.newaxis]):
+        left_out[rows] = residuals
     return Solution(
         support,
         coef,
@@ -215,9 +201,8 @@ def solve_primal(design: Design, problem: Problem) -> Solution:
         feature_coef=feature_coef,
         amplitude=amplitude,
         log_likelihood=gaussian_log_likelihood(amplitude, log_det, len(support)),
-        loo_error=choice.error,
-        left_out=None if left_out is None else left_out[support],
-        better_ridge=choice.better,
+        left_out=left_out,
+        warnings=warnings + (singular(),) * bool(alpha.min() <= equations.cutoff),
     )
 
 
@@ -250,66 +235,60 @@ def _dual_coef(
     return coef
 
 
-def _left_out_errors(
-    design: Design,
-    sums: Sums,
-    equations: NormalEquations,
-    problem: Problem,
-    candidates: FloatArray,
-    out: FloatArray | None = None,
-) -> FloatArray:
-    """The leave-one-group-out error of each candidate. `out` gets the last one's residuals."""
+def _left_out(
+    design: Design, sums: Sums, equations: NormalEquations, problem: Problem, candidates: FloatArray
+) -> Iterator[tuple[int, IntArray, FloatArray]]:
+    """Yield a candidate's number, some rows, and their residuals with their groups left out."""
     rows, heavy = np.flatnonzero(problem.weights), problem.scaling.heavy
     if np.ptp(problem.groups[rows]) == 0:
-        return np.full(len(candidates), np.inf)
+        unknown = np.full_like(problem.targets[rows], np.inf)
+        yield from ((i, rows, unknown) for i in range(len(candidates)))
+        return
     fits = [[(at, equations.at(a, at)) for a, at in by_ridge(each)] for each in candidates]
-    squares = np.zeros(len(candidates))
     for members in groups_by_size(problem.groups, rows, design.p):
-        members = members[problem.scored[members].any(axis=1)]
-        # A large group is cheaper to take out of the sums, and a heavy one is safer.
-        apart = heavy[members].any(axis=1) | (members.shape[1] > design.p)
-        for group in members[apart]:
-            scored, refit = _refit_without(group, design, sums, problem)
-            squares += scored.squared_errors(refit, candidates)
-            if out is not None:
-                coef, intercept = refit.solve(candidates[-1])
-                for few in design.parts(np.isin(np.arange(len(out)), group)):
-                    out[few] = problem.targets[few] - intercept - design.features(few) @ coef
-        members = members[~apart]
+        if members.shape[1] > design.p:  # A large group is cheaper to take out of the sums.
+            for group in members:
+                yield from _refit_without(group, design, sums, problem, candidates)
+            continue
         roots = np.sqrt(problem.weights[members, np.newaxis])
         coordinates = equations.coordinates(design.features(members.ravel()))
         coordinates = roots * coordinates.reshape(*members.shape, design.p + 1)
         targets = roots * (problem.targets[members] - equations.target_mean)
+        apart = heavy[members].any(axis=1)
+        if apart.any():  # The least ridge gives the largest leverages.
+            apart &= _slack(fits[-1][0][1].whiten(coordinates))[1] < _SAFE_SLACK
+            for group in members[apart]:
+                yield from _refit_without(group, design, sums, problem, candidates)
+            members, roots, coordinates = members[~apart], roots[~apart], coordinates[~apart]
+            targets = targets[~apart]
         for i, fit in enumerate(fits):
+            left_out = np.full_like(targets, np.inf)
             for columns, posterior in fit:
                 residuals = targets[..., columns] - np.tensordot(coordinates, posterior.coef, 1)
-                left_out = _left_out_residuals(posterior.whiten(coordinates), residuals)
-                squares[i] += np.sum(left_out[problem.scored[members]] ** 2) / targets.shape[2]
-                if out is not None:
-                    out[members[..., np.newaxis], columns] = left_out / roots
-    return squares / float(problem.weights @ problem.scored)
+                slack, least = _slack(posterior.whiten(coordinates))
+                if (least > _LEAST_SLACK).all():
+                    left_out[..., columns] = np.linalg.solve(slack, residuals) / roots
+            yield i, members.ravel(), left_out.reshape(members.size, targets.shape[2])
 
 
-def _left_out_residuals(whitened: FloatArray, residuals: FloatArray) -> FloatArray:
-    """Solve (I − H) r = residuals for each group, where H is its block of the hat matrix."""
+def _slack(whitened: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """I − H for each group's block H of the hat matrix, and its least eigenvalue."""
     slack = np.eye(whitened.shape[1]) - whitened @ whitened.swapaxes(1, 2)
-    if (np.linalg.eigvalsh(slack) <= _LEAST_SLACK).any():
-        return np.full_like(residuals, np.inf)
-    return np.asarray(np.linalg.solve(slack, residuals))
+    return slack, np.asarray(np.linalg.eigvalsh(slack)[:, 0], np.float64)
 
 
 def _refit_without(
-    group: IntArray, design: Design, sums: Sums, problem: Problem
-) -> tuple[Sums, NormalEquations]:
-    """The sums over the group's scored samples, and the fit of all other groups."""
-    inside, heavy = np.zeros(len(problem.weights), dtype=bool), problem.scaling.heavy
-    inside[group] = True
-    scored, unscored = (
-        design.sums(problem.weights * (inside & which), problem.targets, heavy)
-        for which in (problem.scored, ~problem.scored)
-    )
-    others = Sums(sums.products - scored.products - unscored.products, sums.heavy[~inside[heavy]])
-    return scored, NormalEquations(others, problem.fit_intercept)
+    group: IntArray, design: Design, sums: Sums, problem: Problem, candidates: FloatArray
+) -> Iterator[tuple[int, IntArray, FloatArray]]:
+    """As `_left_out`, for one group, from the sums of all the others."""
+    inside, heavy = np.isin(np.arange(len(problem.weights)), group), problem.scaling.heavy
+    own = design.sums(problem.weights * inside, problem.targets, heavy)
+    others = Sums(sums.products - own.products, sums.heavy[~inside[heavy]])
+    fits = [*map(NormalEquations(others, problem.fit_intercept).solve, candidates)]
+    for rows in design.parts(inside):
+        features = design.features(rows)
+        for i, (coef, intercept) in enumerate(fits):
+            yield i, rows, problem.targets[rows] - intercept - features @ coef
 
 
 def _log_determinant(equations: NormalEquations, alpha: float, weights: FloatArray) -> float:

@@ -5,7 +5,6 @@ and f = Σ a_i K(·, x_i), the vector c = S⁻¹a solves (SKS + αI) c = S(y −
 solving that system orthogonally to √w. Groups are given as labels: one integer for each sample.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,32 +12,25 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import RandomState
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import row_parts
-from rfkernels._solvers.arrays import RoundingWarning, Scaling
-from rfkernels.exceptions import InputError
+from rfkernels._solvers.arrays import RoundingWarning, Scaling, capped, shrinkage, typical
+from rfkernels.exceptions import DataWarning, InputError
 
 _GRID = np.logspace(-9, 3, 25)
 # A ridge above `alphas` is reported if it lowers the error by this fraction. One below them must
 # gain this fraction of the targets' variance, since without noise a smaller ridge always gains.
 _CLEAR_GAIN = 0.1
 
-_MOST_HELD_OUT = 10_000
-_SCANNED_ENTRIES = 2**18  # Stays in cache.
-# Two samples count as equal if their squared distance is below the accuracy of the matrix,
-# and also far below their usual distance from others.
-_ACCURACY = {8: 1e-12, 4: 1e-6, 2: 1e-3}  # By the size of an entry.
-_SHARE_OF_USUAL = 1e-4
+_FULL_SAY = 2.0  # In medians. A sample of a larger K(x, x) counts for less in choosing the ridge.
+MOST_HELD_OUT = 10_000
 
 
 class Choice(NamedTuple):
     alpha: FloatArray  # (t,)
-    error: float | None
-    better: float | None = None  # A ridge outside `alphas` that does clearly better.
+    warnings: tuple[Warning, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,19 +40,14 @@ class Problem:
     fit_intercept: bool
     alpha: FloatArray | None  # (t,), or None to choose among `alphas`
     alphas: FloatArray | None  # None for a grid scaled to the kernel
-    diagonal: FloatArray  # (n,), of K
     groups: IntArray  # (n,): samples of one label are left out together
-    scored: BoolArray  # (n,): the samples whose errors count in choosing a ridge
-    keeps_left_out: bool = False  # Whether a direct solver is to give `Solution.left_out`.
+    shares_ridge: bool  # Whether the targets choose one ridge together, as classes do.
+    diagonal: FloatArray  # (n,), of K
 
     @cached_property
     def scaling(self) -> Scaling:
         given = self.alphas if self.alpha is None else self.alpha
-        ridge = (
-            self._mean_scored_diagonal
-            if given is None
-            else max(given.min(), given.max() / _GRID[-1])
-        )
+        ridge = 0.0 if given is None else max(given.min(), given.max() / _GRID[-1])
         return Scaling.of(self.diagonal, self.weights, ridge)
 
     def candidates(self) -> FloatArray:
@@ -69,41 +56,45 @@ class Problem:
             return self.alpha[np.newaxis]
         return self._for_each_target(self._grid() if self.alphas is None else self.alphas)
 
+    def errors(self, residuals: FloatArray, rows: IntArray | slice = slice(None)) -> FloatArray:
+        """What the residuals of `rows` add to each target's error in choosing its ridge."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = np.sum((self._error_scales[rows, np.newaxis] * residuals) ** 2, axis=0)
+            squares = np.full_like(squares, squares.mean()) if self.shares_ridge else squares
+        return np.where(np.isnan(squares), np.inf, squares)
+
     def choose(self, errors_of: Callable[[FloatArray], FloatArray]) -> Choice:
-        """Find the best candidate. If it is at an end of `alphas`, also try the grid beyond."""
-        candidates = self.candidates()
-        errors = errors_of(candidates)
-        best = int(errors.argmin())
-        alpha, error, beyond = candidates[best], float(errors[best]), np.empty(0)
-        if self.alphas is not None and len(candidates) > 1:
-            grid, gain = self._grid()[::2], _CLEAR_GAIN * error
-            if best == 0:
-                beyond = grid[grid > alpha[0]]
-            elif best == len(candidates) - 1:
-                gain = _CLEAR_GAIN * self.mean_error(self.targets)
-                beyond = grid[(grid < alpha[0]) & (error > gain)]
-        if len(beyond):
-            errors = errors_of(self._for_each_target(beyond))
-            if errors.min() < error - gain or errors.min() < error == np.inf:
-                return Choice(alpha, error, float(beyond[::-1][errors.argmin()]))
-        return Choice(alpha, error)
+        """Find each target's best ridge, from a function that gives `errors` for each candidate."""
+        if len(candidates := self.candidates()) == 1:
+            return Choice(candidates[0])
+        errors, ridges = errors_of(candidates), candidates[:, 0]
+        alpha, least = ridges[errors.argmin(axis=0)], errors.min(axis=0)
+        if self.alphas is None:
+            return Choice(alpha)
+        grid, variance = self._grid()[::-2], self.errors(self.targets)
+        for end, ridge, beyond, goal in (
+            ("largest", ridges[0], grid[grid > ridges[0]], (1 - _CLEAR_GAIN) * least),
+            ("smallest", ridges[-1], grid[grid < ridges[-1]], least - _CLEAR_GAIN * variance),
+        ):
+            if len(beyond) and (at_end := (alpha == ridge) & (goal > 0)).any():
+                errors = errors_of(self._for_each_target(beyond))
+                for target in np.flatnonzero(at_end & (errors.min(axis=0) < goal)):
+                    message = (
+                        f"The best of alphas is its {end}, {ridge:.3g}, and "
+                        f"alpha={beyond[errors[:, target].argmin()]:.3g} does clearly better. "
+                        "Extend alphas, or leave it out for a grid that follows the kernel's scale."
+                    )
+                    return Choice(alpha, (DataWarning(message, argument="alphas"),))
+        return Choice(alpha)
 
-    def hold_out(self, rng: RandomState) -> BoolArray:
-        return hold_out(self.groups, self.weights, self.scored, rng)
-
-    def mean_error(self, residuals: FloatArray, among: BoolArray | bool = True) -> float:
-        """The weighted mean square of the scored rows of `residuals`, averaged over targets."""
-        rows = self.scored & among
-        weights = self.weights[rows] / self.weights[rows].max()
-        with np.errstate(over="ignore"):
-            return float(np.average(np.mean(residuals[rows] ** 2, axis=1), weights=weights))
-
-    @property
-    def _mean_scored_diagonal(self) -> float:
-        return float(np.mean((self.weights * np.abs(self.diagonal))[self.scored]))
+    @cached_property
+    def _error_scales(self) -> FloatArray:
+        """Errors grow with K(x, x), so a large sample is scaled down by more than that."""
+        weights, limit = capped(self.weights), _FULL_SAY * typical(self.diagonal, self.weights)
+        return np.asarray(np.sqrt(weights / weights.sum()) * shrinkage(self.diagonal, limit) ** 2)
 
     def _grid(self) -> FloatArray:
-        grid = _GRID * max(self._mean_scored_diagonal, self.scaling.level)
+        grid = _GRID * self.scaling.level
         return grid[grid > 2 * self.scaling.cutoff]
 
     def _for_each_target(self, grid: FloatArray) -> FloatArray:
@@ -121,13 +112,11 @@ class Solution:
     feature_coef: FloatArray | None = None  # (p, t): the same function on explicit features
     amplitude: FloatArray | None = None  # (t,)
     log_likelihood: float | None = None
-    loo_error: float | None = None
-    left_out: FloatArray | None = None  # (m, t): the residuals behind it; NaN if unknown
-    holdout_error: float | None = None
+    left_out: FloatArray | None = None  # (n, t): held-out residuals, and NaN for other samples
     residual: float | None = None
     trace_left_out: float | None = None
     n_iter: int = 1
-    better_ridge: float | None = None  # As in `Choice`.
+    warnings: tuple[Warning, ...] = ()  # For the caller to issue.
     # Norms, amplitudes and errors are in the square of this unit, which tiny targets need.
     unit: float = 1.0
 
@@ -137,12 +126,12 @@ def by_ridge(alpha: FloatArray) -> Iterator[tuple[float, IntArray]]:
     return ((float(ridge), np.flatnonzero(alpha == ridge)) for ridge in np.unique(alpha))
 
 
-def warn_singular(answer: str = "the least-squares solution") -> None:
+def singular(answer: str = "the least-squares solution") -> Warning:
     template = (
         "The Gram matrix is singular to rounding at this alpha, so the fit is {}. "
         "Repeated sequences do this; a larger alpha avoids it."
     )
-    warnings.warn(compose(template, answer), RoundingWarning, stacklevel=2)
+    return RoundingWarning(compose(template, answer))
 
 
 def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) -> float | None:
@@ -154,28 +143,6 @@ def gaussian_log_likelihood(amplitude: FloatArray, log_det: FloatArray, n: int) 
         return None
     with np.errstate(divide="ignore"):  # A constant target has amplitude 0 and density inf.
         return float(-0.5 * np.sum(n * (1 + np.log(2 * np.pi * amplitude)) + log_det))
-
-
-def merge_groups(*labellings: IntArray) -> IntArray:
-    """The finest groups that split no group of any of `labellings`."""
-    n = len(labellings[0])
-    firsts = [np.unique(each, return_index=True, return_inverse=True)[1:] for each in labellings]
-    links = np.concatenate([first[inverse] for first, inverse in firsts])
-    samples = np.tile(np.arange(n), len(labellings))
-    graph = sparse.csr_matrix((np.ones(len(links)), (samples, links)), shape=(n, n))
-    return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)
-
-
-def equal_rows(matrix: RealArray) -> IntArray:
-    """Group the samples that a Gram matrix cannot tell apart."""
-    halves = matrix.diagonal().astype(np.float64) / 2
-    labels, accuracy = np.arange(len(matrix)), _ACCURACY[min(matrix.itemsize, 8)]
-    for part in row_parts(len(matrix), len(matrix), _SCANNED_ENTRIES):
-        distances = np.abs(halves[part, np.newaxis] + halves - matrix[part])
-        usual = np.median(distances[:, :: len(matrix) // 32 + 1], axis=1)
-        limits = np.minimum(2 * accuracy * np.abs(halves[part]), _SHARE_OF_USUAL * usual)
-        labels[part] = np.argmax(distances <= limits[:, np.newaxis], axis=1)
-    return labels
 
 
 def groups_by_size(labels: IntArray, rows: IntArray, width: int) -> Iterator[IntArray]:
@@ -190,17 +157,14 @@ def groups_by_size(labels: IntArray, rows: IntArray, width: int) -> Iterator[Int
         yield from (members[part] for part in row_parts(len(members), size * width))
 
 
-def hold_out(
-    labels: IntArray, weights: FloatArray, scored: BoolArray, rng: RandomState
-) -> BoolArray:
-    """Pick whole groups with about a fifth of the weighted samples, some of which are `scored`."""
+def hold_out(labels: IntArray, weights: FloatArray, rng: RandomState) -> BoolArray:
+    """Pick whole groups with about a fifth of the weighted samples."""
     rows = np.flatnonzero(weights)
     _, inverse, counts = np.unique(labels[rows], return_inverse=True, return_counts=True)
     if len(counts) < 2:
         raise InputError("A hold-out cannot choose alpha from 1 sample. Pass a number.")
     order = rng.permutation(len(counts))
-    order = order[np.bincount(inverse, scored[rows])[order] > 0]
-    room = max(min(len(rows) // 5, _MOST_HELD_OUT), counts[order].min())
+    room = max(min(len(rows) // 5, MOST_HELD_OUT), counts.min())
     order = order[counts[order] <= 2 * room]
     order = order[_interleaved((np.bincount(inverse, weights[rows]) / counts)[order])]
     # The group that crosses the line is held too, unless it is the last.

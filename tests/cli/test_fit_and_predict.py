@@ -66,7 +66,7 @@ def test_the_automatic_choice_gives_the_numbers_of_python(fit, run):
     scaled = SCALE.transform(X)
     model = rk.select_kernel(rk.KernelRidgeClassifier(probability=True), "auto", scaled, CLASSES)
     assert repr(model.kernel_).split()[0] in report
-    assert "optimistic" in report
+    assert "with one standard error" in report
     run(f"{PREDICT} --probabilities -o out.csv")
     found = parsed(Path("out.csv").read_text())
     assert list(found) == ["id", "prediction", "probability_high", "probability_low"]
@@ -79,7 +79,9 @@ def test_a_named_kernel_gives_the_numbers_of_python(fit, run, scales):
     report = fit(VALUES, "--kernel attention --query mean" + " --no-scale" * (not scales)).out
     data = SCALE.transform(X) if scales else X
     model = rk.KernelRidge(rk.AttentionKernel(query="mean")).fit(data, VALUES)
-    assert f"{model.loo_error_**0.5:.3g} root mean square" in report
+    root, guess = model.loo_error_**0.5, model.baseline_error_**0.5
+    spread = model.loo_standard_error_ / (2 * root)
+    assert f"{root:.3g} +/- {spread:.2g} root mean square, against {guess:.3g}" in report
     found = parsed(run(f"{PREDICT} --std").out)
     np.testing.assert_array_equal(found[["prediction", "std"]].T, model.predict(data, True))
 
@@ -87,9 +89,11 @@ def test_a_named_kernel_gives_the_numbers_of_python(fit, run, scales):
 def test_the_reported_error_is_that_of_refitting_without_each_sequence(fit):
     labels = np.digitize(VALUES, [0.5, 1.0])
     model = rk.KernelRidgeClassifier(rk.SetKernel(), alpha=0.5)
-    left_out = cross_val_predict(model, list(SCALE.transform(X)), labels, cv=LeaveOneOut())
-    assert 0 < (missed := np.mean(left_out != labels)) < 1
-    assert f" {missed:.1%} misclassified" in fit(labels, "--kernel set --alpha 0.5").out
+    data, targets = list(SCALE.transform(X)), 2 * np.eye(3)[labels] - 1
+    scores = cross_val_predict(model, data, labels, cv=LeaveOneOut(), method="decision_function")
+    shifts = [targets.mean(axis=0) - np.delete(targets, i, 0).mean(axis=0) for i in range(len(X))]
+    assert 0 < (missed := np.mean((scores + shifts).argmax(axis=1) != labels)) < 1
+    assert f" {missed:.1%} +/- " in fit(labels, "--kernel set --alpha 0.5").out
 
 
 @pytest.mark.parametrize(

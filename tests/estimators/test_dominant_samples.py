@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ridge_twin import bordered
+from ridge_twin import bordered, loo_error
 from scipy.stats import multivariate_normal
 from sklearn.metrics import r2_score
 
@@ -33,18 +33,11 @@ def dense_predictions(kernel, X, alpha, weights=1.0):
     return kernel(CLEAN[TEST], X) @ solution[:-1] + solution[-1]
 
 
-def fit_warned(model, X, match="Sequence 7 dominates", **options):
-    with pytest.warns(UserWarning, match=match) as caught:
-        model.fit(X, Y[TRAIN], **options)
-    assert len(caught) == 1
-    return model
-
-
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(("kernel", "factor"), CASES, ids=str)
 def test_a_given_ridge_gives_the_dense_solution(kernel, factor, solver):
     X = enlarged(factor)
-    model = fit_warned(rk.KernelRidge(kernel, alpha=1e-3, solver=solver, tol=1e-10), X)
+    model = rk.KernelRidge(kernel, alpha=1e-3, solver=solver, tol=1e-10).fit(X, Y[TRAIN])
     expected = dense_predictions(kernel, X, 1e-3)
     np.testing.assert_allclose(model.predict(CLEAN[TEST]), expected, atol=1e-7)
 
@@ -55,7 +48,7 @@ def test_a_given_ridge_gives_the_dense_solution(kernel, factor, solver):
 def test_the_chosen_ridge_suits_the_others(kernel, factor, solver, rows):
     model = rk.KernelRidge(kernel, solver=solver)
     clean = model.fit(CLEAN[TRAIN], Y[TRAIN]).score(CLEAN[TEST], Y[TEST])
-    fit_warned(model, enlarged(factor, rows), r"Sequence \d+ dominates.*UnitTokens")
+    model.fit(enlarged(factor, rows), Y[TRAIN])
     assert model.score(CLEAN[TEST], Y[TEST]) > clean - 0.02 > 0.9
 
 
@@ -63,7 +56,7 @@ def test_the_chosen_ridge_suits_the_others(kernel, factor, solver, rows):
 @pytest.mark.parametrize("factor", [30, 1e5])
 def test_the_primal_solver_keeps_large_rows_apart(alpha, factor):
     kernel, X = RELU.finite(20), enlarged(factor)
-    model = fit_warned(rk.KernelRidge(kernel, alpha=alpha), X)
+    model = rk.KernelRidge(kernel, alpha=alpha).fit(X, Y[TRAIN])
     assert model.solver_ == "primal"
     expected = dense_predictions(kernel, X, model.alpha_)
     np.testing.assert_allclose(model.predict(CLEAN[TEST]), expected, atol=1e-7)
@@ -76,7 +69,7 @@ def test_one_huge_weight_leaves_the_others_their_say(kernel, solver):
     weights = np.ones(240)
     weights[7] = 1e18
     model = rk.KernelRidge(kernel, alpha=1e-3, solver=solver, tol=1e-10)
-    fit_warned(model, CLEAN[TRAIN], "Sequence 7 dominates.*sample_weight", sample_weight=weights)
+    model.fit(CLEAN[TRAIN], Y[TRAIN], sample_weight=weights)
     expected = dense_predictions(kernel, CLEAN[TRAIN], 1e-3, weights)
     np.testing.assert_allclose(model.predict(CLEAN[TEST]), expected, atol=1e-7)
 
@@ -84,13 +77,13 @@ def test_one_huge_weight_leaves_the_others_their_say(kernel, solver):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_precomputed_matrix(solver):
     X = enlarged(3)
-    model = fit_warned(rk.KernelRidge("precomputed", solver=solver), EXP(X), "Sample 7 dominates")
+    model = rk.KernelRidge("precomputed", solver=solver).fit(EXP(X), Y[TRAIN])
     assert model.score(EXP(CLEAN[TEST], X), Y[TEST]) > 0.95
 
 
 def test_error_bars_and_likelihood():
     X, alpha = enlarged(3), 1e-3
-    model = fit_warned(rk.KernelRidge(EXP, alpha=alpha, fit_intercept=False), X)
+    model = rk.KernelRidge(EXP, alpha=alpha, fit_intercept=False).fit(X, Y[TRAIN])
     system, cross, y = EXP(X) + alpha * np.eye(240), EXP(X, CLEAN[TEST]), Y[TRAIN]
     amplitude = y @ scaled_solve(system, y[:, None])[:, 0] / 240
     variance = EXP.diag(CLEAN[TEST]) - np.sum(cross * scaled_solve(system, cross), axis=0)
@@ -103,22 +96,19 @@ def test_error_bars_and_likelihood():
 
 def test_classes():
     labels = np.where(np.median(Y) < Y, "high", "low")
-    with pytest.warns(UserWarning, match="Sequence 7 dominates"):
-        model = rk.KernelRidgeClassifier(EXP).fit(enlarged(3), labels[TRAIN])
+    model = rk.KernelRidgeClassifier(EXP).fit(enlarged(3), labels[TRAIN])
     clean = rk.KernelRidgeClassifier(EXP).fit(CLEAN[TRAIN], labels[TRAIN])
     assert np.mean(model.predict(CLEAN[TEST]) == clean.predict(CLEAN[TEST])) > 0.95
 
 
 def test_nystrom_features_still_span_the_others():
-    features = fit_warned(rk.preprocessing.NystromFeatures(EXP, rank=240), enlarged(3))
+    features = rk.preprocessing.NystromFeatures(EXP, rank=240).fit(enlarged(3), Y[TRAIN])
     rest = features.transform(CLEAN[8:240])
     np.testing.assert_allclose(rest @ rest.T, EXP(CLEAN[8:240]), atol=1e-8)
 
 
 def test_selection_prefers_the_kernel_that_fits_the_others():
-    with pytest.warns(UserWarning, match="Sequence 7 dominates") as caught:
-        best = rk.select_kernel(rk.KernelRidge(), [rk.MLPKernel(), EXP], enlarged(3), Y[TRAIN])
-    assert len(caught) == 1
+    best = rk.select_kernel(rk.KernelRidge(), [rk.MLPKernel(), EXP], enlarged(3), Y[TRAIN])
     assert best.score(CLEAN[TEST], Y[TEST]) > 0.95
 
 
@@ -127,7 +117,7 @@ def test_selection_prefers_the_kernel_that_fits_the_others():
 @pytest.mark.parametrize("count", [30, 100])
 def test_a_whole_batch_in_other_units(kernel, factor, count, solver):
     model = rk.KernelRidge(kernel, solver=solver)
-    fit_warned(model, enlarged(factor, slice(count)), f"with {count - 1} more")
+    model.fit(enlarged(factor, slice(count)), Y[TRAIN])
     assert model.score(CLEAN[TEST], Y[TEST]) > 0.85
 
 
@@ -135,7 +125,7 @@ def test_a_whole_batch_in_other_units(kernel, factor, count, solver):
 def test_tiny_weights_act_as_zero_ones(solver):
     trusted = np.arange(240) < 20
     y = np.where(trusted, CLEAN[TRAIN, 1:, 0].mean(axis=1), CLEAN[TRAIN, 0, 1])
-    model = rk.KernelRidge(solver=solver)
+    model = rk.KernelRidge(RELU, solver=solver)
     scores = [
         model.fit(CLEAN[TRAIN], y, np.where(trusted, 1, rest)).score(CLEAN, CLEAN[:, 1:, 0].mean(1))
         for rest in (0, 1e-5)
@@ -153,18 +143,10 @@ def test_tiny_weights_act_as_zero_ones(solver):
     ids=["most tiny", "decaying"],
 )
 def test_most_weights_far_below_the_ridge(weights, alpha, solver):
-    model = rk.KernelRidge(alpha=alpha, solver=solver, tol=1e-10)
+    model = rk.KernelRidge(RELU, alpha=alpha, solver=solver, tol=1e-10)
     model.fit(CLEAN[TRAIN], Y[TRAIN], weights)
     expected = dense_predictions(RELU, CLEAN[TRAIN], model.alpha_, weights)
     np.testing.assert_allclose(model.predict(CLEAN[TEST]), expected, atol=1e-6)
-
-
-def test_selection_says_when_dominant_samples_decide_it():
-    X = enlarged(3, [7, 8, 9])
-    y = (X[:, 1:, 0] ** 2).mean(axis=1) + X[:, 0, 1]
-    with pytest.warns(UserWarning, match=r"AttentionKernel\(\) has the least loo_error_"):
-        best = rk.select_kernel(rk.KernelRidge(), [RELU, rk.MLPKernel()], X, y)
-    assert isinstance(best.kernel_, rk.MLPKernel)
 
 
 def test_a_kernel_that_predicts_its_dominant_samples_is_not_passed_over():
@@ -174,6 +156,21 @@ def test_a_kernel_that_predicts_its_dominant_samples_is_not_passed_over():
         X[:, 1:, 0].mean(axis=1) * np.abs(X[:, 1:]).mean(axis=(1, 2)),
         [RELU.readout(), RELU],
     )
-    with pytest.warns(UserWarning, match="dominates") as caught:
-        best = rk.select_kernel(rk.KernelRidge(), kernels, X, y)
-    assert (repr(best.kernel_), len(caught)) == (repr(RELU), 1)
+    best = rk.select_kernel(rk.KernelRidge(), kernels, X, y)
+    assert repr(best.kernel_) == repr(RELU)
+
+
+@pytest.mark.parametrize("factor", [3, 30, 1000])
+@pytest.mark.parametrize("kernel", [RELU, RELU.finite(8)], ids=["direct", "primal"])
+def test_the_reported_error_counts_every_sample_in_full(kernel, factor):
+    X, y = enlarged(factor, [7, 8])[:60], Y[:60]
+    model = rk.KernelRidge(kernel).fit(X, y)
+    expected = loo_error(kernel(X), y, model.alpha_, np.ones(60), True, solve=scaled_solve)
+    assert model.loo_error_ == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_one_huge_weight_does_not_choose_the_ridge(solver):
+    weights = np.where(np.arange(240) == 7, 1e12, 1)
+    model = rk.KernelRidge(RELU, solver=solver).fit(CLEAN[TRAIN], Y[TRAIN], weights)
+    assert model.score(CLEAN[TEST], Y[TEST]) > 0.98

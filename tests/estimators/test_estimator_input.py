@@ -155,13 +155,13 @@ def test_any_layout_and_type_gives_the_result_of_a_clean_copy(X, kind, kernel):
 
 @every_route
 @pytest.mark.parametrize("shape", [(), (1,), (2,)])
-@pytest.mark.filterwarnings("ignore:Sequence 3 dom", "ignore:The Gram matrix is nearly diagonal")
+@pytest.mark.filterwarnings("ignore:The Gram matrix is nearly diagonal")
 def test_no_axis_is_lost(rng, params, shape):
     X, y = rng.standard_normal((7, 4, 1)), rng.standard_normal((7, *shape))
     model = rk.KernelRidge(**params).fit(X, y)
     assert model.dual_coef_.shape == y.shape
     assert np.shape(model.intercept_) == np.shape(model.rkhs_norm_) == shape
-    assert isinstance(model.alpha_, float)
+    assert np.shape(model.alpha_) == (shape if shape == (2,) else ())
     for new in (X[:1], X[:0], []):
         assert model.predict(new).shape == (len(new), *shape)
         if "solver" not in params:
@@ -220,7 +220,7 @@ def test_a_nearly_diagonal_matrix_warns_and_the_advice_works(solver):
 @every_route
 def test_a_nearly_constant_matrix_warns_and_the_advice_works(params):
     X, y = twin.sample(20)
-    model = rk.KernelRidge(**params)
+    model = rk.KernelRidge(**{"kernel": rk.AttentionKernel()} | params)
     with pytest.warns(UserWarning, match="nearly constant.*offset nearer to 0"):
         model.fit(X / 100, y)
     model.set_params(kernel=rk.AttentionKernel(offset=0.01)).fit(X / 100, y)

@@ -141,7 +141,7 @@ def test_the_factor_is_made_once_on_demand_and_never_pickled():
 @pytest.mark.parametrize("solver", ["cg", "nystrom"])
 def test_other_solvers_say_that_they_cannot(solver):
     X, y = twin.sample(20)
-    model = rk.KernelRidge(solver=solver).fit(X, y)
+    model = rk.KernelRidge(KERNEL, solver=solver).fit(X, y)
     with pytest.raises(ValueError, match=f'return_std needs solver="direct".*"{solver}"'):
         model.predict(X, return_std=True)
     with pytest.raises(ValueError, match='log_marginal_likelihood needs solver="direct"'):
@@ -151,7 +151,7 @@ def test_other_solvers_say_that_they_cannot(solver):
 def test_a_precomputed_matrix_has_a_likelihood_but_no_deviation():
     X, y = twin.sample(20)
     model = rk.KernelRidge("precomputed").fit(KERNEL(X), y)
-    expected = rk.KernelRidge().fit(X, y).log_marginal_likelihood()
+    expected = rk.KernelRidge(KERNEL).fit(X, y).log_marginal_likelihood()
     assert_allclose(model.log_marginal_likelihood(), expected)
     with pytest.raises(ValueError, match="kernel value with itself"):
         model.predict(KERNEL(X), return_std=True)

@@ -8,7 +8,9 @@ import sklearn
 from sklearn.model_selection import GroupKFold, cross_validate
 
 import rfkernels as rk
+from rfkernels._estimators.related import related_groups
 from rfkernels._solvers.problem import hold_out
+from rfkernels.preprocessing import PositionalEncoding
 
 KERNEL = rk.AttentionKernel()
 GROUPINGS = {
@@ -43,10 +45,9 @@ def test_groups_beside_a_dominant_sample_and_zero_weights():
     (X, y), weights, groups = twin.sample(60), twin.uneven_weights(60), GROUPINGS["uneven"]
     X[7] *= 12
     weights[:3] = 0
-    with pytest.warns(UserWarning, match="Sequence 7 dominates"):
-        model = rk.KernelRidge(KERNEL).fit(X, y, weights, groups=groups)
+    model = rk.KernelRidge(KERNEL).fit(X, y, weights, groups=groups)
     rest = KERNEL(X[3:]), y[3:], model.alpha_, weights[3:], True, groups[3:]
-    expected = twin.loo_error(*rest, scored=np.arange(3, 60) != 7)
+    expected = twin.loo_error(*rest)
     assert model.loo_error_ == pytest.approx(expected, rel=1e-6)
 
 
@@ -64,7 +65,7 @@ def test_any_labels_name_groups(spell):
 )
 def test_bad_groups_are_refused(groups, cause):
     with pytest.raises(ValueError, match=cause):
-        rk.KernelRidge().fit(*twin.sample(60), groups=groups)
+        rk.KernelRidge(KERNEL).fit(*twin.sample(60), groups=groups)
 
 
 @pytest.mark.parametrize("copy", [np.copy, lambda X: X[:, [0, 3, 1, 2]]], ids=["same", "reordered"])
@@ -95,25 +96,23 @@ def test_repeated_noisy_samples_do_not_overfit(solver, blur, rng):
 
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_a_hold_out_splits_no_group(grouping):
-    groups, everyone = GROUPINGS[grouping], np.ones(60, dtype=bool)
+    groups = GROUPINGS[grouping]
     for seed in range(10):
-        held = hold_out(groups, np.ones(60), everyone, np.random.RandomState(seed))
+        held = hold_out(groups, np.ones(60), np.random.RandomState(seed))
         assert 0 < held.sum() <= 30
         assert not set(groups[held]) & set(groups[~held])
 
 
 def test_a_hold_out_has_its_share_of_the_weighty_samples():
-    weights, everyone = np.where(np.arange(240) < 20, 1, 1e-5), np.ones(240, dtype=bool)
+    weights = np.where(np.arange(240) < 20, 1, 1e-5)
     for seed in range(10):
-        assert (
-            hold_out(np.arange(240), weights, everyone, np.random.RandomState(seed))[:20].sum() == 4
-        )
+        assert hold_out(np.arange(240), weights, np.random.RandomState(seed))[:20].sum() == 4
 
 
 def test_selection_takes_weights_and_groups():
     (X, y), weights, groups = twin.sample(60), twin.uneven_weights(60), GROUPINGS["uneven"]
     best = rk.select_kernel(
-        rk.KernelRidge(), [KERNEL, rk.MLPKernel()], X, y, sample_weight=weights, groups=groups
+        rk.KernelRidge(KERNEL), [KERNEL, rk.MLPKernel()], X, y, sample_weight=weights, groups=groups
     )
     expected = twin.loo_error(best.kernel(X), y, best.alpha_, weights, True, groups)
     assert best.loo_error_ == pytest.approx(expected, rel=1e-7)
@@ -136,25 +135,18 @@ def test_inexact_copies_are_found_without_the_matrix(copy, solver):
     assert (found.alpha_, found.loo_error_) == (told.alpha_, told.loo_error_)
 
 
-def test_a_kernel_that_sees_order_has_no_reordered_copies():
-    (X, y), kernel = twin.sample(30), rk.MLPKernel().finite(10)
-    X, y = np.concatenate([X, X[:, ::-1]]), np.tile(y, 2)
-    expected = twin.loo_error(kernel(X), y, 0.1, np.ones(60), True)
-    assert rk.KernelRidge(kernel, alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
-
-
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 @pytest.mark.parametrize("symbols", [2, 5])
 def test_repeats_by_chance_are_a_fair_test(symbols, solver, rng):
     words = rng.integers(symbols, size=(600, 2))
     X, y = np.eye(symbols)[words], words.sum(axis=1) % symbols
-    model = rk.KernelRidgeClassifier(solver=solver).fit(X[:400], y[:400])
+    model = rk.KernelRidgeClassifier(KERNEL, solver=solver).fit(X[:400], y[:400])
     assert model.score(X[400:], y[400:]) == 1
 
 
 def test_a_resample_is_no_chance(rng):
     (X, y), draws = twin.sample(40, noise=0.2), rng.integers(40, size=100)
-    model = rk.KernelRidge(alpha=0.01).fit(X[draws], y[draws])
+    model = rk.KernelRidge(KERNEL, alpha=0.01).fit(X[draws], y[draws])
     expected = twin.loo_error(KERNEL(X[draws]), y[draws], 0.01, np.ones(100), True, draws)
     assert model.loo_error_ == pytest.approx(expected)
 
@@ -162,14 +154,12 @@ def test_a_resample_is_no_chance(rng):
 def test_replicates_can_be_declared_independent(rng):
     X, means, draws = twin.sample(20)[0], rng.normal(size=20), rng.integers(20, size=200)
     y = means[draws] + 0.1 * rng.normal(size=200)
-    with pytest.warns(UserWarning, match=r"groups=np.arange\(n\)"):
-        rk.KernelRidge().fit(X[draws], y)
-    assert rk.KernelRidge().fit(X[draws], y, groups=np.arange(200)).score(X, means) > 0.99
+    assert rk.KernelRidge(KERNEL).fit(X[draws], y, groups=np.arange(200)).score(X, means) > 0.99
 
 
 def test_routed_groups_reach_the_model_on_request():
     (X, y), groups = twin.sample(60), GROUPINGS["uneven"]
-    model = rk.KernelRidge(alpha=0.1)
+    model = rk.KernelRidge(KERNEL, alpha=0.1)
     with sklearn.config_context(enable_metadata_routing=True):
         for requested in (False, True):
             options = {"cv": GroupKFold(2), "return_estimator": True, "return_indices": True}
@@ -185,7 +175,7 @@ def test_chance_repeats_of_short_sequences_do_not_hide_copies_of_long_ones(rng):
     (X, y), short = twin.sample(40, noise=0.2), np.eye(3)[rng.integers(2, size=(60, 2))]
     X, y = [*X, *X, *short], np.r_[y, y, rng.normal(size=60)]
     expected = twin.loo_error(KERNEL(X), y, 0.1, np.ones(140), True, np.r_[:40, :40, 40:100])
-    assert rk.KernelRidge(alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
+    assert rk.KernelRidge(KERNEL, alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -193,11 +183,103 @@ def test_a_small_vocabulary_is_reordered_by_chance(seed):
     rng = np.random.default_rng(seed)
     X, y = np.eye(2)[rng.integers(2, size=(150, 12))], rng.normal(size=150)
     expected = twin.loo_error(KERNEL(X), y, 0.1, np.ones(150), True)
-    assert rk.KernelRidge(alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
+    assert rk.KernelRidge(KERNEL, alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
 
 
 def test_large_group_numbers_keep_every_digit():
-    (X, y), model = twin.sample(60), rk.KernelRidge(alpha=0.1)
+    (X, y), model = twin.sample(60), rk.KernelRidge(KERNEL, alpha=0.1)
     hashed = [-1] * 4 + [2**63 + i // 4 for i in range(56)]
     plain = model.fit(X, y, groups=np.arange(60) // 4).loo_error_
     assert model.fit(X, y, groups=hashed).loo_error_ == plain
+
+
+A = rk.datasets.sphere_sequences(240, n_keys=4, d=4)
+NORMAL = np.random.default_rng(0).normal(size=(48, 60, 4))
+
+
+def windows(series, stride, length=20):
+    cut = rk.preprocessing.SlidingWindows(length, stride=stride)
+    return np.concatenate([cut.transform(each)[:5] for each in series])
+
+
+def edited(X):
+    X = X.copy()
+    X[np.arange(len(X)), np.arange(len(X)) % X.shape[1]] = 1
+    return X
+
+
+BY_FIVES, BY_PAIRS = np.arange(240) // 5, np.arange(240) % 120
+SHARED_KEYS = np.concatenate([A[:, :1], A[BY_FIVES, 1:]], axis=1)
+RELATED = {
+    "float16": (np.r_[A[:120], A[:120].astype(np.float16)], BY_PAIRS),
+    "float16, then scaled": (np.r_[A[:120], A[:120].astype(np.float16)] * 3.3 + 1, BY_PAIRS),
+    "one token replaced": (np.r_[A[:120], edited(A[:120])], BY_PAIRS),
+    "windows": (windows(NORMAL, 1), BY_FIVES),
+    "windows that overlap by half": (windows(NORMAL, 10), BY_FIVES),
+    "windows of rounded numbers": (windows(NORMAL[..., 0].round(2), 2), BY_FIVES),
+    "windows of four letters": (windows(np.eye(4)[NORMAL.argmax(axis=2)], 1, 30), BY_FIVES),
+    "windows with positions": (PositionalEncoding().transform(windows(NORMAL, 1)), BY_FIVES),
+    "shared keys": (SHARED_KEYS, BY_FIVES),
+    "two separate keys": (
+        rk.CrossSequences(A[:, 0], A[np.arange(240) // 20, 1:3]),
+        np.arange(240) // 20,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RELATED)
+def test_samples_that_share_rare_tokens_are_left_out_together(case, rng):
+    (X, groups), order = RELATED[case], rng.permutation(240)
+    X, groups = X[order], groups[order]
+    y = rng.normal(size=240)[groups]
+    expected = twin.loo_error(KERNEL(X), y, 0.1, np.ones(240), True, groups)
+    assert rk.KernelRidge(KERNEL, alpha=0.1).fit(X, y).loo_error_ == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_float16_copies_give_the_fit_of_true_groups(solver, precomputed):
+    X, y = twin.sample(100, noise=0.5)
+    X, y = np.r_[X, X.astype(np.float16)], np.tile(y, 2)
+    model = rk.KernelRidge("precomputed" if precomputed else KERNEL, solver=solver)
+    X = KERNEL(X) if precomputed else X
+    found, told = (model.fit(X, y, groups=g).dual_coef_ for g in (None, np.arange(200) % 100))
+    assert np.array_equal(found, told)
+    assert (model.loo_error_ or model.holdout_error_) > 0.5**2 / 2
+
+
+def test_the_tokens_of_overlapping_windows_are_left_out_together(rng):
+    tokens = rk.PerToken(windows(NORMAL[:12], 1, 8))
+    y, model = rng.normal(size=12)[tokens.groups // 5], rk.KernelRidge(alpha=0.1)
+    model.set_params(kernel=rk.AttentionKernel(query="all"))
+    expected = twin.loo_error(model.kernel(tokens), y, 0.1, np.ones(480), True, tokens.groups // 5)
+    assert model.fit(tokens, y).loo_error_ == pytest.approx(expected)
+
+
+def test_the_windows_of_one_series_are_left_out_in_blocks(rng):
+    starts = rng.permutation(500)
+    X = rk.preprocessing.SlidingWindows(10).transform(rng.normal(size=509))[starts]
+    labels = related_groups(rk.Sequences(X), np.ones(500), None)[np.argsort(starts)]
+    assert np.bincount(labels).max() <= 100
+    assert 4 <= np.count_nonzero(np.diff(labels)) <= 12
+
+
+INDEPENDENT = {
+    "two numbers": lambda rng: rng.normal(size=(2000, 2, 1)),
+    "one number": lambda rng: rng.normal(size=(2000, 1, 1)),
+    "points of a curve": lambda rng: np.sin(np.arange(9) + 6 * rng.random((2000, 1)))[..., None],
+    "whole numbers near a level": lambda rng: (
+        rng.uniform(0, 500, (1000, 1, 1)) + 2 * rng.normal(size=(1000, 24, 1))
+    ).round(),
+    "words": lambda rng: rng.normal(size=(1000, 3))[rng.integers(1000, size=(400, 50))],
+    "four letters": lambda rng: np.eye(4)[rng.integers(4, size=(500, 100))],
+    "sums of two digits": lambda rng: np.eye(11)[
+        np.c_[rng.integers(10, size=(400, 2)), [10] * 400]
+    ],
+}
+
+
+@pytest.mark.parametrize("case", INDEPENDENT)
+def test_independent_samples_stay_apart(case, rng):
+    X = rk.Sequences(INDEPENDENT[case](rng))
+    assert len(set(related_groups(X, np.ones(len(X)), None))) == len(X)

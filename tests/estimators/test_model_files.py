@@ -63,8 +63,8 @@ def test_a_loaded_model_is_the_saved_one(path, kernel, solver):
     loaded = rk.load(path)
 
     assert_array_equal(loaded.predict(new), model.predict(new))
-    assert vars(loaded).keys() == vars(model).keys()
-    for name in vars(model).keys() - {"kernel", "kernel_", "_fitted"}:
+    assert vars(loaded).keys() == vars(model).keys() - {"candidates_"}
+    for name in vars(loaded).keys() - {"kernel", "kernel_", "_fitted"}:
         assert_equal(getattr(loaded, name), getattr(model, name))
     if solver == "direct":
         assert loaded.log_marginal_likelihood() == model.log_marginal_likelihood()

@@ -68,7 +68,7 @@ def test_probabilities_come_near_the_true_ones(rng):
 
 def test_labels_that_cannot_be_learnt_get_their_frequencies(rng):
     y = rng.permutation(60) < 15
-    model = rk.KernelRidgeClassifier(alpha=1e9, probability=True).fit(X, y)
+    model = rk.KernelRidgeClassifier(rk.AttentionKernel(), alpha=1e9, probability=True).fit(X, y)
     np.testing.assert_allclose(model.predict_proba(X)[:, 1], 0.25, atol=0.01)
 
 
@@ -81,7 +81,30 @@ def test_shuffled_tokens_keep_their_scores(rng):
 
 
 def test_probabilities_must_be_asked_for_before_the_fit():
-    model = rk.KernelRidgeClassifier().fit(X, LABELS)
+    model = rk.KernelRidgeClassifier(rk.AttentionKernel()).fit(X, LABELS)
     assert not hasattr(model, "predict_proba")
     with pytest.raises(ValueError, match="Fit it again"):
         model.set_params(probability=True).predict_proba(X)
+
+
+@pytest.mark.parametrize("kernel", [None, rk.AttentionKernel()], ids=repr)
+@pytest.mark.parametrize("n_others", [1, 2])
+def test_a_rare_class_with_large_tokens(kernel, n_others, tmp_path):
+    X, is_large = rk.datasets.sphere_sequences(800, n_keys=4, d=4), np.arange(800) % 40 == 0
+    y = np.where(is_large, 2, (X[:, 1:, 0].mean(axis=1) > 0) * (n_others - 1))
+    X[is_large] *= 10
+    rk.KernelRidgeClassifier(kernel, probability=True).fit(X[:400], y[:400]).save(tmp_path / "m")
+    probabilities = rk.load(tmp_path / "m").predict_proba(X[400:])
+    assert np.median(probabilities[is_large[400:], -1]) > 0.9
+    ordinary, truth = probabilities[~is_large[400:]], y[400:][~is_large[400:]]
+    accuracy = np.mean(ordinary.argmax(axis=1) == truth)
+    assert ordinary.max(axis=1).mean() == pytest.approx(accuracy, abs=0.1)
+    assert accuracy > 0.9
+    assert ordinary[:, -1].max() < 0.1
+
+
+def test_a_huge_ridge_does_not_make_every_held_out_class_wrong():
+    model = rk.KernelRidgeClassifier(rk.AttentionKernel(), alpha=1e9).fit(X, np.arange(60) % 2)
+    error, standard_error, guessing = model._fitted.error_rates
+    assert abs(error - 0.5) < 2 * standard_error < 0.2
+    assert guessing == 0.5

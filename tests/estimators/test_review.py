@@ -40,7 +40,9 @@ def test_noise_free_labels_may_take_the_smallest_ridge(kernel, solver, alphas):
 def test_digits_are_fitted_in_silence():
     digits = load_digits()
     model = make_pipeline(
-        rk.preprocessing.ImagePatches(4), rk.preprocessing.UnitTokens(), rk.KernelRidgeClassifier()
+        rk.preprocessing.ImagePatches(4),
+        rk.preprocessing.UnitTokens(),
+        rk.KernelRidgeClassifier(KERNEL),
     )
     assert (
         model.fit(digits.images[:300], digits.target[:300]).score(
@@ -65,23 +67,22 @@ def test_missing_labels_are_refused(missing, container):
     labels = ["a", "b"] * 60
     labels[5] = missing
     with pytest.raises(ValueError, match=r"y\[5\].*missing"):
-        rk.KernelRidgeClassifier().fit(X, container(labels))
+        rk.KernelRidgeClassifier(KERNEL).fit(X, container(labels))
     with pytest.raises(ValueError, match=r"y\[5\].*missing"):
-        rk.KernelRidgeClassifier().fit(X, ["none", "mild"] * 60).score(X, container(labels))
+        rk.KernelRidgeClassifier(KERNEL).fit(X, ["none", "mild"] * 60).score(X, container(labels))
 
 
 @pytest.mark.parametrize("spelling", ["", "nan", "NA", " n/a", "None", "?"])
-def test_labels_that_spell_a_missing_one(spelling):
-    with pytest.warns(UserWarning, match="looks like a missing one"):
-        rk.KernelRidgeClassifier().fit(X, ["a", "b", spelling] * 40)
+def test_labels_that_spell_a_missing_one_are_refused_unless_named(spelling):
+    model, labels = rk.KernelRidgeClassifier(KERNEL), ["a", "b", spelling] * 40
+    with pytest.raises(rk.exceptions.InputError, match=r"looks like a missing one.*class_weight="):
+        model.fit(X, labels)
+    assert spelling in model.set_params(class_weight={spelling: 1}).fit(X, labels).classes_
 
 
-def test_labels_that_look_per_token():
-    kernel = rk.AttentionKernel(query="all")
-    with pytest.warns(UserWarning, match="one label for each token"):
-        model = rk.KernelRidge(kernel).fit(X, X[:, :, 0])
-    assert model.predict(X[:2]).shape == (2, 4)
-    rk.KernelRidge(kernel).fit(X, X[:, :3, 0])
+def test_a_class_for_each_sample_is_refused_before_it_takes_memory():
+    with pytest.raises(rk.exceptions.InputError, match=r"40,000 classes.*Is this regression"):
+        rk.KernelRidgeClassifier().fit(np.ones((40_000, 2, 1)), np.arange(40_000))
 
 
 def test_selection_skips_a_kernel_that_overflows():
@@ -114,7 +115,7 @@ def test_tiny_targets_are_fitted_as_ordinary_ones(kernel, solver, tmp_path):
 @pytest.mark.parametrize("unit", [1, 1e-170])
 def test_the_score_does_not_depend_on_the_unit_of_the_targets(unit):
     weights = twin.uneven_weights(len(Y))
-    model = rk.KernelRidge(alpha=0.1).fit(X, Y * unit)
+    model = rk.KernelRidge(KERNEL, alpha=0.1).fit(X, Y * unit)
     misses, spread = Y - model.predict(X) / unit, Y - np.average(Y, weights=weights)
     expected = 1 - (weights @ misses**2) / (weights @ spread**2)
     assert model.score(X, Y * unit, weights) == pytest.approx(expected, rel=1e-12)

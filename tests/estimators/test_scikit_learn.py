@@ -83,7 +83,7 @@ def test_grid_search_scores_equal_those_on_precomputed_matrices(data, kind):
 
 def test_pipelines(data):
     X, _, y = data
-    direct = make_pipeline(UnitTokens(), rk.KernelRidge(alpha=0.1))
+    direct = make_pipeline(UnitTokens(), rk.KernelRidge(rk.AttentionKernel(), alpha=0.1))
     expected = cross_val_score(direct, X, y, cv=3)
     for steps in [
         (GramTransformer(), rk.KernelRidge("precomputed", alpha=0.1)),

@@ -1,16 +1,11 @@
 """`select_kernel(model, "auto", ...)`, and the record of what a selection tried."""
 
-import threading
-import warnings
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from sklearn.base import clone
 
 import rfkernels as rk
 from rfkernels._estimators import review, search
-from rfkernels._estimators.fitting import Options, Task
 
 
 def auto(X, y, model=None, **options):
@@ -43,7 +38,7 @@ def test_candidates_are_what_separate_fits_give(X):
 def test_it_finds_a_query_and_reports_true_errors(X):
     X, test = X[:150], X[150:]
     best = auto(X, attended(X))
-    plain = rk.KernelRidge().fit(X, attended(X))
+    plain = rk.KernelRidge(rk.AttentionKernel()).fit(X, attended(X))
     assert 1 - best.score(test, attended(test)) < (1 - plain.score(test, attended(test))) / 3
     assert any(isinstance(each.kernel, rk.SetKernel) for each in best.candidates_)
     assert best.loo_error_ == pytest.approx(min(each.error for each in best.candidates_), rel=1e-5)
@@ -58,16 +53,17 @@ def test_the_first_token_is_not_special_unless_that_helps(X):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scale", [1e-3, 1e4])
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
 def test_the_tokens_unit_does_not_matter(X, scale):
     y = attended(X)
-    assert auto(scale * X, y).loo_error_ == pytest.approx(auto(X, y).loo_error_, rel=0.05)
+    assert auto(scale * X[:200], y[:200]).score(scale * X[200:], y[200:]) > 0.99
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 def test_it_searches_a_subsample_and_fits_everything(X, solver, monkeypatch, tmp_path):
-    monkeypatch.setattr(search, "_MOST_SAMPLES", 100)
+    monkeypatch.setattr(search, "_WIDE_SEARCH", 100)
+    monkeypatch.setattr(search, "_FIRST_ROUND", 50)
     labels = np.where(attended(X) > 0, "east", "west")
     labels[7] = "rare"
     cross = rk.CrossSequences(X[:, 0], X[:, 1:])
@@ -81,11 +77,32 @@ def test_it_searches_a_subsample_and_fits_everything(X, solver, monkeypatch, tmp
 
 
 @pytest.mark.slow
-def test_single_tokens_see_no_future_if_the_models_kernel_is_causal(X):
-    model = rk.KernelRidge(rk.TransformerKernel(causal=True))
-    best = auto(rk.PerToken(X[:40]), X[:40, ::-1, 0], model)
+@pytest.mark.parametrize(
+    ("kernel", "is_causal"),
+    [(None, True), (rk.TransformerKernel(causal=True), True), (rk.TransformerKernel(), False)],
+)
+def test_single_tokens_see_no_future_unless_the_models_kernel_does(X, kernel, is_causal):
+    best = auto(rk.PerToken(X[:40]), X[:40, ::-1, 0], rk.KernelRidge(kernel))
     whole, start = (best.predict(rk.PerToken(each)) for each in (X[50:51], X[50:51, :2]))
-    np.testing.assert_allclose(start, whole[:2], atol=1e-6)
+    assert np.allclose(start, whole[:2], atol=1e-6) == is_causal
+
+
+def test_the_estimators_make_the_same_search(X):
+    y = attended(X[:60])
+    own, selected = rk.KernelRidge("auto").fit(X[:60], y), auto(X[:60], y)
+    assert np.array_equal(own.predict(X), selected.predict(X))
+    assert own.kernel == "auto"
+    assert repr(selected.kernel) == repr(own.kernel_)
+
+
+def test_it_reports_chance_on_random_labels():
+    rates = []
+    for seed in range(8):
+        X = rk.datasets.sphere_sequences(60, n_keys=4, d=4, seed=seed)
+        labels = np.random.default_rng(seed).permutation(60) % 2
+        rates.append(rk.KernelRidgeClassifier("auto").fit(X, labels)._fitted.error_rates)
+    errors, standard_errors, _ = np.transpose(rates)
+    assert abs(errors.mean() - 0.5) < 2 * standard_errors.mean() / 8**0.5
 
 
 @pytest.mark.slow
@@ -103,14 +120,6 @@ def test_bad_input_is_refused_before_the_search(X):
 
 
 @pytest.mark.slow
-def test_a_lone_token_that_rules_out_the_query_is_named(X):
-    ragged = [*X[:100], X[100, :1]]
-    with pytest.warns(UserWarning, match='query="first" suits.*sequence 100 has one token'):
-        auto(ragged, np.append(attended(X[:100]), 0))
-    auto(ragged, np.append(X[:100, :, 0].mean(axis=1), X[100, 0, 0]))
-
-
-@pytest.mark.slow
 def test_the_winner_gets_no_advice_on_settings_that_the_user_never_chose(X, monkeypatch):
     monkeypatch.setattr(review, "_NEARLY_CONSTANT", 2.0)  # Every matrix is.
     y = X[:, 1:, 0].mean(axis=1) + X[:, 0, 1]
@@ -120,39 +129,13 @@ def test_the_winner_gets_no_advice_on_settings_that_the_user_never_chose(X, monk
 
 
 @pytest.mark.slow
-def test_kernels_that_doubt_their_accuracy_are_left_out(X, monkeypatch):
+def test_kernels_that_warn_of_their_accuracy_are_left_out(X, monkeypatch):
     monkeypatch.setattr("rfkernels._kernels.operations._LARGEST_COSINE", 0.5)
     tried = auto(X[:80], attended(X[:80])).candidates_
     assert {each.error for each in tried if "normalized" in repr(each.kernel)} == {np.inf}
 
 
-def test_a_doubt_that_comes_at_binding_rules_a_kernel_out_in_silence(X):
-    task = Task(attended(X)[:, None], np.ones(len(X)), True, None, None, None)
-    found = search.Search(rk.Sequences(X), task, np.arange(20), Options.of(rk.KernelRidge()), False)
-    assert found._try(rk.AttentionKernel().readout(1e12)) == np.inf
-    assert found._try(rk.AttentionKernel().readout(1.0)) < np.inf
-
-
-def test_searches_in_threads_neither_take_nor_silence_other_warnings(recwarn):
-    second_inside, first_done = threading.Event(), threading.Event()
-
-    def second():
-        with search._failing_if_inaccurate():
-            second_inside.set()
-            first_done.wait(10)
-
-    with ThreadPoolExecutor(1) as pool:
-        with search._failing_if_inaccurate():
-            pool.submit(warnings.warn, "during").result()
-            overlapping = pool.submit(second)
-            second_inside.wait(0.1)
-        first_done.set()
-        overlapping.result()
-        warnings.warn("after", stacklevel=1)
-    assert [str(each.message) for each in recwarn] == ["during", "after"]
-
-
-def test_a_choice_without_left_out_errors_is_called_arbitrary(X):
+def test_a_choice_without_held_out_errors_is_refused(X):
     kernels = [rk.AttentionKernel(), rk.AttentionKernel(offset=2)]
-    with pytest.warns(UserWarning, match="arbitrary"):
+    with pytest.raises(ValueError, match="none can be chosen"):
         rk.select_kernel(rk.KernelRidge(alpha=1), kernels, X[:9], X[:9, 1, 0], groups=np.ones(9))

@@ -132,8 +132,10 @@ def test_frames_of_labels_are_read_by_rows():
 
 def test_exploded_tags_and_the_label_to_ignore():
     tags = pd.Series([[1 if value > 0 else -100 for value in y] for y in NESTED]).explode()
-    with pytest.warns(UserWarning, match="'-100', which looks like a missing one"):
-        assert rk.KernelRidgeClassifier(DEEP).fit(TOKENS, tags).classes_.tolist() == [-100, 1]
+    with pytest.raises(ValueError, match="-100, which looks like a missing one"):
+        rk.KernelRidgeClassifier(DEEP).fit(TOKENS, tags)
+    kept = rk.KernelRidgeClassifier(DEEP, class_weight={-100: 1}).fit(TOKENS, tags)
+    assert kept.classes_.tolist() == [-100, 1]
 
 
 @pytest.mark.parametrize("y", [Y > 0, [y > 0 for y in NESTED]], ids=["flat", "nested"])
@@ -160,11 +162,6 @@ def test_copies_that_are_cut_or_rounded_stay_with_their_originals():
         y = RNG.normal(size=len(tokens))
         expected = left_out_error(tokens, y, tokens.groups % 5 if groups is None else groups)
         assert model.fit(tokens, y).loo_error_ == pytest.approx(expected)
-
-
-def test_pooled_labels_of_the_length_of_a_sequence_get_a_warning():
-    with pytest.warns(UserWarning, match="rk.PerToken"):
-        rk.KernelRidge(DEEP).fit(RNG.normal(size=(6, 3, 3)), RNG.normal(size=(6, 3)))
 
 
 def test_preprocessing_keeps_the_rows_and_their_positions():

@@ -96,8 +96,9 @@ def cases():
     }
 
 
-def fitted(name):
+def fitted(name, **params):
     model, kind = cases()[name]
+    model.set_params(**params)
     X = inputs(kind, 14, start=0)
     y = np.cos(np.arange(len(X)) * 1.3)
     return model.fit(X, np.array([*"abc"])[np.arange(len(X)) % 3] if name == "classifier" else y)

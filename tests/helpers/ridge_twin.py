@@ -43,19 +43,24 @@ def bordered(K, alpha, weights, fit_intercept):
     return np.block([[K + np.diag(alpha / weights), border], [border.T, corner]])
 
 
-def fit(K, y, alpha, weights, fit_intercept):
-    solution = np.linalg.solve(bordered(K, alpha, weights, fit_intercept), np.append(y, 0))
+def fit(K, y, alpha, weights, fit_intercept, solve=np.linalg.solve):
+    solution = solve(bordered(K, alpha, weights, fit_intercept), np.append(y, 0)[:, None])[:, 0]
     return solution[:-1], solution[-1]
 
 
-def loo_error(K, y, alpha, weights, fit_intercept, groups=None, scored=True):
-    """By one refit for each group."""
+def left_out(K, y, alpha, weights, fit_intercept, groups=None, **options):
+    """The residuals, by one refit for each group."""
     residuals, groups = np.empty(len(y)), np.arange(len(y)) if groups is None else np.array(groups)
     for group in np.unique(groups):
         out, rest = groups == group, groups != group
-        coef, intercept = fit(K[rest][:, rest], y[rest], alpha, weights[rest], fit_intercept)
+        problem = K[rest][:, rest], y[rest], alpha, weights[rest], fit_intercept
+        coef, intercept = fit(*problem, **options)
         residuals[out] = y[out] - K[out][:, rest] @ coef - intercept
-    return np.average(residuals**2, weights=weights * scored)
+    return residuals
+
+
+def loo_error(K, y, alpha, weights, *others, **options):
+    return np.average(left_out(K, y, alpha, weights, *others, **options) ** 2, weights=weights)
 
 
 class CountingKernel(rk.AttentionKernel):

@@ -67,7 +67,7 @@ def learned(estimator):
     return {
         name: repr(value) if name in ("kernel_", "finite_") else value
         for name, value in found.items()
-        if name.endswith("_")
+        if name.endswith("_") and name != "candidates_"
     }
 
 

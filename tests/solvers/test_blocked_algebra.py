@@ -47,7 +47,11 @@ def peak_bytes(call):
 
 
 @pytest.mark.parametrize(
-    "model", [rk.KernelRidge(solver="nystrom", rank=10), rk.KernelRidge(rk.MLPKernel().finite(10))]
+    "model",
+    [
+        rk.KernelRidge(rk.AttentionKernel(), solver="nystrom", rank=10),
+        rk.KernelRidge(rk.MLPKernel().finite(10)),
+    ],
 )
 def test_no_matrix_of_targets_by_targets(model):
     X, y = twin.sample(30, n_targets=3000)

@@ -36,7 +36,7 @@ def test_matches_scikit_learn_on_a_precomputed_matrix(ridge):
 def test_fit_and_leave_one_out_match_actual_refits(ridge, fit_intercept):
     X, y = twin.sample(25)
     K, weights = KERNEL(X), twin.uneven_weights(25)
-    model = rk.KernelRidge(fit_intercept=fit_intercept, **ridge).fit(X, y, weights)
+    model = rk.KernelRidge(KERNEL, fit_intercept=fit_intercept, **ridge).fit(X, y, weights)
     coef, intercept = twin.fit(K, y, 0.03, weights, fit_intercept)
     assert (model.solver_, model.alpha_) == ("direct", 0.03)
     assert_allclose(model.dual_coef_, coef, atol=1e-10)
@@ -47,17 +47,16 @@ def test_fit_and_leave_one_out_match_actual_refits(ridge, fit_intercept):
 
 @either_intercept
 def test_auto_is_the_best_of_the_documented_grid(fit_intercept):
-    X, y = twin.sample(20, 2, noise=0.3)
+    X, y = twin.sample(20, 2, noise=np.array([0.3, 1.0]))
     K, weights = KERNEL(X), twin.uneven_weights(20)
     grid = np.logspace(-9, 3, 25) * np.mean(weights * K.diagonal())
-    errors = [
-        np.mean([twin.loo_error(K, column, alpha, weights, fit_intercept) for column in y.T])
-        for alpha in grid
-    ]
-    assert 0 < np.argmin(errors) < 24
-    model = rk.KernelRidge(fit_intercept=fit_intercept).fit(X, y, weights)
-    assert_allclose(model.alpha_, grid[np.argmin(errors)], rtol=1e-12)
-    assert_allclose(model.loo_error_, min(errors), rtol=1e-9)
+    errors = np.array(
+        [[twin.loo_error(K, t, a, weights, fit_intercept) for t in y.T] for a in grid]
+    )
+    assert np.ptp(errors.argmin(axis=0)) > 0
+    model = rk.KernelRidge(KERNEL, fit_intercept=fit_intercept).fit(X, y, weights)
+    assert_allclose(model.alpha_, grid[errors.argmin(axis=0)], rtol=1e-12)
+    assert_allclose(model.loo_error_, errors.min(axis=0).mean(), rtol=1e-9)
 
 
 def test_auto_agrees_with_ridge_cv_on_a_linear_kernel(rng):
@@ -87,7 +86,7 @@ def test_the_default_grid_follows_the_scale_of_the_kernel(solver, factor):
 def test_each_target_may_have_its_own_ridge(solver):
     X, y = twin.sample(30, 3)
     K, alphas = KERNEL(X), [0.01, 0.3, 5.0]
-    model = rk.KernelRidge(alpha=alphas, solver=solver, tol=1e-12).fit(X, y)
+    model = rk.KernelRidge(KERNEL, alpha=alphas, solver=solver, tol=1e-12).fit(X, y)
     assert_array_equal(model.alpha_, alphas)
     for j, alpha in enumerate(alphas):
         coef, intercept = twin.fit(K, y[:, j], alpha, np.ones(30), True)
@@ -111,7 +110,7 @@ def test_whole_weights_repeat_samples_and_zero_removes_them(kernel, solver):
 def test_a_huge_mean_costs_no_digits():
     X, y = twin.sample(30)
     y = np.round(y * 1024) / 1024  # So that adding the mean is exact.
-    plain, shifted = rk.KernelRidge().fit(X, y), rk.KernelRidge().fit(X, y + 2.0**40)
+    plain, shifted = rk.KernelRidge(KERNEL).fit(X, y), rk.KernelRidge(KERNEL).fit(X, y + 2.0**40)
     assert_allclose(shifted.dual_coef_, plain.dual_coef_, atol=1e-10)
 
 
@@ -121,7 +120,9 @@ def test_a_singular_matrix_gives_a_warning_and_least_squares(solver, fit_interce
     X, y = twin.sample(7)
     X[1] = X[0]
     with pytest.warns(LinAlgWarning, match="singular.*least-squares"):
-        model = rk.KernelRidge(alpha=0, solver=solver, fit_intercept=fit_intercept).fit(X, y)
+        model = rk.KernelRidge(KERNEL, alpha=0, solver=solver, fit_intercept=fit_intercept).fit(
+            X, y
+        )
     assert_allclose(model.predict(X), [y[:2].mean(), y[:2].mean(), *y[2:]], atol=1e-9)
 
 
@@ -130,7 +131,7 @@ def test_leave_one_out_on_a_singular_matrix_is_the_limit_of_small_ridges(fit_int
     X, y = twin.sample(7)
     X[1] = X[0]
     with pytest.warns(LinAlgWarning):
-        model = rk.KernelRidge(alpha=0, fit_intercept=fit_intercept).fit(X, y)
+        model = rk.KernelRidge(KERNEL, alpha=0, fit_intercept=fit_intercept).fit(X, y)
     limit = twin.loo_error(KERNEL(X), y, 1e-9, np.ones(7), fit_intercept, [0, 0, 2, 3, 4, 5, 6])
     assert_allclose(model.loo_error_, limit, rtol=1e-5)
     with pytest.raises(ValueError, match="not positive definite"):
@@ -140,7 +141,7 @@ def test_leave_one_out_on_a_singular_matrix_is_the_limit_of_small_ridges(fit_int
 @either_intercept
 def test_no_ridge_on_a_regular_matrix_interpolates_without_a_warning(fit_intercept):
     X, y = twin.sample(12)
-    model = rk.KernelRidge(alpha=0, fit_intercept=fit_intercept).fit(X, y)
+    model = rk.KernelRidge(KERNEL, alpha=0, fit_intercept=fit_intercept).fit(X, y)
     assert_allclose(model.predict(X), y, atol=1e-10)
     expected = twin.loo_error(KERNEL(X), y, 0, np.ones(12), fit_intercept)
     assert_allclose(model.loo_error_, expected, rtol=1e-9)
@@ -166,11 +167,13 @@ def test_a_matrix_singular_to_rounding_is_not_trusted_to_cholesky():
 
 def test_one_sample():
     X, y = twin.sample(3)
-    model = rk.KernelRidge().fit(X[:1], y[:1])
+    model = rk.KernelRidge(KERNEL).fit(X[:1], y[:1])
     assert_allclose(model.predict(X), np.full(3, y[0]))
     assert model.loo_error_ == np.inf
-    assert_allclose(rk.KernelRidge(alpha=1.0).fit(X[:1], y[:1]).predict(X), np.full(3, y[0]))
-    model = rk.KernelRidge(fit_intercept=False).fit(X[:1], y[:1])
+    assert_allclose(
+        rk.KernelRidge(KERNEL, alpha=1.0).fit(X[:1], y[:1]).predict(X), np.full(3, y[0])
+    )
+    model = rk.KernelRidge(KERNEL, fit_intercept=False).fit(X[:1], y[:1])
     assert_allclose(model.loo_error_, y[0] ** 2)
 
 
@@ -202,7 +205,7 @@ def test_too_large_a_direct_solve_is_refused_before_any_entry_is_computed(monkey
 
 def test_auto_turns_to_the_other_exact_solver(monkeypatch):
     X, y = twin.sample(100)
-    model = rk.KernelRidge(alpha=0.1, rank=10)
+    model = rk.KernelRidge(KERNEL, alpha=0.1, rank=10)
     expected = model.fit(X, y).predict(X)
     with monkeypatch.context() as patch:
         patch.setattr(memory, "available_bytes", lambda: 200_000)

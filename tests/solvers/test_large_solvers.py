@@ -16,7 +16,7 @@ from rfkernels._base import parts
 from rfkernels._gram import local as cache
 from rfkernels._io.files import locked
 from rfkernels._runtime import memory
-from rfkernels._solvers import cg, problem
+from rfkernels._solvers import cg, nystrom, problem
 from rfkernels._solvers.nystrom import pivoted_cholesky
 from rfkernels._solvers.operator import MatrixOperator
 from rfkernels.preprocessing import NystromFeatures
@@ -72,7 +72,7 @@ def test_blocks_of_pivots_have_the_distribution_of_one_at_a_time():
 def test_cg_gives_the_exact_solution_and_its_true_residual(small_blocks, fit_intercept):
     X, y = twin.sample(150)
     K, weights = KERNEL(X), twin.uneven_weights(150)
-    model = rk.KernelRidge(alpha=1e-3, solver="cg", rank=20, fit_intercept=fit_intercept)
+    model = rk.KernelRidge(KERNEL, alpha=1e-3, solver="cg", rank=20, fit_intercept=fit_intercept)
     coef, intercept = twin.fit(K, y, 1e-3, weights, fit_intercept)
     model.set_params(tol=1e-11).fit(X, y, weights)
     assert_allclose(model.predict(X), K @ coef + intercept, atol=1e-9)
@@ -106,7 +106,7 @@ def test_cg_evaluates_one_triangle_once_even_while_choosing_the_ridge():
 def test_cg_warns_when_it_runs_out_of_iterations():
     X, y = twin.sample(100)
     with pytest.warns(ConvergenceWarning, match="after 3 iterations.*Raise max_iter"):
-        model = rk.KernelRidge(alpha=1e-4, solver="cg", rank=2, max_iter=3).fit(X, y)
+        model = rk.KernelRidge(KERNEL, alpha=1e-4, solver="cg", rank=2, max_iter=3).fit(X, y)
     assert model.n_iter_ == 3
     assert model.residual_ > 1e-8
 
@@ -127,7 +127,7 @@ def test_cg_gives_up_early_on_what_it_cannot_reach(rng):
 def test_cg_on_a_singular_matrix_warns_and_approaches_least_squares(n, rank, fit_intercept):
     X, y = twin.sample(n)
     X[1] = X[0]
-    model = rk.KernelRidge(alpha=0, solver="cg", rank=rank, fit_intercept=fit_intercept)
+    model = rk.KernelRidge(KERNEL, alpha=0, solver="cg", rank=rank, fit_intercept=fit_intercept)
     with pytest.warns(LinAlgWarning, match="singular.*least-squares"):
         model.fit(X, y)
     # The stand-in ridge of 1e-8 moves the fit by about that over the least eigenvalue.
@@ -138,7 +138,7 @@ def test_cg_on_a_singular_matrix_warns_and_approaches_least_squares(n, rank, fit
 def test_a_constant_target_needs_no_coefficients(solver):
     X, y = twin.sample(30, 2)
     y[:, 1] = 4
-    model = rk.KernelRidge(solver=solver).fit(X, y)
+    model = rk.KernelRidge(KERNEL, solver=solver).fit(X, y)
     assert_array_equal(model.predict(X)[:, 1], 4)
     assert model.rkhs_norm_[0] > model.rkhs_norm_[1] == 0
 
@@ -149,12 +149,12 @@ def test_a_constant_target_needs_no_coefficients(solver):
 def test_the_hold_out_picks_the_ridge_that_refits_pick(monkeypatch, solver, noise, fit_intercept):
     X, y = twin.sample(80, 2, noise=noise)
     K, weights = KERNEL(X), twin.uneven_weights(80)
-    drawn, hold_out = [], problem.Problem.hold_out
+    drawn, module = [], cg if solver == "cg" else nystrom
     monkeypatch.setattr(
-        problem.Problem, "hold_out", lambda *args: drawn.append(hold_out(*args)) or drawn[0]
+        module, "hold_out", lambda *a: drawn.append(problem.hold_out(*a)) or drawn[0].copy()
     )
     alphas = np.logspace(-3, 7, 21)
-    model = rk.KernelRidge(solver=solver, alphas=alphas, fit_intercept=fit_intercept)
+    model = rk.KernelRidge(KERNEL, solver=solver, alphas=alphas, fit_intercept=fit_intercept)
     model.fit(X, y, weights)
 
     held = drawn[0] > 0
@@ -164,10 +164,10 @@ def test_the_hold_out_picks_the_ridge_that_refits_pick(monkeypatch, solver, nois
         a, b = twin.fit(K[~held][:, ~held], y[~held], alpha, weights[~held], fit_intercept)
         return np.average((y[held] - K[held][:, ~held] @ a - b) ** 2, weights=weights[held])
 
-    errors = [np.mean([error(alpha, column) for column in y.T]) for alpha in alphas]
-    assert model.alpha_ == alphas[np.argmin(errors)]
-    assert_allclose(model.holdout_error_, min(errors), rtol=1e-3)
-    a, b = twin.fit(K, y[:, 1], model.alpha_, weights, fit_intercept)
+    errors = np.array([[error(alpha, column) for column in y.T] for alpha in alphas])
+    assert np.array_equal(model.alpha_, alphas[errors.argmin(axis=0)])
+    assert_allclose(model.holdout_error_, errors.min(axis=0).mean(), rtol=1e-3)
+    a, b = twin.fit(K, y[:, 1], model.alpha_[1], weights, fit_intercept)
     assert_allclose(model.predict(X)[:, 1], K @ a + b, atol=1e-7)
 
 
@@ -176,7 +176,7 @@ def test_the_search_of_cg_goes_down_and_stops_once_the_error_has_risen(monkeypat
     tried, solve = [], cg._System.solve
     monkeypatch.setattr(cg._System, "solve", lambda *args: tried.append(args[2]) or solve(*args))
     alphas = np.logspace(-7, 2, 13)
-    model = rk.KernelRidge(solver="cg", alphas=alphas).fit(X, y)
+    model = rk.KernelRidge(KERNEL, solver="cg", alphas=alphas).fit(X, y)
     assert [list(batch) for batch in tried] == [list(alphas[:-10:-1]), [model.alpha_]]
 
 
@@ -194,18 +194,18 @@ def test_the_preconditioner_allows_for_what_its_factor_leaves_out():
 def test_cg_when_the_targets_outside_the_hold_out_are_constant(seed):
     X = twin.sample(3)[0][[0, 0, 1]]
     y = [0.06563745, 0.06563745, -0.06652036]
-    model = rk.KernelRidge(solver="cg", random_state=seed).fit(X, y)
+    model = rk.KernelRidge(KERNEL, solver="cg", random_state=seed).fit(X, y)
     a, b = twin.fit(KERNEL(X), y, model.alpha_, np.ones(3), True)
     assert_allclose(model.predict(X), KERNEL(X) @ a + b, atol=1e-8)
-    constant = rk.KernelRidge(solver="cg", random_state=seed)
+    constant = rk.KernelRidge(KERNEL, solver="cg", random_state=seed)
     constant.fit(X, np.full(3, 0.1 + seed), twin.uneven_weights(3))
     assert constant.residual_ == 0
 
 
 def test_cache_dir_keeps_one_file_for_each_data_and_kernel(tmp_path, monkeypatch):
     X, y = twin.sample(60)
-    model = rk.KernelRidge(alpha=0.01, cache_dir=tmp_path / "new" / "folder")
-    in_memory = rk.KernelRidge(alpha=0.01, solver="cg").fit(X, y)
+    model = rk.KernelRidge(KERNEL, alpha=0.01, cache_dir=tmp_path / "new" / "folder")
+    in_memory = rk.KernelRidge(KERNEL, alpha=0.01, solver="cg").fit(X, y)
     assert_allclose(model.fit(X, y).dual_coef_, in_memory.dual_coef_, atol=1e-10)
     (file,) = model.cache_dir.iterdir()
     assert_array_equal(np.load(file), KERNEL(X))
@@ -218,7 +218,7 @@ def test_cache_dir_keeps_one_file_for_each_data_and_kernel(tmp_path, monkeypatch
         model.fit(X, y)
     assert_array_equal(np.load(file), KERNEL(X))
     model.fit(X[::-1], y)
-    model.set_params(kernel__offset=0.5).fit(X, y)
+    model.set_params(kernel=rk.AttentionKernel(offset=0.5)).fit(X, y)
     assert len(list(model.cache_dir.iterdir())) == 3
 
 
@@ -253,7 +253,7 @@ def test_a_precomputed_memory_map_is_solved_where_it_is(tmp_path, small_blocks):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < K.nbytes / 2
-    assert_allclose(predictions, rk.KernelRidge(alpha=1.0).fit(X, y).predict(X), atol=1e-4)
+    assert_allclose(predictions, rk.KernelRidge(KERNEL, alpha=1.0).fit(X, y).predict(X), atol=1e-4)
 
 
 @either_intercept
@@ -262,7 +262,7 @@ def test_a_precomputed_memory_map_is_solved_where_it_is(tmp_path, small_blocks):
 def test_nystrom_is_ridge_in_the_span_of_its_landmarks(small_blocks, ridge, n, fit_intercept):
     X, y = twin.sample(n, 2)
     K, weights = KERNEL(X), twin.uneven_weights(n)
-    model = rk.KernelRidge(solver="nystrom", rank=20, fit_intercept=fit_intercept, **ridge)
+    model = rk.KernelRidge(KERNEL, solver="nystrom", rank=20, fit_intercept=fit_intercept, **ridge)
     S = landmarks_of(model.fit(X, y, weights))
     values, vectors = np.linalg.eigh(K[np.ix_(S, S)])
     F = K[:, S] @ vectors / np.sqrt(values)
@@ -273,7 +273,7 @@ def test_nystrom_is_ridge_in_the_span_of_its_landmarks(small_blocks, ridge, n, f
     kept = weights @ (F**2).sum(axis=1) / (weights @ K.diagonal())
     assert_allclose(model.trace_left_out_, 1 - kept, rtol=1e-9)
 
-    precomputed = rk.KernelRidge(**model.get_params() | {"kernel": "precomputed"})
+    precomputed = rk.KernelRidge(**model.get_params(deep=False) | {"kernel": "precomputed"})
     assert_allclose(precomputed.fit(K, y, weights).predict(K), theirs.predict(F), atol=1e-10)
 
 
@@ -299,7 +299,7 @@ def test_nystrom_features_are_those_of_the_solver(small_blocks, n):
     X, y = twin.sample(n)
     transformer = NystromFeatures(rank=20, random_state=3)
     F = transformer.fit_transform(X)
-    model = rk.KernelRidge(alpha=0.1, solver="nystrom", rank=20, random_state=3).fit(X, y)
+    model = rk.KernelRidge(KERNEL, alpha=0.1, solver="nystrom", rank=20, random_state=3).fit(X, y)
     assert_array_equal(np.sort(transformer.landmarks_), landmarks_of(model))
     assert_allclose(transformer.transform(X), F, atol=1e-12)
     assert_allclose(
@@ -317,4 +317,4 @@ def test_too_high_a_rank_is_refused(monkeypatch, solver):
     X, y = twin.sample(200)
     monkeypatch.setattr(memory, "available_bytes", lambda: 500_000)
     with pytest.raises(MemoryError, match="Lower rank"):
-        rk.KernelRidge(solver=solver, rank=150).fit(X, y)
+        rk.KernelRidge(KERNEL, solver=solver, rank=150).fit(X, y)

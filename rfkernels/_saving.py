@@ -26,6 +26,7 @@ from rfkernels._estimators.model_file import (
     Record,
     construct,
     decode_kernel,
+    error_names,
     read_record,
     record_of,
     write_record,
@@ -34,14 +35,14 @@ from rfkernels._estimators.ridge import KernelRidge
 from rfkernels._estimators.transformers import GramTransformer, NystromFeatures
 from rfkernels._io.arrays import Arrays
 from rfkernels._io.files import PathLike
-from rfkernels._preprocessing.patches import ImagePatches
+from rfkernels._preprocessing.cutting import ImagePatches, SlidingWindows
 from rfkernels._preprocessing.tokens import PositionalEncoding, StandardTokens, UnitTokens
-from rfkernels._preprocessing.windows import SlidingWindows
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.problem import Solution
 from rfkernels.exceptions import FileError, ParameterError, UnsupportedError
 
 _SKIPPED = (None, "passthrough")
+_NO_LIMIT = np.finfo(np.float64).max
 
 
 def save(pipeline: Any, path: PathLike) -> None:
@@ -206,7 +207,7 @@ def _restore_ridge(model: Any, record: Record) -> None:
         if training is None or not training.kernel.traits.finite:
             raise FileError("it has weights for features, but no finite kernel")
         feature_coef = record.finite("feature_coef", training.batch.features.shape[1], t)
-    scores: dict[str, Any] = {n: float(record.take(n, "f")) for n in SCORES if n in record.arrays}
+    scores: dict[str, Any] = {name: record.number(name) for name in SCORES}
     solution = Solution(
         support=support,
         coef=record.finite("coef", len(support), t),
@@ -220,8 +221,13 @@ def _restore_ridge(model: Any, record: Record) -> None:
         **scores,
     )
     if "calibration" in record.arrays:
-        calibration = record.finite("calibration", 1 + max(t, 2))
-    model._set_fitted(Fitted(solver, solution, weights, fit_intercept, flat, training, calibration))
+        if len(calibration := record.finite("calibration", None)) == 1 + max(t, 2):
+            calibration = np.r_[calibration, np.zeros(max(t, 2)), _NO_LIMIT]  # As in version 2.
+        if len(calibration) != 2 + 2 * max(t, 2) or calibration[-1] <= 0:
+            raise FileError("its calibration is damaged")
+    errors = tuple(map(record.number, error_names(solver)))
+    parts = solver, solution, weights, fit_intercept, flat, training, calibration, errors
+    model._set_fitted(Fitted(*parts))
     if isinstance(model, KernelRidgeClassifier):
         model.classes_ = record.take("classes", PLAIN_KINDS, 2 if flat else t)
 

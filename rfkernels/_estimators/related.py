@@ -1,0 +1,215 @@
+"""Group the training samples that give each other away, so that they are held out together.
+
+Samples are related if they share tokens that are too rare to be shared by chance. Nearness is no
+such sign: independent samples of low dimension are near each other too.
+"""
+
+import numpy as np
+from scipy import sparse
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+from scipy.special import gammaln
+
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
+from rfkernels._base.parts import offsets_of, positions_of, row_parts
+from rfkernels._base.samples import Contexts, Samples, unpacked
+from rfkernels._base.sequences import Sequences
+from rfkernels._solvers.arrays import typical
+from rfkernels._solvers.operator import MatrixOperator
+
+_FEW = 8  # A sketch's coordinates, and the neighbours or partners that a sample is compared with.
+_ROUNDING = 0.05  # Between sketches whose coordinates are near 1. It covers bfloat16.
+_GAP, _CHANCE_GAP = 30.0, 5.0  # Ratios of the distances to two consecutive neighbours.
+_LEAST_OVERLAP = 0.2
+_FOLDS = 5  # A chain through most of the samples is cut into at least this many groups.
+_BASE = 0x9E3779B97F4A7C15  # Of the rolling hash. It is odd, and so has an inverse.
+
+
+def related_groups(
+    data: Samples | RealArray, weights: FloatArray, given: IntArray | None
+) -> IntArray:
+    """A label for each sample, or row of a Gram matrix. No `given` group is split."""
+    rows, labels = np.flatnonzero(weights), np.zeros(len(weights), dtype=np.int64)
+    own = _numbered(rows if given is None else given[rows])
+    if len(rows) < 3 or (given is not None and own.max() + 1 == len(rows)):
+        found = own
+    elif isinstance(data, np.ndarray):
+        sizes = np.sqrt(np.abs(data.diagonal(), dtype=np.float64))[:, np.newaxis]
+        probes = _normals(len(data)) * np.sign(weights)[:, np.newaxis] / np.where(sizes, sizes, 1)
+        found = _rounded_copies(MatrixOperator(data).product(probes)[rows])
+    else:
+        contexts = unpacked(data if len(rows) == len(data) else data[rows])
+        found = _of_sequences(contexts)[contexts.owners()]
+        if not found.any() and contexts.places is not None:  # One sequence gives one group.
+            found = positions_of(contexts.sequences.offsets)[contexts.places]
+    merged = _components(len(rows), _links(own), _links(found))
+    labels[rows] = own if not merged.any() or (given is not None and _is_tied(merged)) else merged
+    return labels
+
+
+def _of_sequences(contexts: Contexts) -> IntArray:
+    sequences, sizes = contexts.sequences, np.bincount(contexts.owners())
+    n, lengths, positions = len(sequences), sequences.lengths, positions_of(sequences.offsets)
+    words, projections = _identify(sequences, positions)
+    projections *= _normals(lengths.max())[positions]
+    sketches = np.add.reduceat(projections, sequences.offsets[:-1])
+    if words.max() + 1 == len(words):
+        return _rounded_copies(sketches)
+
+    equal, is_fair = _repeats(words, lengths)
+    kept = np.isin(np.arange(n), firsts := np.unique(equal, return_index=True)[1])
+    is_fair &= lengths > 1  # A row of a table is no word of a vocabulary.
+    copies = _links(_rounded_copies(sketches[firsts])[equal])[:, ~is_fair]
+    n_queries = np.minimum(lengths - 1, 1) if contexts.n_queries is None else contexts.n_queries
+    keys, is_fair = _repeats(words[positions >= np.repeat(n_queries, lengths)], lengths - n_queries)
+    is_rare = np.bincount(keys)[keys] <= n / _FOLDS
+    own = words[np.repeat(kept, lengths)], lengths[kept], _is_lattice(sequences.tokens)
+    overlaps = np.hstack([_links(keys)[:, is_rare & ~is_fair], kept.nonzero()[0][_overlaps(*own)]])
+    if not _is_tied(labels := _components(n, copies, overlaps), sizes):
+        return labels
+
+    # The windows of one long series form a chain, which can only be held out in blocks.
+    labels = _components(n, copies)
+    blocks, totals = DisjointSet(range(n)), np.bincount(labels, sizes)
+    for pair in labels[overlaps].T.tolist():
+        a, b = map(blocks.__getitem__, pair)
+        if (total := totals[a] + totals[b]) <= sizes.sum() / _FOLDS and blocks.merge(a, b):
+            totals[blocks[a]] = total
+    return _numbered(np.array([blocks[label] for label in labels.tolist()]))
+
+
+def _identify(sequences: Sequences, positions: IntArray) -> tuple[IntArray, FloatArray]:
+    """Each token's number among the distinct ones, and a few random projections of it."""
+    tokens, longest = sequences.tokens, sequences[int(sequences.lengths.argmax())]
+    parts = row_parts(*tokens.shape)
+    # A code of position would hide that two windows hold the same token.
+    is_content = np.any([(tokens[p] != longest[positions[p]]).any(axis=0) for p in parts], axis=0)
+    factors = np.random.default_rng(0).integers(2**64, size=len(is_content), dtype=np.uint64) | 1
+    bits = ((tokens[part] + 0.0).view(np.uint64) for part in parts)  # Adding 0 turns -0.0 into 0.0.
+    hashes = np.concatenate([(each ^ each >> 32) @ (factors * is_content) for each in bits])
+    ranges = np.where(is_content, np.maximum(np.ptp(tokens, axis=0), 1e-300), np.inf)
+    return _numbered(hashes), tokens @ (_normals(len(ranges)) / ranges[:, np.newaxis])
+
+
+def _rounded_copies(sketches: FloatArray) -> IntArray:
+    """Group equal rows, and those that are far nearer to each other than to any further row."""
+    centred = sketches - np.median(sketches, axis=0)
+    usual = typical(np.abs(centred).mean(axis=1), np.ones(len(centred)))
+    scaled = (np.clip(centred, -1e30 * usual, 1e30 * usual) / usual).astype(np.float32)
+    points, labels = np.unique(scaled, axis=0, return_inverse=True)
+    tree = KDTree(points)
+    suspects = np.flatnonzero(tree.query(points, [2], distance_upper_bound=_ROUNDING)[0] < np.inf)
+    distances, neighbours = tree.query(points[suspects], range(2, _FEW + 2))
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(distances[:, :-1] < _ROUNDING, distances[:, 1:] / distances[:, :-1], 0)
+    is_copy = np.logical_or.accumulate(gaps[:, ::-1] > _GAP, axis=1)[:, ::-1]
+    # Along a curve, chance leaves some wide gaps too, but many more narrow ones.
+    is_copy &= 2 * is_copy[:, 0].sum() > (gaps > _CHANCE_GAP).any(axis=1).sum()
+    links = np.stack([suspects[is_copy.nonzero()[0]], neighbours[:, :-1][is_copy]])
+    return _components(len(points), links)[labels.ravel()]
+
+
+def _repeats(words: IntArray, lengths: IntArray) -> tuple[IntArray, BoolArray]:
+    """Number the distinct sequences, and find those that repeat only as independent draws would.
+
+    New sequences will repeat those too, so their repeats are a fair test of a model.
+    """
+    n, offsets = len(lengths), offsets_of(lengths)
+    equal, positions = (
+        _numbered(_run_hashes(words, offsets[:-1], offsets[1:])),
+        positions_of(offsets),
+    )
+    sizes, alike = np.repeat(lengths, lengths), np.bincount(lengths)
+    placed = _numbered(_numbered(sizes * len(alike) + positions) * (words.max() + 1) + words)
+    shares = (np.bincount(placed)[placed] - 1) / alike[sizes]
+    chances = np.multiply.reduceat(shares, offsets[:-1]) * alike[lengths] / n
+    may_repeat = chances * n**2 > 1
+    counts, expected = np.bincount(equal[may_repeat]), n * chances[may_repeat].sum() / 2
+    return equal, may_repeat & (counts @ (counts - 1) / 2 <= 1.5 * expected + 3 * expected**0.5)
+
+
+def _is_lattice(tokens: FloatArray) -> bool:
+    """Whether the values are evenly spaced, so that sequences share them by merely being near."""
+    gaps = (np.diff(np.unique(column)) for column in tokens.T)
+    return all(
+        len(each) < 2 or np.isclose(each[1:], each[:-1], 1e-3, 0).mean() > 0.25 for each in gaps
+    )
+
+
+def _overlaps(words: IntArray, lengths: IntArray, is_lattice: bool) -> IntArray:
+    """The pairs of sequences that share rare tokens or runs, as columns. The closest come first."""
+    n, owners = len(lengths), np.repeat(np.arange(len(lengths)), lengths)
+    pairs, shares = _sharing(words, owners, np.inf if is_lattice else 2 * np.log(n))
+    # Where no token is rare, a run is once it is long enough. A token's surprisal is taken among
+    # the sequences that hold it, since a series tends to stay near its level, or right at it.
+    held, holders = np.divmod(np.unique(words * n + owners), n)
+    odds = np.bincount(held, lengths[holders])[words] / np.bincount(words)[words]
+    odds[2:][(words[2:] == words[1:-1]) & (words[2:] == words[:-2])] = 1
+    surprisals = offsets_of(np.ceil(1000 * np.log(odds)))  # Whole numbers add up exactly.
+    stops = surprisals.searchsorted(surprisals[:-1] + 1 + int(1000 * np.log(n * len(words))))
+    if len(starts := np.flatnonzero(stops <= np.cumsum(lengths)[owners])):
+        more = _sharing(_run_hashes(words, starts, stops[starts]), owners[starts], -np.inf)
+        pairs, shares = np.hstack([pairs, more[0]]), np.append(shares, more[1])
+    return pairs[:, np.argsort(-shares)]
+
+
+def _sharing(
+    runs: RealArray, owners: IntArray, least_surprisal: float
+) -> tuple[IntArray, FloatArray]:
+    """The pairs of owners that have enough rare runs in common, and how much they overlap."""
+    holds = sparse.csc_array((np.ones(len(runs)), (owners, _numbered(runs)))).sign()
+    n = holds.shape[0]
+    counts, holders = np.diff(holds.indptr), holds.indices
+    # Each owner is compared with the next holder of each of its rarest shared runs.
+    held = np.repeat(np.arange(len(counts)), counts)
+    following = holders[holds.indptr[held] + (positions_of(holds.indptr) + 1) % counts[held]]
+    order = np.flatnonzero(counts[held] > 1)
+    order = order[np.lexsort((counts[held[order]], holders[order]))]
+    order = order[positions_of(offsets_of(np.bincount(holders[order]))) < _FEW]
+    pairs = np.array(
+        np.divmod(np.unique(n * holders[order].astype(np.int64) + following[order]), n)
+    )
+
+    holds, values = holds.tocsr(), np.column_stack([np.ones(len(counts)), np.log(n / counts)])
+    common = np.empty((pairs.shape[1], 2))
+    for part in row_parts(len(common), len(runs) // n):
+        common[part] = holds[pairs[0, part]].multiply(holds[pairs[1, part]]) @ values
+    (count, rarity), (most, most_rarity) = common.T, (holds @ values)[pairs].min(axis=0).T
+    log_choices = gammaln(most + 1) - gammaln(count + 1) - gammaln(most - count + 1)
+    related = (rarity - log_choices > least_surprisal) & (rarity > _LEAST_OVERLAP * most_rarity)
+    return pairs[:, related], rarity[related] / most_rarity[related]
+
+
+def _run_hashes(words: IntArray, starts: IntArray, stops: IntArray) -> RealArray:
+    powers, inverses = (
+        np.full(len(words), pow(_BASE, sign, 2**64), np.uint64).cumprod() for sign in (1, -1)
+    )
+    sums = np.cumsum(np.insert((words + 1).astype(np.uint64) * powers, 0, 0))
+    return np.asarray((sums[stops] - sums[starts]) * inverses[starts])
+
+
+def _normals(n: int) -> FloatArray:
+    return np.random.default_rng(n).normal(size=(n, _FEW))
+
+
+def _numbered(values: RealArray) -> IntArray:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _is_tied(labels: IntArray, sizes: IntArray | None = None) -> bool:
+    """Whether one group holds most of the samples."""
+    totals = np.bincount(labels, sizes)
+    return bool(2 * totals.max() > totals.sum())
+
+
+def _links(labels: IntArray) -> IntArray:
+    """Each sample over the first of its label."""
+    _, firsts, numbers = np.unique(labels, return_index=True, return_inverse=True)
+    return np.stack([np.arange(len(labels)), firsts[numbers]])
+
+
+def _components(n: int, *links: IntArray) -> IntArray:
+    rows, columns = np.hstack(links)
+    graph = sparse.csr_matrix((np.ones(len(rows)), (rows, columns)), shape=(n, n))
+    return np.asarray(connected_components(graph, directed=False)[1], dtype=np.int64)

@@ -29,10 +29,12 @@ _MATRICES_KEPT = 6
 # A gain is clear beyond this many standard errors, if it is also a share of the targets' variance
 # or of the error.
 _MARGIN, _LEAST_GAIN, _LEAST_SHARE = 2.0, 0.005, 0.1
-_WIDE_MARGIN = 3.0  # For the best of many kernels, which owes more to luck.
+_LUCK = 4.0  # The standard errors by which the best of many kernels can beat a constant on noise.
+_HOPELESS = 1.3  # A family that starts with this many times the best error is not searched.
 _LEAST_STEP = 0.005  # The share of the error that is worth a further step.
 
 _STEPS: dict[str, tuple[Any, ...]] = {
+    "tokens": ("given", "standardised", "unit", "bounded"),
     "positions": (0.0, 0.5, 1.0, 2.0),
     "sharpness": (0.125, 0.5, 1, 2, 4, 8, 32),
     "strength": (-4, -2, -1, -0.5, 0, 0.5, 1, 2, 4),
@@ -43,7 +45,7 @@ _STEPS: dict[str, tuple[Any, ...]] = {
     "readout": (0, 0.25, 0.5, 1, 2),
 }
 _FIELDS = {
-    "set": ("sharpness", "positions", "normalised", "readout"),
+    "set": ("tokens", "sharpness", "positions", "normalised", "readout"),
     "relu": ("offset", "strength", "mirrored", "normalised", "readout", "positions"),
     "exp": ("sharpness", "strength", "offset", "readout", "positions"),
     "transformer": ("depth", "offset", "readout", "positions"),
@@ -86,25 +88,25 @@ def choose_kernel(
     # The specs are in order of preference, and the very first gets the benefit of any doubt.
     choice = next(s for s in specs if not trials.clearly_beats(best, s, _MARGIN * (s == plain)))
     other = _explore(trials, choice, queries) if widely else choice
-    chosen = other if trials.clearly_beats(other, choice, _WIDE_MARGIN) else choice
+    is_better = trials.clearly_beats(other, choice) and trials.clearly_beats(other, None, _LUCK)
+    chosen = other if is_better else choice
     return [trials.kernel(chosen), *trials.ranking], trials.candidates
 
 
 def _explore(trials: "_Round", start: KernelSpec, queries: list[str]) -> Trial:
     """The best of other kernels: a start for each family, a local search, and combinations."""
-    layers = [
-        start._replace(family="relu", query=query, strength=strength)
-        for query in dict.fromkeys([start.query, queries[0], *queries[2:]])
-        for strength in (0.5, -0.5)
-    ]
-    relu = min(layers, key=trials.loss)
+    relu = min((start._replace(family="relu", strength=s) for s in (0.5, -0.5)), key=trials.loss)
+    relu = min([relu, *(relu._replace(query=query) for query in queries[::2])], key=trials.loss)
     exp = relu._replace(family="exp", strength=0, normalised=True)
     other = start._replace(family="transformer" if queries == ["all"] else "set")
-    first, second, _ = sorted([relu, exp, other], key=trials.loss)
-    best = _descend(first, trials)
-    finalists: list[Trial] = [best]
+    first, second = sorted([min(relu, exp, key=trials.loss), other], key=trials.loss)
+    is_hopeless = trials.loss(second) > _HOPELESS * trials.loss(first)
+    finalists: list[Trial] = [
+        _descend(first, trials),
+        second if is_hopeless else _descend(second, trials),
+    ]
     with suppress(ValueError, ArithmeticError):
-        a, b = trials.kernel(best), trials.kernel(second)
+        a, b = map(trials.kernel, finalists)
         finalists += [trials.builder.balanced_sum(a, b), a * b]
     return min(finalists, key=trials.loss)
 
@@ -141,6 +143,7 @@ class _Round:
         self._options = replace(options, solver="direct", client=None, cache_dir=None)
         self.builder = KernelBuilder(self._samples, preprocessing, causal, self._gram)
         self._weights = capped(self._task.weights)
+        self._baseline = np.zeros(len(rows))  # Until a fit has found it.
         self._kernels: dict[KernelSpec, Any] = {}
         self._leaves: dict[str, Kernel] = {}
         self._leaf_gram = lru_cache(_MATRICES_KEPT)(self._compute)
@@ -162,17 +165,20 @@ class _Round:
             self._kernels[spec] = self.builder.kernel(spec)
         return self._kernels[spec] if isinstance(spec, KernelSpec) else spec
 
-    def loss(self, spec: Trial) -> float:
+    def loss(self, spec: Trial | None) -> float:
         return float(np.average(self._losses(spec), weights=self._weights))
 
-    def clearly_beats(self, winner: Trial, loser: Trial, margin: float = _MARGIN) -> bool:
+    def clearly_beats(self, winner: Trial, loser: Trial | None, margin: float = _MARGIN) -> bool:
         if self.loss(loser) == np.inf or self.loss(winner) == np.inf:
             return self.loss(winner) < np.inf
         gains = self._losses(loser) - self._losses(winner)
         gain, error = mean_and_error(gains, self._weights, self._task.groups)
         return gain > max(margin * error, min(_LEAST_GAIN, _LEAST_SHARE * self.loss(loser)))
 
-    def _losses(self, spec: Trial) -> FloatArray:
+    def _losses(self, spec: Trial | None) -> FloatArray:
+        """Each sample's held-out loss. None stands for a constant guess."""
+        if spec is None:
+            return self._baseline
         losses = np.full(len(self), np.inf)
         with suppress(ValueError, ArithmeticError):  # Then its scale cannot even be measured.
             if (name := repr(kernel := self.kernel(spec))) not in self._trials:
@@ -186,6 +192,8 @@ class _Round:
         data = TrainingSet(kernel, self._samples, lazy=True)
         _, solution, held = solve(data, self._task, options, None)
         assert held is not None
+        guessed = held._replace(residuals=held.targets - held.guesses)
+        self._baseline = guessed.losses(self._task.has_classes)
         alpha = solution.alpha if np.ptp(solution.alpha) else float(solution.alpha[0])
         error = held.squared_errors().error * solution.unit**2
         return Candidate(kernel, alpha, error), held.losses(self._task.has_classes)

@@ -56,9 +56,9 @@ def test_an_error_names_what_is_at_fault(call, category, argument, sample):
 
 
 def test_the_warnings_of_a_fit_have_categories():
-    with pytest.warns(DataWarning, match="Sequence 3 dominates") as caught:
-        fit(sample_weight=1 + 1e9 * THIRD)
-    assert [(w.message.argument, w.message.sample) for w in caught] == [("sample_weight", 3)]
+    with pytest.warns(DataWarning, match="best of alphas") as caught:
+        fit(y=X[:, 1:, 0].mean(axis=1), kernel=rk.AttentionKernel(), alphas=[1e3, 1e4])
+    assert [w.message.argument for w in caught] == ["alphas"]
     with pytest.warns(DegenerateKernelWarning):
         fit(np.eye(12), kernel="precomputed")
 

@@ -19,7 +19,15 @@ from rfkernels._base.samples import CrossSequences, PerToken, Samples, by_rows, 
 from rfkernels._base.sequences import Sequences
 from rfkernels._estimators import inputs
 from rfkernels._estimators.fitted import Fitted, TrainingSet
-from rfkernels._estimators.fitting import Data, Options, Task, blas_threads, solve, solver_for
+from rfkernels._estimators.fitting import (
+    Data,
+    Options,
+    Task,
+    blas_threads,
+    class_numbers,
+    solve,
+    solver_for,
+)
 from rfkernels._estimators.model_file import record_of, write_record
 from rfkernels._estimators.related import related_groups
 from rfkernels._estimators.review import Report, warn
@@ -247,9 +255,9 @@ class RidgeBase(KernelEstimator, ABC):
         alpha = inputs.read_alpha(self.alpha, columns.shape[1])
         ridges = alpha, inputs.read_alphas(self.alphas)
         groups = inputs.read_groups(groups, weights, choosing=alpha is None)
-        groups = related_groups(
-            data if isinstance(data, np.ndarray) else data.samples, weights, groups
-        )
+        classes = class_numbers(columns) if is_classifier(self) else None
+        samples = data if isinstance(data, np.ndarray) else data.samples
+        groups = related_groups(samples, weights, groups, classes)
         task = Task(columns, weights, intercept, *ridges, groups, is_classifier(self))
         return task, given, targets.ndim == 1
 

@@ -125,6 +125,11 @@ class Task(NamedTuple):
         return self._replace(targets=targets, weights=weights, groups=groups)
 
 
+def class_numbers(targets: FloatArray) -> IntArray:
+    """Each sample's class, from a classifier's targets. Two classes have one column."""
+    return np.asarray(targets.argmax(axis=1) + (targets.max(axis=1) < 0))
+
+
 class Outcome(NamedTuple):
     """A solution, with the solver that found it."""
 

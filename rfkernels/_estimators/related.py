@@ -13,21 +13,29 @@ from scipy.special import gammaln
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
 from rfkernels._base.parts import offsets_of, positions_of, row_parts
-from rfkernels._base.samples import Contexts, Samples, unpacked
+from rfkernels._base.samples import Contexts, PerToken, Samples, unpacked
 from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.arrays import typical
 from rfkernels._solvers.operator import MatrixOperator
 
-_FEW = 8  # A sketch's coordinates, and the neighbours or partners that a sample is compared with.
+_FEW = 8  # A sketch's coordinates, and the partners that a sample is compared with.
+_NEIGHBOURS = 33
 _ROUNDING = 0.05  # Between sketches whose coordinates are near 1. It covers bfloat16.
 _GAP, _CHANCE_GAP = 30.0, 5.0  # Ratios of the distances to two consecutive neighbours.
 _LEAST_OVERLAP = 0.2
+_RARE_COUNT, _RARE_SHARE = (
+    10,
+    0.04,
+)  # What more samples hold is a template, which new ones hold too.
 _FOLDS = 5  # A chain through most of the samples is cut into at least this many groups.
 _BASE = 0x9E3779B97F4A7C15  # Of the rolling hash. It is odd, and so has an inverse.
 
 
 def related_groups(
-    data: Samples | RealArray, weights: FloatArray, given: IntArray | None
+    data: Samples | RealArray,
+    weights: FloatArray,
+    given: IntArray | None,
+    classes: IntArray | None = None,
 ) -> IntArray:
     """A label for each sample, or row of a Gram matrix. No `given` group is split."""
     rows, labels = np.flatnonzero(weights), np.zeros(len(weights), dtype=np.int64)
@@ -43,6 +51,12 @@ def related_groups(
         found = _of_sequences(contexts)[contexts.owners()]
         if not found.any() and contexts.places is not None:  # One sequence gives one group.
             found = positions_of(contexts.sequences.offsets)[contexts.places]
+    if classes is not None and not isinstance(
+        data, PerToken
+    ):  # Nothing predicts a class that is held out whole.
+        pairs = np.unique([classes[rows], found], axis=1)
+        whole = pairs[1, np.bincount(pairs[0])[pairs[0]] == 1]
+        found = np.where(np.isin(found, whole), -1 - np.arange(len(rows)), found)
     merged = _components(len(rows), _links(own), _links(found))
     labels[rows] = own if not merged.any() or (given is not None and _is_tied(merged)) else merged
     return labels
@@ -54,16 +68,18 @@ def _of_sequences(contexts: Contexts) -> IntArray:
     words, projections = _identify(sequences, positions)
     projections *= _normals(lengths.max())[positions]
     sketches = np.add.reduceat(projections, sequences.offsets[:-1])
+    rounded = _half_precision_copies(sequences)
     if words.max() + 1 == len(words):
-        return _rounded_copies(sketches)
+        return _components(n, _links(_rounded_copies(sketches)), rounded)
 
     equal, is_fair = _repeats(words, lengths)
     kept = np.isin(np.arange(n), firsts := np.unique(equal, return_index=True)[1])
-    is_fair &= lengths > 1  # A row of a table is no word of a vocabulary.
-    copies = _links(_rounded_copies(sketches[firsts])[equal])[:, ~is_fair]
+    # A lone token is a row of a table, and no word of a vocabulary.
+    is_fair = is_fair & (lengths > 1) | ~_is_rare(equal, n)
+    copies = np.hstack([_links(_rounded_copies(sketches[firsts])[equal])[:, ~is_fair], rounded])
     n_queries = np.minimum(lengths - 1, 1) if contexts.n_queries is None else contexts.n_queries
     keys, is_fair = _repeats(words[positions >= np.repeat(n_queries, lengths)], lengths - n_queries)
-    is_rare = np.bincount(keys)[keys] <= n / _FOLDS
+    is_rare = _is_rare(keys, n if contexts.n_queries is None else _FOLDS * n)
     own = words[np.repeat(kept, lengths)], lengths[kept], _is_lattice(sequences.tokens)
     overlaps = np.hstack([_links(keys)[:, is_rare & ~is_fair], kept.nonzero()[0][_overlaps(*own)]])
     if not _is_tied(labels := _components(n, copies, overlaps), sizes):
@@ -85,9 +101,7 @@ def _identify(sequences: Sequences, positions: IntArray) -> tuple[IntArray, Floa
     parts = row_parts(*tokens.shape)
     # A code of position would hide that two windows hold the same token.
     is_content = np.any([(tokens[p] != longest[positions[p]]).any(axis=0) for p in parts], axis=0)
-    factors = np.random.default_rng(0).integers(2**64, size=len(is_content), dtype=np.uint64) | 1
-    bits = ((tokens[part] + 0.0).view(np.uint64) for part in parts)  # Adding 0 turns -0.0 into 0.0.
-    hashes = np.concatenate([(each ^ each >> 32) @ (factors * is_content) for each in bits])
+    hashes = np.concatenate([_hashes(tokens[part] * is_content) for part in parts])
     ranges = np.where(is_content, np.maximum(np.ptp(tokens, axis=0), 1e-300), np.inf)
     return _numbered(hashes), tokens @ (_normals(len(ranges)) / ranges[:, np.newaxis])
 
@@ -100,7 +114,7 @@ def _rounded_copies(sketches: FloatArray) -> IntArray:
     points, labels = np.unique(scaled, axis=0, return_inverse=True)
     tree = KDTree(points)
     suspects = np.flatnonzero(tree.query(points, [2], distance_upper_bound=_ROUNDING)[0] < np.inf)
-    distances, neighbours = tree.query(points[suspects], range(2, _FEW + 2))
+    distances, neighbours = tree.query(points[suspects], range(2, _NEIGHBOURS + 1))
     with np.errstate(invalid="ignore"):
         gaps = np.where(distances[:, :-1] < _ROUNDING, distances[:, 1:] / distances[:, :-1], 0)
     is_copy = np.logical_or.accumulate(gaps[:, ::-1] > _GAP, axis=1)[:, ::-1]
@@ -108,6 +122,25 @@ def _rounded_copies(sketches: FloatArray) -> IntArray:
     is_copy &= 2 * is_copy[:, 0].sum() > (gaps > _CHANCE_GAP).any(axis=1).sum()
     links = np.stack([suspects[is_copy.nonzero()[0]], neighbours[:, :-1][is_copy]])
     return _components(len(points), links)[labels.ravel()]
+
+
+def _half_precision_copies(sequences: Sequences) -> IntArray:
+    """Link sequences to their float16 copies, which are not near if the tokens' mean is large."""
+    starts = sequences.offsets[:-1]
+    with np.errstate(over="ignore"):
+        is_half = (sequences.tokens[starts].astype(np.float16) == sequences.tokens[starts]).all(
+            axis=1
+        )
+        if is_half.all() or not is_half.any():
+            return np.empty((2, 0), np.int64)
+        words = _numbered(_hashes(sequences.tokens.astype(np.float16).astype(np.float64)))
+    equal, is_fair = _repeats(words, sequences.lengths)
+    is_mixed = np.isin(equal, np.intersect1d(equal[is_half], equal[~is_half]))
+    return _links(equal)[:, is_mixed & ~is_fair]
+
+
+def _is_rare(labels: IntArray, n: int) -> BoolArray:
+    return np.bincount(labels)[labels] <= max(_RARE_COUNT, _RARE_SHARE * n)
 
 
 def _repeats(words: IntArray, lengths: IntArray) -> tuple[IntArray, BoolArray]:
@@ -140,7 +173,8 @@ def _is_lattice(tokens: FloatArray) -> bool:
 def _overlaps(words: IntArray, lengths: IntArray, is_lattice: bool) -> IntArray:
     """The pairs of sequences that share rare tokens or runs, as columns. The closest come first."""
     n, owners = len(lengths), np.repeat(np.arange(len(lengths)), lengths)
-    pairs, shares = _sharing(words, owners, np.inf if is_lattice else 2 * np.log(n))
+    places = positions_of(offsets_of(lengths))
+    pairs, shares = _sharing(words, owners, places, np.inf if is_lattice else 2 * np.log(n))
     # Where no token is rare, a run is once it is long enough. A token's surprisal is taken among
     # the sequences that hold it, since a series tends to stay near its level, or right at it.
     held, holders = np.divmod(np.unique(words * n + owners), n)
@@ -149,17 +183,22 @@ def _overlaps(words: IntArray, lengths: IntArray, is_lattice: bool) -> IntArray:
     surprisals = offsets_of(np.ceil(1000 * np.log(odds)))  # Whole numbers add up exactly.
     stops = surprisals.searchsorted(surprisals[:-1] + 1 + int(1000 * np.log(n * len(words))))
     if len(starts := np.flatnonzero(stops <= np.cumsum(lengths)[owners])):
-        more = _sharing(_run_hashes(words, starts, stops[starts]), owners[starts], -np.inf)
+        more = _sharing(
+            _run_hashes(words, starts, stops[starts]), owners[starts], places[starts], -np.inf
+        )
         pairs, shares = np.hstack([pairs, more[0]]), np.append(shares, more[1])
     return pairs[:, np.argsort(-shares)]
 
 
 def _sharing(
-    runs: RealArray, owners: IntArray, least_surprisal: float
+    runs: RealArray, owners: IntArray, places: IntArray, least_surprisal: float
 ) -> tuple[IntArray, FloatArray]:
     """The pairs of owners that have enough rare runs in common, and how much they overlap."""
-    holds = sparse.csc_array((np.ones(len(runs)), (owners, _numbered(runs)))).sign()
-    n = holds.shape[0]
+    runs, n = _numbered(runs), int(owners[-1]) + 1
+    # Many windows hold one token, but each at another place.
+    rare = _is_rare(_numbered(places * len(runs) + runs), n)
+    holds = sparse.csc_array((rare * 1.0, (owners, runs))).sign()
+    holds.eliminate_zeros()
     counts, holders = np.diff(holds.indptr), holds.indices
     # Each owner is compared with the next holder of each of its rarest shared runs.
     held = np.repeat(np.arange(len(counts)), counts)
@@ -171,7 +210,10 @@ def _sharing(
         np.divmod(np.unique(n * holders[order].astype(np.int64) + following[order]), n)
     )
 
-    holds, values = holds.tocsr(), np.column_stack([np.ones(len(counts)), np.log(n / counts)])
+    holds, values = (
+        holds.tocsr(),
+        np.column_stack([np.ones(len(counts)), np.log(n / np.maximum(counts, 1))]),
+    )
     common = np.empty((pairs.shape[1], 2))
     for part in row_parts(len(common), len(runs) // n):
         common[part] = holds[pairs[0, part]].multiply(holds[pairs[1, part]]) @ values
@@ -179,6 +221,12 @@ def _sharing(
     log_choices = gammaln(most + 1) - gammaln(count + 1) - gammaln(most - count + 1)
     related = (rarity - log_choices > least_surprisal) & (rarity > _LEAST_OVERLAP * most_rarity)
     return pairs[:, related], rarity[related] / most_rarity[related]
+
+
+def _hashes(tokens: FloatArray) -> RealArray:
+    bits = (tokens + 0.0).view(np.uint64)  # Adding 0 turns -0.0 into 0.0.
+    factors = np.random.default_rng(0).integers(2**64, size=bits.shape[1], dtype=np.uint64) | 1
+    return np.asarray((bits ^ bits >> 32) @ factors)
 
 
 def _run_hashes(words: IntArray, starts: IntArray, stops: IntArray) -> RealArray:

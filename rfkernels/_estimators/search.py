@@ -12,7 +12,7 @@ from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.samples import PerToken, Samples, is_cross, sequences_of, unpacked
 from rfkernels._estimators.candidates import KernelBuilder, KernelSpec, Preprocessing
 from rfkernels._estimators.fitted import TrainingSet
-from rfkernels._estimators.fitting import Options, Task, solve
+from rfkernels._estimators.fitting import Options, Task, class_numbers, solve
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, Request
 from rfkernels._kernels.combined import formula_of, leaves_of
@@ -29,6 +29,7 @@ _MATRICES_KEPT = 6
 # A gain is clear beyond this many standard errors, if it is also a share of the targets' variance
 # or of the error.
 _MARGIN, _LEAST_GAIN, _LEAST_SHARE = 2.0, 0.005, 0.1
+_CLEAR_RATIO = 2.0
 _LUCK = 4.0  # The standard errors by which the best of many kernels can beat a constant on noise.
 _HOPELESS = 1.3  # A family that starts with this many times the best error is not searched.
 _LEAST_STEP = 0.005  # The share of the error that is worth a further step.
@@ -66,7 +67,8 @@ def choose_kernel(
     samples: Samples, task: Task, options: Options, widely: bool, causal: bool
 ) -> tuple[list[Kernel], list[Candidate]]:
     """Return kernels to fit, the chosen one first, and all that the last round tried."""
-    order, preprocessing = _sample_order(task), Preprocessing(samples)
+    order = _sample_order(task)
+    preprocessing = Preprocessing(samples if task.weights.all() else samples[np.sort(order)])
     n, queries = len(order), _queries_for(samples, widely)
     causal = causal and queries == ["all"]
 
@@ -169,7 +171,8 @@ class _Round:
         return float(np.average(self._losses(spec), weights=self._weights))
 
     def clearly_beats(self, winner: Trial, loser: Trial | None, margin: float = _MARGIN) -> bool:
-        if self.loss(loser) == np.inf or self.loss(winner) == np.inf:
+        # With few groups, one that goes badly wrong makes the standard error as large as the gain.
+        if self.loss(winner) == np.inf or _CLEAR_RATIO * self.loss(winner) < self.loss(loser):
             return self.loss(winner) < np.inf
         gains = self._losses(loser) - self._losses(winner)
         gain, error = mean_and_error(gains, self._weights, self._task.groups)
@@ -237,7 +240,7 @@ def _sample_order(task: Task) -> IntArray:
     rows = np.random.default_rng(0).permutation(np.flatnonzero(task.weights))
     turns = np.arange(len(rows)) / len(rows)
     if task.has_classes:
-        classes = np.unique(task.targets[rows], axis=0, return_inverse=True)[1].ravel()
+        classes = class_numbers(task.targets[rows])
         for number, count in enumerate(np.bincount(classes)):
             turns[classes == number] = np.arange(count) / count
     return rows[np.argsort(turns, kind="stable")]

@@ -70,7 +70,7 @@ def mean_and_error(
     if not np.isfinite(losses).all():
         return np.inf, np.inf
     mean, present = float(weights / weights.sum() @ losses), np.unique(groups)
-    if len(present) < 2:
+    if len(present) < 3:  # Two groups predict each other, and often equally badly.
         return mean, np.inf
     shifts = _means_of_others(losses[:, np.newaxis] - mean, weights, groups)[present, 0]
     return mean, float(np.hypot.reduce(shifts) * np.sqrt(1 - 1 / len(present)))

@@ -193,3 +193,10 @@ def test_intervals_with_noise_cover_new_observations(kernel):
     np.testing.assert_allclose(noisy - plain, np.diag(std**2 - plain.diagonal()), atol=1e-10)
     with pytest.raises(ValueError, match="noise needs"):
         model.predict(A[TEST], noise=True)
+
+
+def test_a_preferred_kernel_that_fails_on_one_block_of_a_series_is_not_kept():
+    series = 100 + np.cumsum(np.random.default_rng(2).normal(size=312))
+    X = rk.preprocessing.SlidingWindows(12).transform(series[:-1])
+    model = rk.KernelRidge().fit(X, series[12:])
+    assert model.loo_error_ < 2 * min(each.error for each in model.candidates_)

@@ -213,6 +213,7 @@ SHARED_KEYS = np.concatenate([A[:, :1], A[BY_FIVES, 1:]], axis=1)
 RELATED = {
     "float16": (np.r_[A[:120], A[:120].astype(np.float16)], BY_PAIRS),
     "float16, then scaled": (np.r_[A[:120], A[:120].astype(np.float16)] * 3.3 + 1, BY_PAIRS),
+    "twelve, with jitter": (A[np.arange(240) % 20] + 1e-6 * A, np.arange(240) % 20),
     "one token replaced": (np.r_[A[:120], edited(A[:120])], BY_PAIRS),
     "windows": (windows(NORMAL, 1), BY_FIVES),
     "windows that overlap by half": (windows(NORMAL, 10), BY_FIVES),
@@ -246,6 +247,11 @@ def test_float16_copies_give_the_fit_of_true_groups(solver, precomputed):
     found, told = (model.fit(X, y, groups=g).dual_coef_ for g in (None, np.arange(200) % 100))
     assert np.array_equal(found, told)
     assert (model.loo_error_ or model.holdout_error_) > 0.5**2 / 2
+
+
+def test_float16_copies_far_from_zero():
+    X = rk.Sequences(np.r_[A[:120] + 100, (A[:120] + 100).astype(np.float16)])
+    assert np.array_equal(related_groups(X, np.ones(240), None), BY_PAIRS)
 
 
 def test_the_tokens_of_overlapping_windows_are_left_out_together(rng):
@@ -283,3 +289,19 @@ INDEPENDENT = {
 def test_independent_samples_stay_apart(case, rng):
     X = rk.Sequences(INDEPENDENT[case](rng))
     assert len(set(related_groups(X, np.ones(len(X)), None))) == len(X)
+
+
+@pytest.mark.parametrize("n_templates", [8, 20, 60])
+def test_a_class_may_be_a_template(n_templates, rng):
+    vectors, y = rng.normal(size=(2000, 8)), rng.integers(n_templates, size=600)
+    X = vectors[np.c_[20 * y[:, None] + np.arange(10), rng.integers(2000, size=(600, 4))]]
+    model = rk.KernelRidgeClassifier(KERNEL).fit(X[:300], y[:300])
+    assert model.score(X[300:], y[300:]) > 0.95
+
+
+@pytest.mark.parametrize("n_free", [0, 2])
+def test_what_a_twelfth_of_the_samples_hold_is_not_rare(n_free, rng):
+    kinds = np.arange(240) % 12
+    X, y = np.concatenate([A[kinds], A[:, :n_free] / 3], axis=1), rng.normal(size=12)[kinds]
+    model = rk.KernelRidge(KERNEL).fit(X, y + 0.1 * rng.normal(size=240))
+    assert model.loo_error_ < 0.1 * model.baseline_error_

@@ -129,12 +129,11 @@ def _describe_error(model: RidgeBase) -> str:
     if squared is None:
         return "not estimated, since this solver does so only when it chooses the ridge"
     if (rates := model._fitted.error_rates) is not None:
-        error = "{:.1%} +/- {:.1%} misclassified, against {:.1%} for the commonest class".format(
-            *rates
-        )
+        rate, spread, guess = (f"{each:.1%}" for each in rates)
+        error = f"{rate} +/- {spread} misclassified, against {guess} for the commonest class"
     else:
-        root, guess = np.sqrt([squared, model.baseline_error_ or 0.0])
-        spread = model.loo_standard_error_ / (2 * root) if 0 < root < np.inf else root
-        error = f"{root:.3g} +/- {spread:.2g} root mean square, against {guess:.3g} for the mean"
+        root, constant = np.sqrt([squared, model.baseline_error_ or 0.0])
+        margin = model.loo_standard_error_ / (2 * root) if 0 < root < np.inf else root
+        error = f"{root:.3g} +/- {margin:.2g} root mean square, against {constant:.3g} for the mean"
     method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
     return f"{error}\n{'':10}Estimated by {method}, with one standard error."

@@ -212,11 +212,8 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         guessing = 1 - (shares @ members).max() / shares.sum()
         rate, error = mean_and_error(1.0 * missed, shares, held.groups)
         # Two samples predict each other, which doubles the variance when luck alone decides.
-        fitted.error_rates = (
-            rate,
-            error * (1 + (rate / guessing if rate < guessing else 1)) ** 0.5,
-            guessing,
-        )
+        luck = rate / guessing if rate < guessing else 1.0
+        fitted.error_rates = rate, error * (1 + luck) ** 0.5, guessing
         if not self.probability:
             return
         if not (known := np.isfinite(scores).all(axis=1)).any():
@@ -237,11 +234,8 @@ def _refuse_markers(classes: NDArray[Any], class_weight: object, per_token: bool
         text = name.decode("latin-1") if isinstance(name, bytes) else str(name)
         # -100 is PyTorch's label for a token to ignore, and "none" goes with "mild" and "severe".
         is_marker = text.strip().lower() in _SPELT_MISSING or (per_token and name == -100)
-        if (
-            is_marker
-            and text != "none"
-            and not (isinstance(class_weight, Mapping) and name in class_weight)
-        ):
+        is_named = isinstance(class_weight, Mapping) and name in class_weight
+        if is_marker and text != "none" and not is_named:
             keep = worded(f"rename it, or pass class_weight={{{name!r}: 1}}", "rename it")
             template = "has the label {!r}, which looks like a missing one. Drop such samples"
             raise bad_input("y", compose(template + ". If it is a class, {}.", name, keep))

@@ -18,15 +18,14 @@ from rfkernels._base.sequences import Sequences
 from rfkernels._solvers.arrays import typical
 from rfkernels._solvers.operator import MatrixOperator
 
-_FEW = 8  # A sketch's coordinates, and the partners that a sample is compared with.
-_NEIGHBOURS = 33
-_ROUNDING = 0.05  # Between sketches whose coordinates are near 1. It covers bfloat16.
+# What more samples than this hold at one position is a template, which new samples will hold too.
+_RARE_COUNT, _RARE_SHARE = 10, 0.04
+_LEAST_OVERLAP = 0.2  # Of the rarity of the shorter sequence's tokens.
+_PARTNERS = 8  # With which a sequence's overlap is measured.
+# A sketch is a random projection of a whole sample, scaled so that its coordinates are near 1.
+_SKETCH_SIZE, _NEIGHBOURS = 8, 32
+_ROUNDING = 0.05  # The distance between the sketches of rounded copies. It covers bfloat16.
 _GAP, _CHANCE_GAP = 30.0, 5.0  # Ratios of the distances to two consecutive neighbours.
-_LEAST_OVERLAP = 0.2
-_RARE_COUNT, _RARE_SHARE = (
-    10,
-    0.04,
-)  # What more samples hold is a template, which new ones hold too.
 _FOLDS = 5  # A chain through most of the samples is cut into at least this many groups.
 _BASE = 0x9E3779B97F4A7C15  # Of the rolling hash. It is odd, and so has an inverse.
 
@@ -51,59 +50,72 @@ def related_groups(
         found = _of_sequences(contexts)[contexts.owners()]
         if not found.any() and contexts.places is not None:  # One sequence gives one group.
             found = positions_of(contexts.sequences.offsets)[contexts.places]
-    if classes is not None and not isinstance(
-        data, PerToken
-    ):  # Nothing predicts a class that is held out whole.
-        pairs = np.unique([classes[rows], found], axis=1)
-        whole = pairs[1, np.bincount(pairs[0])[pairs[0]] == 1]
-        found = np.where(np.isin(found, whole), -1 - np.arange(len(rows)), found)
+    if classes is not None and not isinstance(data, PerToken):
+        found = _without_whole_classes(found, classes[rows])
     merged = _components(len(rows), _links(own), _links(found))
     labels[rows] = own if not merged.any() or (given is not None and _is_tied(merged)) else merged
     return labels
 
 
+def _without_whole_classes(groups: IntArray, classes: IntArray) -> IntArray:
+    """Dissolve each group that holds all of some class, which the others could never predict."""
+    pair_classes, pair_groups = np.unique([classes, groups], axis=1)
+    whole = pair_groups[np.bincount(pair_classes)[pair_classes] == 1]
+    return np.where(np.isin(groups, whole), -1 - np.arange(len(groups)), groups)
+
+
 def _of_sequences(contexts: Contexts) -> IntArray:
-    sequences, sizes = contexts.sequences, np.bincount(contexts.owners())
-    n, lengths, positions = len(sequences), sequences.lengths, positions_of(sequences.offsets)
-    words, projections = _identify(sequences, positions)
-    projections *= _normals(lengths.max())[positions]
-    sketches = np.add.reduceat(projections, sequences.offsets[:-1])
-    rounded = _half_precision_copies(sequences)
+    """A label for each sequence. A *word* is a token's number among the distinct tokens."""
+    sequences, n = contexts.sequences, len(contexts.sequences)
+    lengths, positions = sequences.lengths, positions_of(sequences.offsets)
+    words, sketches = _words_and_sketches(sequences, positions)
+    copies = _half_precision_copies(sequences)
     if words.max() + 1 == len(words):
-        return _components(n, _links(_rounded_copies(sketches)), rounded)
+        return _components(n, copies, _links(_rounded_copies(sketches)))
 
-    equal, is_fair = _repeats(words, lengths)
-    kept = np.isin(np.arange(n), firsts := np.unique(equal, return_index=True)[1])
-    # A lone token is a row of a table, and no word of a vocabulary.
-    is_fair = is_fair & (lengths > 1) | ~_is_rare(equal, n)
-    copies = np.hstack([_links(_rounded_copies(sketches[firsts])[equal])[:, ~is_fair], rounded])
+    equal, by_chance = _repeats(words, lengths)
+    by_chance &= lengths > 1  # A lone token is a row of a table, and no word of a vocabulary.
+    firsts = np.unique(equal, return_index=True)[1]
+    links = _links(_rounded_copies(sketches[firsts])[equal])
+    copies = np.hstack([copies, links[:, _is_rare(equal, n) & ~by_chance]])
+
     n_queries = np.minimum(lengths - 1, 1) if contexts.n_queries is None else contexts.n_queries
-    keys, is_fair = _repeats(words[positions >= np.repeat(n_queries, lengths)], lengths - n_queries)
+    is_key = positions >= np.repeat(n_queries, lengths)
+    keys, by_chance = _repeats(words[is_key], lengths - n_queries)
+    # Keys that the user has set apart are no template, even if a whole fold holds them.
     is_rare = _is_rare(keys, n if contexts.n_queries is None else _FOLDS * n)
-    own = words[np.repeat(kept, lengths)], lengths[kept], _is_lattice(sequences.tokens)
-    overlaps = np.hstack([_links(keys)[:, is_rare & ~is_fair], kept.nonzero()[0][_overlaps(*own)]])
-    if not _is_tied(labels := _components(n, copies, overlaps), sizes):
-        return labels
+    same_keys = _links(keys)[:, is_rare & ~by_chance]
 
+    is_first = np.isin(np.arange(n), firsts)
+    distinct = words[np.repeat(is_first, lengths)], lengths[is_first]
+    overlaps = np.sort(firsts)[_overlaps(*distinct, _is_lattice(sequences.tokens))]
+    sizes = np.bincount(contexts.owners())
+    return _joined(_components(n, copies), np.hstack([same_keys, overlaps]), sizes)
+
+
+def _joined(labels: IntArray, links: IntArray, sizes: IntArray) -> IntArray:
+    """Join the groups of linked sequences, each of which holds `sizes` samples."""
+    if not _is_tied(joined := _components(len(labels), _links(labels), links), sizes):
+        return joined
     # The windows of one long series form a chain, which can only be held out in blocks.
-    labels = _components(n, copies)
-    blocks, totals = DisjointSet(range(n)), np.bincount(labels, sizes)
-    for pair in labels[overlaps].T.tolist():
-        a, b = map(blocks.__getitem__, pair)
-        if (total := totals[a] + totals[b]) <= sizes.sum() / _FOLDS and blocks.merge(a, b):
-            totals[blocks[a]] = total
+    blocks, totals = DisjointSet(range(len(labels))), np.bincount(labels, sizes)
+    for first, second in labels[links].T.tolist():
+        total = totals[blocks[first]] + totals[blocks[second]]
+        if total <= sizes.sum() / _FOLDS and blocks.merge(first, second):
+            totals[blocks[first]] = total
     return _numbered(np.array([blocks[label] for label in labels.tolist()]))
 
 
-def _identify(sequences: Sequences, positions: IntArray) -> tuple[IntArray, FloatArray]:
-    """Each token's number among the distinct ones, and a few random projections of it."""
+def _words_and_sketches(sequences: Sequences, positions: IntArray) -> tuple[IntArray, FloatArray]:
     tokens, longest = sequences.tokens, sequences[int(sequences.lengths.argmax())]
     parts = row_parts(*tokens.shape)
     # A code of position would hide that two windows hold the same token.
     is_content = np.any([(tokens[p] != longest[positions[p]]).any(axis=0) for p in parts], axis=0)
     hashes = np.concatenate([_hashes(tokens[part] * is_content) for part in parts])
     ranges = np.where(is_content, np.maximum(np.ptp(tokens, axis=0), 1e-300), np.inf)
-    return _numbered(hashes), tokens @ (_normals(len(ranges)) / ranges[:, np.newaxis])
+    projections = tokens @ (_normals(len(ranges)) / ranges[:, np.newaxis])
+    projections *= _normals(len(longest))[positions]
+    return _numbered(hashes), np.add.reduceat(projections, sequences.offsets[:-1])
 
 
 def _rounded_copies(sketches: FloatArray) -> IntArray:
@@ -114,7 +126,7 @@ def _rounded_copies(sketches: FloatArray) -> IntArray:
     points, labels = np.unique(scaled, axis=0, return_inverse=True)
     tree = KDTree(points)
     suspects = np.flatnonzero(tree.query(points, [2], distance_upper_bound=_ROUNDING)[0] < np.inf)
-    distances, neighbours = tree.query(points[suspects], range(2, _NEIGHBOURS + 1))
+    distances, neighbours = tree.query(points[suspects], range(2, _NEIGHBOURS + 2))
     with np.errstate(invalid="ignore"):
         gaps = np.where(distances[:, :-1] < _ROUNDING, distances[:, 1:] / distances[:, :-1], 0)
     is_copy = np.logical_or.accumulate(gaps[:, ::-1] > _GAP, axis=1)[:, ::-1]
@@ -126,11 +138,9 @@ def _rounded_copies(sketches: FloatArray) -> IntArray:
 
 def _half_precision_copies(sequences: Sequences) -> IntArray:
     """Link sequences to their float16 copies, which are not near if the tokens' mean is large."""
-    starts = sequences.offsets[:-1]
+    leading = sequences.tokens[sequences.offsets[:-1]]
     with np.errstate(over="ignore"):
-        is_half = (sequences.tokens[starts].astype(np.float16) == sequences.tokens[starts]).all(
-            axis=1
-        )
+        is_half = (leading.astype(np.float16) == leading).all(axis=1)
         if is_half.all() or not is_half.any():
             return np.empty((2, 0), np.int64)
         words = _numbered(_hashes(sequences.tokens.astype(np.float16).astype(np.float64)))
@@ -149,11 +159,13 @@ def _repeats(words: IntArray, lengths: IntArray) -> tuple[IntArray, BoolArray]:
     New sequences will repeat those too, so their repeats are a fair test of a model.
     """
     n, offsets = len(lengths), offsets_of(lengths)
-    equal, positions = (
-        _numbered(_run_hashes(words, offsets[:-1], offsets[1:])),
+    equal = _numbered(_run_hashes(words, offsets[:-1], offsets[1:]))
+    # The chance of a sequence: that of its length, times those of its words at their positions.
+    positions, sizes, alike = (
         positions_of(offsets),
+        np.repeat(lengths, lengths),
+        np.bincount(lengths),
     )
-    sizes, alike = np.repeat(lengths, lengths), np.bincount(lengths)
     placed = _numbered(_numbered(sizes * len(alike) + positions) * (words.max() + 1) + words)
     shares = (np.bincount(placed)[placed] - 1) / alike[sizes]
     chances = np.multiply.reduceat(shares, offsets[:-1]) * alike[lengths] / n
@@ -183,9 +195,8 @@ def _overlaps(words: IntArray, lengths: IntArray, is_lattice: bool) -> IntArray:
     surprisals = offsets_of(np.ceil(1000 * np.log(odds)))  # Whole numbers add up exactly.
     stops = surprisals.searchsorted(surprisals[:-1] + 1 + int(1000 * np.log(n * len(words))))
     if len(starts := np.flatnonzero(stops <= np.cumsum(lengths)[owners])):
-        more = _sharing(
-            _run_hashes(words, starts, stops[starts]), owners[starts], places[starts], -np.inf
-        )
+        runs = _run_hashes(words, starts, stops[starts])
+        more = _sharing(runs, owners[starts], places[starts], -np.inf)
         pairs, shares = np.hstack([pairs, more[0]]), np.append(shares, more[1])
     return pairs[:, np.argsort(-shares)]
 
@@ -205,19 +216,16 @@ def _sharing(
     following = holders[holds.indptr[held] + (positions_of(holds.indptr) + 1) % counts[held]]
     order = np.flatnonzero(counts[held] > 1)
     order = order[np.lexsort((counts[held[order]], holders[order]))]
-    order = order[positions_of(offsets_of(np.bincount(holders[order]))) < _FEW]
-    pairs = np.array(
-        np.divmod(np.unique(n * holders[order].astype(np.int64) + following[order]), n)
-    )
+    order = order[positions_of(offsets_of(np.bincount(holders[order]))) < _PARTNERS]
+    pairs = np.unique([holders[order], following[order]], axis=1).astype(np.int64)
 
-    holds, values = (
-        holds.tocsr(),
-        np.column_stack([np.ones(len(counts)), np.log(n / np.maximum(counts, 1))]),
-    )
+    holds, rarities = holds.tocsr(), np.log(n / np.maximum(counts, 1))
+    values = np.column_stack([np.ones(len(counts)), rarities])
     common = np.empty((pairs.shape[1], 2))
     for part in row_parts(len(common), len(runs) // n):
         common[part] = holds[pairs[0, part]].multiply(holds[pairs[1, part]]) @ values
     (count, rarity), (most, most_rarity) = common.T, (holds @ values)[pairs].min(axis=0).T
+    # Of many runs, some are shared by chance.
     log_choices = gammaln(most + 1) - gammaln(count + 1) - gammaln(most - count + 1)
     related = (rarity - log_choices > least_surprisal) & (rarity > _LEAST_OVERLAP * most_rarity)
     return pairs[:, related], rarity[related] / most_rarity[related]
@@ -230,6 +238,7 @@ def _hashes(tokens: FloatArray) -> RealArray:
 
 
 def _run_hashes(words: IntArray, starts: IntArray, stops: IntArray) -> RealArray:
+    """A polynomial hash of each words[start:stop], modulo 2⁶⁴."""
     powers, inverses = (
         np.full(len(words), pow(_BASE, sign, 2**64), np.uint64).cumprod() for sign in (1, -1)
     )
@@ -238,7 +247,7 @@ def _run_hashes(words: IntArray, starts: IntArray, stops: IntArray) -> RealArray
 
 
 def _normals(n: int) -> FloatArray:
-    return np.random.default_rng(n).normal(size=(n, _FEW))
+    return np.random.default_rng(n).normal(size=(n, _SKETCH_SIZE))
 
 
 def _numbered(values: RealArray) -> IntArray:
@@ -252,7 +261,7 @@ def _is_tied(labels: IntArray, sizes: IntArray | None = None) -> bool:
 
 
 def _links(labels: IntArray) -> IntArray:
-    """Each sample over the first of its label."""
+    """Pairs, as columns, that link each sample to the first of its label."""
     _, firsts, numbers = np.unique(labels, return_index=True, return_inverse=True)
     return np.stack([np.arange(len(labels)), firsts[numbers]])
 

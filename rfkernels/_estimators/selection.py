@@ -87,9 +87,8 @@ def select_kernel(
     if isinstance(kernels, str):
         check_choice(kernels, "kernels, if it is no list,", ["auto"])
         searched: Model = clone(model).set_params(kernel="auto")
-        searched._fit(
-            X, labels, causal=not isinstance(model.kernel, Kernel) or model.kernel.traits.causal
-        )
+        is_causal = not isinstance(model.kernel, Kernel) or model.kernel.traits.causal
+        searched._fit(X, labels, causal=is_causal)
         return searched.set_params(kernel=copy_kernel(searched.kernel_))
     if model.solver not in ("auto", "direct") or model.client is not None:
         raise UnsupportedError(

@@ -39,11 +39,8 @@ def preprocess(
 
     A "bounded" token is the "unit" one, with a further coordinate that tells its length.
     """
-    if (
-        centre.ndim != 1
-        or scale.shape != centre.shape
-        or not isinstance(names := json.loads(columns), list)
-    ):
+    names = json.loads(columns)
+    if centre.ndim != 1 or scale.shape != centre.shape or not isinstance(names, list):
         raise ParameterError("centre, scale and columns must have an entry for each coordinate.")
     if (d := samples.shape[-1]) not in (0, len(centre)):  # An empty list has no d.
         raise bad_input(name, f"has tokens of dimension d={d}, but the kernel has d={len(centre)}.")

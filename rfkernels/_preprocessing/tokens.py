@@ -32,9 +32,12 @@ from rfkernels._base.samples import (
 )
 from rfkernels._base.sequences import column_names, from_packed, ids_of, remember_input, with_ids
 from rfkernels._kernels.preprocessed import SHORTEST_WAVELENGTH, position_codes
-from rfkernels._preprocessing.statistics import mean_token, unit_and_rounding
 from rfkernels._simd.products import normalise
 from rfkernels.exceptions import NumericalError
+
+_ROUNDING = 1e-15  # Of float64, as a share of a feature's size.
+# The span of each short type's errors, as such a share: two of its steps, and eight.
+_SPANS = {"float16": 2 * 2.0**-10, "float32": 8 * 2.0**-23}
 
 
 class SequenceTransformer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[misc, call-arg]
@@ -190,6 +193,41 @@ class _Scaler(_TokenTransformer):
         return tokens
 
 
+def _mean_token(tokens: FloatArray) -> FloatArray:
+    """The mean token. It is exact for equal tokens, whose rounding would be scaled up."""
+    return np.asarray(tokens[0] + (tokens - tokens[0]).mean(axis=0))
+
+
+def _unit_and_rounding(tokens: FloatArray) -> tuple[FloatArray, FloatArray]:
+    """Each feature's size, as a power of two, and how far its values differ by rounding alone."""
+    low, high = tokens.min(axis=0), tokens.max(axis=0)
+    unit = np.ldexp(0.5, np.frexp(np.maximum(high, -low))[1])
+    rounding = _ROUNDING * unit
+    with np.errstate(over="ignore", invalid="ignore"):
+        span = high - low
+        for i in np.flatnonzero((span > rounding) & (span <= _SPANS["float16"] * unit)):
+            if _is_one_number(tokens[:, i], unit[i]):
+                rounding[i] = span[i]
+    return unit, rounding
+
+
+def _is_one_number(values: FloatArray, unit: float) -> bool:
+    """Whether the values are a constant, and what short types make of it.
+
+    Their span alone cannot tell: 1e8 + noise varies less than a step of float32. But its values lie
+    between that type's. Whole numbers, such as counts and timestamps, are taken as exact.
+    """
+    for dtype, span in _SPANS.items():
+        rounded = values.astype(dtype)
+        is_short = rounded == values
+        if (values[is_short] % 1).any():
+            if is_short.all():
+                return bool(np.ptp(values) <= span * unit)
+            if np.ptp(rounded) == 0:
+                values = values[~is_short]
+    return bool(np.ptp(values) <= 2 * _ROUNDING * unit)
+
+
 class UnitTokens(_Scaler):
     """Subtract the mean training token, then scale each token to unit length.
 
@@ -218,7 +256,7 @@ class UnitTokens(_Scaler):
 
     def _learn(self, tokens: FloatArray) -> None:
         if check_flag(self.center, "center"):
-            self.mean_, self._rounding = mean_token(tokens), unit_and_rounding(tokens)[1]
+            self.mean_, self._rounding = _mean_token(tokens), _unit_and_rounding(tokens)[1]
         else:
             self.mean_, self._rounding = np.zeros((2, tokens.shape[1]))
 
@@ -261,10 +299,10 @@ class StandardTokens(_Scaler):
         self.length = length
 
     def _learn(self, tokens: FloatArray) -> None:
-        unit, rounding = unit_and_rounding(tokens)
+        unit, rounding = _unit_and_rounding(tokens)
         # Squares of the features themselves could overflow, or vanish.
         scaled, rounding = tokens / unit, rounding / unit
-        mean = mean_token(scaled)
+        mean = _mean_token(scaled)
         deviation = np.sqrt(np.mean(np.square(scaled - mean, out=scaled), axis=0))
         varies = deviation > rounding
         scale = deviation * unit

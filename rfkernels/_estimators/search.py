@@ -90,7 +90,7 @@ def choose_kernel(
     # The specs are in order of preference, and the very first gets the benefit of any doubt.
     choice = next(s for s in specs if not trials.clearly_beats(best, s, _MARGIN * (s == plain)))
     other = _explore(trials, choice, queries) if widely else choice
-    is_better = trials.clearly_beats(other, choice) and trials.clearly_beats(other, None, _LUCK)
+    is_better = trials.clearly_beats(other, choice, 1) and trials.clearly_beats(other, None, _LUCK)
     chosen = other if is_better else choice
     return [trials.kernel(chosen), *trials.ranking], trials.candidates
 

@@ -40,13 +40,16 @@ def preprocess(
     A "bounded" token is the "unit" one, with a further coordinate that tells its length.
     """
     names = json.loads(columns)
-    if centre.ndim != 1 or scale.shape != centre.shape or not isinstance(names, list):
-        raise ParameterError("centre, scale and columns must have an entry for each coordinate.")
-    if (d := samples.shape[-1]) not in (0, len(centre)):  # An empty list has no d.
+    if centre.ndim > 1 or scale.shape != centre.shape or not isinstance(names, list):
+        raise ParameterError(
+            "centre and scale must be two numbers or two vectors, and columns a list."
+        )
+    d = samples.shape[-1] or centre.size  # An empty list has no d.
+    if centre.shape not in ((), (d,)):
         raise bad_input(name, f"has tokens of dimension d={d}, but the kernel has d={len(centre)}.")
     known = tuple(map(str, names)) or None
     contexts = as_given(in_column_order(samples, known, name, "the training data"))
-    new, offsets = contexts.sequences.tokens.reshape(-1, len(centre)), contexts.sequences.offsets
+    new, offsets = contexts.sequences.tokens.reshape(-1, d), contexts.sequences.offsets
     if tokens != "given":
         with np.errstate(all="ignore"):
             new = (new - centre) / scale

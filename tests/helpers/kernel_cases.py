@@ -5,6 +5,8 @@ import pytest
 
 import rfkernels as rk
 from rfkernels._kernels.base import traits_of
+from rfkernels._kernels.combined import wrap
+from rfkernels._kernels.operations import PREPROCESSED
 
 ATTENTION_KERNELS = [
     make(query=query)
@@ -44,6 +46,16 @@ ALL_KERNELS = [
     rk.MLPKernel().finite(5).ntk(),
     rk.AttentionKernel(query="mean") + 2.0 * rk.SetKernel(),
     rk.ExpAttentionKernel(query="mean").normalized() * rk.SetKernel().readout(0.5),
+    wrap(
+        PREPROCESSED,
+        kernel=rk.AttentionKernel(query="mean"),
+        tokens="bounded",
+        positions=0.0,
+        wavelength=16.0,
+        centre=0.0,
+        scale=2.0,
+        columns="[]",
+    ),
 ]
 
 every_kind_of_kernel = pytest.mark.parametrize("kernel", ALL_KERNELS, ids=repr)

@@ -142,7 +142,10 @@ def without_offset(kernel):
 def test_clones_pickles_and_reprs_are_the_same_kernel(kernel, rng):
     X = random_sequences(rng, kernel, [2, 4])
     classes = {name: getattr(rk, name) for name in rk.__all__ if name.endswith("Kernel")}
-    for copy in (clone(kernel), pickle.loads(pickle.dumps(kernel)), eval(repr(kernel), classes)):
+    copies = [clone(kernel), pickle.loads(pickle.dumps(kernel))]
+    if not repr(kernel).startswith("Preprocessed"):  # Its statistics are too long to print.
+        copies.append(eval(repr(kernel), classes))
+    for copy in copies:
         assert np.array_equal(copy(X), kernel(X))
 
 

@@ -155,11 +155,13 @@ def test_preprocessing_treats_queries_and_keys_alike(rng):
         )
 
 
-def test_samples_that_share_their_keys_need_groups(rng):
+def test_samples_that_share_their_keys_are_left_out_together(rng):
     users = np.arange(60) // 6
     X = rk.CrossSequences(rng.normal(size=(60, 3)), rng.normal(size=(10, 4, 3))[users])
     y = rng.normal(size=10)[users]
     for batch in (X, rk.PerToken(X)):
-        with pytest.warns(UserWarning, match="share 10 sets of keys"):
-            leaky = rk.KernelRidge().fit(batch, y)
-        assert rk.KernelRidge().fit(batch, y, groups=users).loo_error_ > 2 * leaky.loo_error_
+        found, told, leaky = (
+            rk.KernelRidge().fit(batch, y, groups=groups).loo_error_
+            for groups in (None, users, np.arange(60))
+        )
+        assert found == told > 2 * leaky

@@ -3,7 +3,7 @@
     python benchmarks/real_queries.py SICK_train.txt SICK_test_annotated.txt
 
 Each family gets the same number of settings, spread evenly over wide ranges, and is tuned by
-leave-one-out on as many training pairs as "auto" looks at. Then it is fitted to them all.
+leave-one-out on 1,500 training pairs. Then it is fitted to them all.
 """
 
 import argparse

@@ -171,7 +171,7 @@ def test_options_settle_what_is_ambiguous(read):
         ("name,x,class\n", {}, "no rows"),
         (" \n\n", {}, "holds no table"),
         (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not text in utf-8"),
-        (gzip.compress(CLEAN.encode()), {}, "compressed"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "compressed"),
         (CLEAN + "\0", {}, "neither text nor"),
         (CLEAN, {"by": 1.0}, "name or number"),
         (CLEAN, {"delimiter": "ab"}, "one ASCII character"),

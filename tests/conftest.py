@@ -28,7 +28,7 @@ def rng():
 @pytest.fixture(autouse=True, scope="module")
 def one_blas_thread(request):
     """On small matrices, beside other test processes, BLAS's threads mostly wait for a core."""
-    if request.path.parent.name not in ("estimators", "solvers", "theory"):
+    if request.path.parent.name in ("runtime", "gram", "simd"):  # These look at threads.
         yield
         return
     import scipy.linalg  # noqa: F401  Its BLAS must be loaded before it can be limited.

@@ -30,7 +30,9 @@ def ordered():
     return rk.KernelRidge().fit(100 * A[TRAIN] + 7, ORDER[TRAIN])
 
 
-@pytest.mark.parametrize("y", [Y, Y + NOISE], ids=["clean", "noisy"])
+@pytest.mark.parametrize(
+    "y", [pytest.param(Y, marks=pytest.mark.slow), Y + NOISE], ids=["clean", "noisy"]
+)
 @pytest.mark.parametrize(
     "X", [A * 100, A * 1e-4, A + 100, A * [1e-3, 1, 1e3, 1], A * 1e150], ids=range(5)
 )
@@ -148,7 +150,9 @@ def test_single_tokens():
         rk.KernelRidge().fit(A[:80, :1], Y[:80])
 
 
-@pytest.mark.parametrize("kernel", [None, RELU, RELU.finite(40)], ids=repr)
+@pytest.mark.parametrize(
+    "kernel", [pytest.param(None, marks=pytest.mark.slow), RELU, RELU.finite(40)], ids=repr
+)
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 def test_each_target_has_its_own_ridge(kernel, solver):
     y = np.column_stack([Y, 100 * NOISE])

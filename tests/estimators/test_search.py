@@ -87,6 +87,7 @@ def test_single_tokens_see_no_future_unless_the_models_kernel_does(X, kernel, is
     assert np.allclose(start, whole[:2], atol=1e-6) == is_causal
 
 
+@pytest.mark.slow
 def test_the_estimators_make_the_same_search(X):
     y = attended(X[:60])
     own, selected = rk.KernelRidge("auto").fit(X[:60], y), auto(X[:60], y)
@@ -95,6 +96,7 @@ def test_the_estimators_make_the_same_search(X):
     assert repr(selected.kernel) == repr(own.kernel_)
 
 
+@pytest.mark.slow
 def test_it_reports_chance_on_random_labels():
     rates = []
     for seed in range(8):

@@ -34,7 +34,7 @@ def test_files_and_memory_guards(system, tmp_path):
         assert not main(["gram", "X.npy", "-o", "command.npy"])
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         for _ in range(2):
-            rk.KernelRidge(cache_dir="cache").fit(X, X[:, 1, 0]).save("model.npz")
+            rk.KernelRidge(kernel, cache_dir="cache").fit(X, X[:, 1, 0]).save("model.npz")
         try:
             kernel(np.ones((10**6, 2, 1)))
         except MemoryError as error:

@@ -33,20 +33,20 @@ _DEMO = "Classify scikit-learn's bundled digits with seven kernels. Downloads no
 _FIT = """\
 Scale the features, choose a kernel and a ridge, and save the fitted model.
 
-DATA is a table with a row for each token (CSV, Parquet), or a file of arrays
-(.npz, .safetensors) that holds the labels too.
+DATA is a table (CSV, .xlsx, JSON Lines, Parquet), FASTA, .ts, ARFF, or arrays
+(.npz, .safetensors). It holds the labels too.
 
 examples:
   rfkernels fit molecules.csv --by molecule --label active -o model.npz
-  rfkernels fit musk.data --by 0 --label 168 --columns 2-167 -o model.npz
+  rfkernels fit sensor.csv --window 50 --order time --label state -o model.npz
   rfkernels fit embeddings.npz -o model.npz --kernel biased --query mean
   rfkernels fit ratings.parquet --by review --label stars --task regression -o model.npz"""
 
 _PREDICT = """\
 Write a header, and then a row for each sequence: its id and its prediction.
 
-MODEL is what 'rfkernels fit' or rk.save wrote. Of a table, the columns that the
-model was fitted on are read, in whatever order they stand.
+MODEL is what 'rfkernels fit' or rk.save wrote. A table is read with the columns,
+order, window and query rows of the fit.
 
 examples:
   rfkernels predict model.npz new.csv --by molecule -o predictions.csv
@@ -56,16 +56,14 @@ examples:
 _GRAM = """\
 Write the Gram matrix of X, or of X against Y, to a .npy file.
 
-X and Y are tables with a row for each token (CSV, Parquet), or files of arrays
-(.npy, .npz, .safetensors). The output appears only when it is whole. To resume
-a stopped run, give the same command again.
+X and Y are files such as 'rfkernels fit' reads. The output appears only when it
+is whole. To resume a stopped run, give the same command again.
 
 examples:
   rfkernels gram train.npy -o gram.npy
   rfkernels gram molecules.csv --by molecule --label active -o gram.npy
   rfkernels gram test.npz train.npz -o test-by-train.npy --kernel biased --bias 4
-  rfkernels gram train.npz -o gram.npy --query mean --offset 0 --dtype float32
-  rfkernels gram train.npy -o gram.npy --width 1000 --seed 3
+  rfkernels gram train.npz -o gram.npy --query mean --width 1000 --dtype float32
   rfkernels gram train.npy -o gram.npy --kernel smooth --activation silu --ntk
   rfkernels gram train.npz -o gram.npy --kernel transformer --depth 4 --causal"""
 
@@ -127,9 +125,10 @@ def _build_parser() -> argparse.ArgumentParser:
     _add_demo(add("demo", text=_DEMO, help="classify handwritten digits with seven kernels"))
     _add_fit(add("fit", text=_FIT, help="fit a model to labelled sequences, and save it"))
     _add_predict(add("predict", text=_PREDICT, help="predict with a saved model"))
-    _add_gram(
-        add("gram", text=_GRAM, help="write the Gram matrix of token sequences to a .npy file")
-    )
+    _add_gram(add("gram", text=_GRAM, help="write a Gram matrix to a .npy file"))
+    for name in ("fit", "predict", "gram"):
+        about = "threads (default: what the process may use)"
+        commands.choices[name].add_argument("--n-jobs", type=int, metavar="N", help=about)
     for each in (parser, *commands.choices.values()):
         each.add_argument("--version", action="version", version=f"rfkernels {__version__}")
     return parser
@@ -149,11 +148,12 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     option("--task", choices=("classification", "regression"), help="default: as the labels look")
     option("--alpha", type=float, help="the ridge (default: that with the least estimated error)")
     option("--solver", choices=("auto", "direct", "cg", "nystrom"), default="auto")
+    option("--groups", metavar="COLUMN", help="sequences to hold out together, as of one person")
+    option("--class-weight", nargs="+", metavar="CLASS=W", help="or the word balanced")
     option("--no-scale", action="store_true", help="take the features as they are")
     _add_kernel_options(parser, default="auto")
 
-    option = parser.add_argument_group("running").add_argument
-    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
+    option = parser.add_argument
     option("-q", "--quiet", action="store_true", help="print no report")
 
 
@@ -164,7 +164,6 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     option("-o", "--output", metavar="PATH", help=".csv, .tsv or .xlsx (default: standard output)")
     option("--std", action="store_true", help="add the standard deviation of a regression")
     option("--probabilities", action="store_true", help="add the probability of each class")
-    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
     _add_table_options(parser, label_help="the column of true labels, to report the error on")
 
 
@@ -176,19 +175,23 @@ def _add_gram(parser: argparse.ArgumentParser) -> None:
     _add_table_options(parser, label_help="the column of labels, which is then no feature")
     _add_kernel_options(parser, default="attention")
 
-    option = parser.add_argument_group("running").add_argument
+    option = parser.add_argument
     option("--dtype", choices=("float64", "float32"), default="float64", help="default: float64")
-    option("--n-jobs", type=int, metavar="N", help="threads (default: what the process may use)")
     option("-q", "--quiet", action="store_true", help="write no progress to standard error")
 
 
 def _add_table_options(parser: argparse.ArgumentParser, label_help: str) -> None:
     about = "Columns go by name, or by number from 0. Dialects are detected where a file tells."
     option = parser.add_argument_group("tables", about).add_argument
-    option("--by", metavar="COLUMN", help="the column that tells which sequence a row belongs to")
+    option("--by", action="append", metavar="COLUMN", help="a sequence's id; repeat for several")
     option("--label", metavar="COLUMN", help=label_help)
-    about = "the features, such as x,y,z or f1..f9 or 2-167 (default: all columns of numbers)"
+    about = "the features, such as x,y,z or f1..f9 or 2-167 (default: the columns of numbers)"
     option("--columns", nargs="+", action="extend", metavar="COLUMN", help=about)
+    option("--order", metavar="COLUMNS", help="to sort rows by (default: a clear time or step)")
+    option("--no-order", dest="order", action="store_const", const=False, help="keep their order")
+    option("--window", type=int, metavar="ROWS", help="cut windows, labelled by their last row")
+    option("--query-rows", metavar="COLUMN", help="1 or true at queries; the other rows are keys")
+    option("--dayfirst", action=argparse.BooleanOptionalAction, help="01/02/2024 is in February")
     about = "whether a row names the columns"
     option("--header", action=argparse.BooleanOptionalAction, help=about)
     option("--delimiter", metavar="CHARACTER", help="between cells; or the word tab or space")

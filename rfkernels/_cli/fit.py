@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from sklearn.pipeline import make_pipeline
 
 from rfkernels._base.checks import real_array
-from rfkernels._base.sequences import Sequences, column_names
+from rfkernels._base.samples import unpacked
+from rfkernels._base.tokens import Tokens
 from rfkernels._cli.inputs import (
     build_kernel,
     check_output,
@@ -23,16 +24,16 @@ from rfkernels._estimators.fitting import Options
 from rfkernels._estimators.ridge import KernelRidge
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._preprocessing.tokens import StandardTokens
-from rfkernels._reading.request import listing
+from rfkernels._reading.request import Reading, listing
 from rfkernels._saving import save
-from rfkernels.exceptions import InputError
+from rfkernels.exceptions import InputError, ParameterError
 
 _MOST_NUMBERED_CLASSES = 20
 
 
 def run(arguments: argparse.Namespace) -> None:
     def report(topic: str, text: str) -> None:
-        if not arguments.quiet:
+        if text and not arguments.quiet:
             encoding = sys.stdout.encoding or "utf-8"  # A name that it lacks must not end the fit.
             text = text.encode(encoding, "backslashreplace").decode(encoding)
             print(f"{topic + ':':<10}{text}", flush=True)
@@ -41,23 +42,25 @@ def run(arguments: argparse.Namespace) -> None:
     kernel: Kernel | str = "auto" if arguments.kernel == "auto" else build_kernel(arguments)
     if kernel == "auto":
         refuse_kernel_options(arguments)
-    data = read_input(arguments.data, arguments, traits_of(kernel).flat, task=arguments.task)
-    X, y, _ = data
+    data = read_input(arguments.data, arguments, flat=traits_of(kernel).flat, task=None)
+    X, y = data.X, data.y
     if y is None:
         raise InputError(f"{arguments.data}: name the column or the array of labels with --label")
     if (y == y[:1]).all():
         raise InputError(f"{arguments.data}: all labels are the same, so there is nothing to learn")
     task, y = _guess_task(y, arguments.task)
-    model = _new_model(task, kernel, len(X), arguments)
-    report("Data", _describe_data(X))
-    report("Features", _describe_features(X, is_scaled=not arguments.no_scale))
+    is_scaled = not (arguments.no_scale or isinstance(unpacked(X).sequences, Tokens))
+    model = _new_model(task, kernel, y, arguments)
+    for topic, text in _describe_data(data, is_scaled).items():
+        report(topic, text)
     report("Task", _describe_task(task, y, is_guess=arguments.task is None))
 
     with naming_sequences(X=data):
-        steps = [] if arguments.no_scale else [StandardTokens(length=1).fit(X)]
-        X = steps[0].transform(X) if steps else X  # type: ignore[assignment]
-        model.fit(X, y)
-    save(make_pipeline(*steps, model), arguments.output)
+        steps = [StandardTokens(length=1).fit(X)] if is_scaled else []
+        model.fit(steps[0].transform(X) if steps else X, y, groups=data.groups)
+    pipeline = make_pipeline(*steps, model)
+    pipeline._reading = data.recipe
+    save(pipeline, arguments.output)
     among = f", chosen among {len(model.candidates_)}" if kernel == "auto" else ""
     report("Kernel", " ".join(repr(model.kernel_).split()) + among)
     ridges = ", ".join(f"{alpha:.3g}" for alpha in np.ravel(model.alpha_))
@@ -95,26 +98,42 @@ def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
     return np.array([str(label).removesuffix(".0") for label in y])
 
 
-def _new_model(task: str, kernel: Kernel | str, n: int, arguments: argparse.Namespace) -> RidgeBase:
+def _new_model(task: str, kernel: Kernel | str, y: Any, arguments: argparse.Namespace) -> RidgeBase:
     kind = KernelRidge if task == "regression" else KernelRidgeClassifier
     alpha = "auto" if arguments.alpha is None else arguments.alpha
     model = kind(kernel, alpha=alpha, solver=arguments.solver, n_jobs=arguments.n_jobs)
     if isinstance(model, KernelRidgeClassifier):  # Only the direct solver can calibrate.
         options = Options.of(model)
-        model.probability = options.solver == "direct" or options.solver_for(n, None) == "direct"
+        model.probability = (
+            options.solver == "direct" or options.solver_for(len(y), None) == "direct"
+        )
+        model.class_weight = _class_weight(arguments.class_weight, y)
+    elif arguments.class_weight:
+        raise ParameterError("--class-weight is for classification, and this is a regression")
     return model
 
 
-def _describe_data(X: Sequences) -> str:
-    least, most = X.lengths.min(initial=X.shape[1]), X.shape[1]
-    lengths = f"{most:,}" if least == most else f"{least:,} to {most:,}"
-    return f"{len(X):,} sequences of {lengths} token{'s' * (most != 1)}"
+def _class_weight(given: list[str] | None, y: NDArray[Any]) -> Any:
+    if given in (None, ["balanced"]):
+        return given and given[0]
+    classes = {str(each): each for each in np.unique(y).tolist()}
+    try:
+        return {classes[name]: float(w) for name, _, w in (x.rpartition("=") for x in given or ())}
+    except (KeyError, ValueError):
+        wanted = f"balanced, or CLASS=WEIGHT for some of {listing(classes)}"
+        raise ParameterError(f"--class-weight takes {wanted}") from None
 
 
-def _describe_features(X: Sequences, *, is_scaled: bool) -> str:
-    names = column_names(X)
-    scaling = "standardised" if is_scaled else "not scaled"
-    return f"{X.shape[2]:,}, {scaling}" + (f": {listing(names, 12)}" if names else "")
+def _describe_data(data: Reading, is_scaled: bool) -> dict[str, str]:
+    X, names = unpacked(data.X).sequences, data.recipe.get("known_columns", ())
+    lengths = " to ".join(f"{n:,}" for n in sorted({X.lengths.min(), X.shape[1]}))
+    kind = "symbols" if isinstance(X, Tokens) else "standardised" if is_scaled else "not scaled"
+    return {
+        "Data": f"{len(X):,} sequences of {lengths} token{'s' * (X.shape[1] != 1)}",
+        "Features": f"{X.shape[2]:,}, {kind}" + f": {listing(names, len(names))}" * bool(names),
+        "Order": listing(data.recipe.get("order") or ()),
+        "Left out": ", ".join(data.left_out),
+    }
 
 
 def _describe_task(task: str, y: NDArray[Any], *, is_guess: bool) -> str:

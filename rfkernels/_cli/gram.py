@@ -3,7 +3,6 @@
 import argparse
 
 from rfkernels._base.samples import PerToken
-from rfkernels._base.sequences import column_names
 from rfkernels._cli.inputs import build_kernel, check_output, naming_sequences, read_input
 from rfkernels.exceptions import ParameterError
 
@@ -16,10 +15,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.per_token and arguments.pooling:
         raise ParameterError("--pooling does not apply with --per-token")
 
-    data = {"X": read_input(arguments.X, arguments, kernel.traits.flat)}
+    data = {"X": read_input(arguments.X, arguments, flat=kernel.traits.flat)}
     if arguments.Y is not None:
-        columns = column_names(data["X"].X)
-        data["Y"] = read_input(arguments.Y, arguments, kernel.traits.flat, known_columns=columns)
+        data["Y"] = read_input(arguments.Y, arguments, flat=kernel.traits.flat, **data["X"].recipe)
     with naming_sequences(**data):
         kernel(
             *(PerToken(each.X) if arguments.per_token else each.X for each in data.values()),

@@ -5,20 +5,18 @@ import os
 import warnings
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any, cast
 
 from rfkernels import _kernels as catalogue
 from rfkernels._base.checks import real_array
 from rfkernels._base.messages import SampleName, in_shell, restated
-from rfkernels._base.sequences import Columns
 from rfkernels._io.arrays import UNNAMED, Headers, read_arrays
 from rfkernels._io.files import output_path
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.combined import Combinable
 from rfkernels._reading.archives import check_sizes
-from rfkernels._reading.request import LabelledSequences
-from rfkernels._reading.sources import make_request, naming, read_source
+from rfkernels._reading.request import Reading, ReadOptions, joined
+from rfkernels._reading.sources import naming, read_source, warn_of_left_out
 from rfkernels.exceptions import FileError, ParameterError
 
 _TYPED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -29,20 +27,15 @@ _PARAMETERS = (
 _SAMPLING = ("width", "seed", "head_dim", "heads")
 
 
-def read_input(
-    path: str,
-    arguments: argparse.Namespace,
-    rows_are_sequences: bool,
-    *,
-    task: str | None = "classification",  # Which takes any labels.
-    known_columns: Columns = None,
-) -> LabelledSequences:
-    columns = arguments.by, arguments.label, arguments.columns
-    delimiter = _TYPED_DELIMITERS.get(arguments.delimiter, arguments.delimiter)
-    dialect = arguments.header, delimiter, arguments.decimal, arguments.encoding
-    request = make_request(*columns, task, *dialect)
-    request = replace(request, rows_are_sequences=rows_are_sequences, known_columns=known_columns)
-    return read_source(path, request)
+def read_input(path: str, arguments: argparse.Namespace, **implied: Any) -> Reading:
+    """Read with the options that were given, and else with those that the data's use implies."""
+    given = _given(arguments, *(name for name in ReadOptions._fields if name in arguments))
+    if arguments.delimiter in _TYPED_DELIMITERS:
+        given["delimiter"] = _TYPED_DELIMITERS[arguments.delimiter]
+    data = read_source(path, ReadOptions(**{"task": "classification"} | implied | given))
+    if arguments.command != "fit" or arguments.quiet:  # Otherwise its report tells.
+        warn_of_left_out(data)
+    return data
 
 
 def check_output(output: str, *inputs: str | None) -> None:
@@ -53,16 +46,16 @@ def check_output(output: str, *inputs: str | None) -> None:
 
 
 @contextmanager
-def naming_sequences(**inputs: LabelledSequences) -> Iterator[None]:
+def naming_sequences(**inputs: Reading) -> Iterator[None]:
     """Where a message gives the number of a sequence of X or Y, add the id that its user knows."""
 
     def with_id(name: SampleName) -> str:
         batch = name.argument or ("X" if len(inputs) == 1 else "")
         if batch not in inputs:
             return name.shell
-        (X, _, ids), number, place = inputs[batch], name.sample, name.shell
+        ids, number, place = joined(inputs[batch].ids), name.sample, name.shell
         if name.is_token:
-            number = int(X.offsets.searchsorted(number, side="right")) - 1
+            number = int(inputs[batch].X.offsets.searchsorted(number, side="right")) - 1
             place = f"sequence {number} of {batch}"
         if number >= len(ids) or str(ids[number]) == str(number):
             return place

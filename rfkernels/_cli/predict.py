@@ -14,7 +14,9 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from rfkernels._base.checks import real_array, require
+from rfkernels._base.samples import unpacked
 from rfkernels._base.sequences import Sequences, column_names
+from rfkernels._base.tokens import Tokens
 from rfkernels._cli.inputs import check_output, naming_sequences, read_input
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._io.files import atomic_write
@@ -35,40 +37,35 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output is not None:
         check_output(arguments.output, arguments.model, arguments.data)
         _check_format(arguments.output)
-    steps = _steps(load(arguments.model))
+    steps = _steps(pipeline := load(arguments.model))
     model = steps[-1] if steps else None
     _check_model(model, arguments)
     kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
     if kernels == ["precomputed"]:
-        raise UnsupportedError(
-            f"{arguments.model} was fitted on a precomputed matrix. Use it in Python"
-        )
+        raise UnsupportedError(f"{arguments.model} takes a precomputed matrix. Use it in Python")
     for step in steps:
         if hasattr(step, "n_jobs"):
             step.n_jobs = arguments.n_jobs
 
     names = getattr(steps[0], "feature_names_in_", None)
-    X, y, ids = data = read_input(
-        arguments.data,
-        arguments,
-        any(traits_of(kernel).flat for kernel in kernels),
-        task="regression" if arguments.label and not is_classifier(model) else "classification",
-        known_columns=None if names is None else tuple(names),
-    )
-    if X.shape[2] != (d := _dimension(steps[0], default=X.shape[2])):
+    implied = {"known_columns": names, "flat": any(traits_of(each).flat for each in kernels)}
+    implied |= {"task": "regression"} if arguments.label and not is_classifier(model) else {}
+    data = read_input(arguments.data, arguments, **implied | getattr(pipeline, "_reading", {}))
+    X, y, sequences = data.X, data.y, unpacked(data.X).sequences
+    if not isinstance(sequences, Tokens) and X.shape[2] != (d := _dimension(steps[0], X.shape[2])):
         raise InputError(
             f"{arguments.data}: its tokens have {X.shape[2]} features, but the model was fitted on "
             f"{d}. In a table, --columns picks them and --label sets the labels aside"
         )
-    if names is None and arguments.columns is None and (found := column_names(X)):
-        warn(f"The model knows no names, so the features are matched in order: {listing(found)}.")
+    if names is None and arguments.columns is None and (found := column_names(sequences)):
+        warn("The model knows no names, so the features are matched in order: {}.", listing(found))
     with naming_sequences(X=data):
         for step in steps[:-1]:
             X = step.transform(X)
         columns = _predictions(model, X, arguments)
     # Scoring can refuse the labels, and a failure must leave an earlier output as it was.
     score = _score(model, y, columns) if arguments.label and y is not None else None
-    _write_table(arguments.output, {"id": ids, **columns})
+    _write_table(arguments.output, data.ids | columns)
     if score:
         print(score, file=sys.stderr)
 
@@ -87,26 +84,16 @@ def _dimension(first_step: Any, default: int) -> int:
 def _check_model(model: Any, arguments: argparse.Namespace) -> None:
     if not hasattr(model, "predict"):
         raise UnsupportedError(f"{arguments.model} holds only transformers, and no model")
-    has_classes = hasattr(model, "classes_")
-    if arguments.std and has_classes:
-        raise UnsupportedError(
-            "--std is for regression. This model classifies: use --probabilities"
-        )
-    if arguments.probabilities and not has_classes:
-        raise UnsupportedError(
-            "--probabilities is for classification. This is a regression: use --std"
-        )
+    if arguments.std and is_classifier(model):
+        raise UnsupportedError("--std is for regression. For classes, use --probabilities")
+    if arguments.probabilities and not is_classifier(model):
+        raise UnsupportedError("--probabilities is for classes. For a regression, use --std")
     if arguments.std and not isinstance(model, RidgeBase):
         raise UnsupportedError(f"--std is not available for a {type(model).__name__}")
     if arguments.std and model.solver_ not in ("direct", "primal"):
-        raise UnsupportedError(
-            f"--std needs a model fitted with --solver direct, not {model.solver_}"
-        )
+        raise UnsupportedError(f"--std needs a fit with --solver direct, not {model.solver_}")
     if arguments.probabilities and not model.probability:
-        raise UnsupportedError(
-            "--probabilities needs a model fitted with --solver direct, or in Python with "
-            "probability=True"
-        )
+        raise UnsupportedError("--probabilities needs --solver direct, or probability=True")
 
 
 def _predictions(model: Any, X: Sequences, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -134,13 +121,8 @@ def _score(model: Any, y: Any, columns: dict[str, Any]) -> str:
         error = np.sqrt(np.mean((found.ravel() - real_array(y, "labels").ravel()) ** 2))
         return f"Error: {error:.3g} root mean square, on {len(y):,} sequences"
     classes = model.classes_.tolist()
-    spellings = {_normalise_label(each): each for each in classes} | {
-        str(each): each for each in classes
-    }
-    truth = [
-        spellings.get(str(each), spellings.get(_normalise_label(each)))
-        for each in y.ravel().tolist()
-    ]
+    spellings = {spell(each): each for spell in (_normalise_label, str) for each in classes}
+    truth = [spellings.get(str(x), spellings.get(_normalise_label(x))) for x in y.ravel().tolist()]
     missed = np.mean([a != b for a, b in zip(found.ravel().tolist(), truth, strict=True)])
     unknown = truth.count(None)
     note = f", of which {unknown:,} have a label that the model does not know" * (unknown > 0)
@@ -206,7 +188,7 @@ def _write_workbook(file: BinaryIO, columns: dict[str, Any]) -> None:
         for i, row in enumerate(_rows(columns)):
             for j, cell in enumerate(row):
                 is_exact = type(cell) is int and abs(cell) < _EXACT_IN_A_SHEET
-                is_number = is_exact or isinstance(cell, float)
+                is_number = is_exact or (isinstance(cell, float) and np.isfinite(cell))
                 write = sheet.write_number if is_number else sheet.write_string
                 if write(i, j, cell if is_number else str(cell)):
                     message = f"row {i + 1} is past the limits of a spreadsheet. Write a .csv"

@@ -7,6 +7,7 @@ its file, and nothing is ever unpickled.
 import io
 import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -27,7 +28,6 @@ Headers = dict[str, "Header"]
 UNNAMED = ""  # The name of a .npy file's only array.
 
 _LONGEST_HEADER = 10_000  # NumPy's own limit
-_PIECE_BYTES = 2**22
 _OBJECTS = (
     ", and nothing is ever unpickled. Save sequences of different lengths with "
     "np.savez(file, *sequences), and text as np.array(text, dtype=str)"
@@ -84,21 +84,15 @@ def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
     return header
 
 
-def _read_data(stream: IO[bytes], header: Header) -> NDArray[Any]:
+def _read_data(stream: IO[bytes]) -> NDArray[Any]:
     """Read from the very start to the very end, which makes zipfile verify its checksum."""
     stream.seek(0)
-    stream.read(header.data_start)
-    flat = np.empty(math.prod(header.shape), header.dtype)
-    raw = flat.view(np.uint8)
-    for start in range(0, len(raw), _PIECE_BYTES):
-        piece = raw[start : start + _PIECE_BYTES]
-        if len(data := stream.read(len(piece))) < len(piece):
-            raise FileError("truncated: the data ends too soon")
-        piece[:] = np.frombuffer(data, np.uint8)
-    flat = flat.astype(flat.dtype.newbyteorder("="), copy=False)
-    if flat.dtype.kind == "U" and flat.view(np.uint32).max(initial=0) > 0x10FFFF:
+    with filtering("ignore"):
+        array = np.lib.format.read_array(stream, allow_pickle=False)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype.kind == "U" and array.ravel().view(np.uint32).max(initial=0) > 0x10FFFF:
         raise FileError("it holds text that is not Unicode")
-    return flat.reshape(header.shape, order=header.order)
+    return array
 
 
 def map_array(path: PathLike, kinds: str) -> NDArray[Any]:
@@ -132,39 +126,31 @@ def read_arrays(
     size = regular_size(path)
     with open(path, "rb") as file:
         if file.read(2) != b"PK":
-            header = read_header(file, size, kinds)
-            check({UNNAMED: header})
-            return {UNNAMED: _read_data(file, header)}
+            check({UNNAMED: read_header(file, size, kinds)})
+            return {UNNAMED: _read_data(file)}
         # The archive's own index is read first, and can be as long as the file.
         require_memory(size, "Reading this file", "Free some memory, or split it.")
         try:
             with zipfile.ZipFile(file) as archive:
-                return _read_members(
-                    archive, _members(archive, size, compressed, most), kinds, check
+                members = _members(archive, size, compressed, most)
+
+                def read(name: str, part: Callable[..., Any], *arguments: object) -> Any:
+                    with archive.open(members[name]) as stream:
+                        try:
+                            return part(stream, *arguments)
+                        except ValueError as error:
+                            raise FileError(f"{name[:40]!r}: {error}") from None
+
+                check(
+                    {
+                        name: read(name, read_header, members[name].file_size, kinds)
+                        for name in members
+                    }
                 )
+                return {name: read(name, _read_data) for name in members}
         except _ZIP_ERRORS as error:
             cause = str(error)[:100] or "it ends too soon"
             raise FileError(f"damaged .npz file ({cause})") from None
-
-
-def _read_members(
-    archive: zipfile.ZipFile,
-    members: dict[str, zipfile.ZipInfo],
-    kinds: str,
-    check: Callable[[Headers], object],
-) -> Arrays:
-    headers, arrays = {}, {}
-    for name, member in members.items():
-        with archive.open(member) as stream:
-            try:
-                headers[name] = read_header(stream, member.file_size, kinds)
-            except ValueError as error:
-                raise FileError(f"{name[:40]!r}: {error}") from None
-    check(headers)
-    for name, member in members.items():
-        with archive.open(member) as stream:
-            arrays[name] = _read_data(stream, headers[name])
-    return arrays
 
 
 def _members(
@@ -188,7 +174,7 @@ def _members(
 
 
 def read_safetensors(path: str, check: Callable[[Headers], object]) -> Arrays:
-    """Return every tensor, in no particular order. `check` first sees their headers."""
+    """Return every tensor, by the numbers in their names. `check` first sees their headers."""
     import safetensors
 
     library: Any = safetensors  # Its stubs lack annotations.
@@ -201,6 +187,7 @@ def read_safetensors(path: str, check: Callable[[Headers], object]) -> Arrays:
         tensors = library.deserialize(Path(path).read_bytes())
     except library.SafetensorError as error:
         raise FileError(f"damaged .safetensors file ({str(error)[:150]})") from None
+    tensors.sort(key=lambda item: re.sub(r"\d+", lambda number: number[0].zfill(20), item[0]))
     return {name: _tensor_array(tensor) for name, tensor in tensors}
 
 

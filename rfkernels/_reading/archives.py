@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from rfkernels._base.checks import real_array
 from rfkernels._base.ids import Ids
-from rfkernels._base.messages import compose
-from rfkernels._base.sequences import Sequences, from_packed, pack, with_ids
-from rfkernels._io.arrays import UNNAMED, Arrays, Headers, read_arrays, read_safetensors
-from rfkernels._reading.request import LabelledSequences, ReadOptions, keyword, listing, quote, warn
+from rfkernels._base.sequences import Sequences, pack, with_ids
+from rfkernels._base.tokens import Tokens
+from rfkernels._io.arrays import UNNAMED, Arrays, Headers
+from rfkernels._reading.request import Reading, ReadOptions, listing, quote, refusal
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import FileError, InputError, ParameterError
 
@@ -20,41 +20,27 @@ from rfkernels.exceptions import FileError, InputError, ParameterError
 _BYTES_A_NUMBER = 40
 _BYTES_A_TOKEN = 80
 
-_NAMES = {
+NAMES = {
     "tokens": ("tokens", "x", "embeddings", "last_hidden_state", "token_embeddings"),
     "mask": ("mask", "attention_mask"),
     "lengths": ("lengths",),
     "labels": ("y", "labels", "label", "targets", "target"),
     "ids": ("ids", "id"),
+    "input_ids": ("input_ids",),
 }
-_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+_ROLES = {name: role for role, names in NAMES.items() for name in names}
 # What Hugging Face's tokenizers and models give besides.
-_UNUSED = (
-    *("input_ids", "token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping"),
+UNUSED = (
+    *("token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping"),
     *("pooler_output", "sentence_embedding"),
 )
-_BY_POSITION = re.compile(r"arr_\d+")  # As np.savez names what it is given without a name.
-
-
-def read_numpy(path: str, request: ReadOptions) -> LabelledSequences:
-    return _interpret(read_arrays(path, "biufUS", check_sizes), request, is_in_order=True)
-
-
-def read_tensors(path: str, request: ReadOptions) -> LabelledSequences:
-    # The format does not keep the order of saving. Numbers in the names do.
-    arrays = read_safetensors(path, check_sizes)
-    names = sorted(arrays, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
-    return _interpret({name: arrays[name] for name in names}, request, is_in_order=False)
 
 
 def check_sizes(headers: Headers) -> None:
     needed = 0
-    for name, header in headers.items():
+    for header in headers.values():
         if len(header.shape) > 3:
-            raise FileError(
-                f"expected at most the axes (n, tokens, d), found {len(header.shape)}"
-                + f" in {quote(name)}" * bool(name)
-            )
+            raise FileError(f"expected at most the axes (n, tokens, d), found {header.shape}")
         # An empty axis counts as one: shape (10**12, 0, 1) holds nothing, yet has 10**12 lengths.
         *axes, d = [max(n, 1) for n in header.shape] or [1]
         each = max(_BYTES_A_NUMBER, 5 * header.dtype.itemsize * (header.dtype.kind in "US"))
@@ -62,78 +48,61 @@ def check_sizes(headers: Headers) -> None:
     require_memory(needed, "Working on this input", "Split it into parts.")
 
 
-def _interpret(arrays: Arrays, request: ReadOptions, *, is_in_order: bool) -> LabelledSequences:
-    if request.columns is not None:
-        raise ParameterError(
-            compose("{} is for tables, and this is a file of arrays", keyword("columns"))
-        )
-    found, rest = _assign_roles(arrays, request)
-    if "tokens" not in found and (name := _find_tokens(found, rest, request)) is not None:
-        found["tokens"] = rest.pop(name)
-        if name == "arr_0" and list(rest) == ["arr_1"] and _are_labels(rest["arr_1"], found):
+def read_archive(arrays: Arrays, request: ReadOptions, *, is_in_order: bool) -> Reading:
+    for name in ("columns", "window", "query_rows"):
+        if getattr(request, name):
+            raise refusal(f"`{name}` is for tables, not arrays", kind=ParameterError)
+    found, rest, left_out = _assign_roles(arrays, request)
+    if "tokens" not in found and (batch := _find_tokens(found, rest, request)) is not None:
+        found["tokens"] = rest.pop(batch)
+        if list(rest) == ["arr_1"] and _are_labels(rest["arr_1"], found):
             found["labels"] = rest.pop("arr_1")
 
-    names: list[str] = []
-    if "tokens" in found and not rest and not {"mask", "lengths"} <= found.keys():
+    has_tokens, masks = {"tokens", "input_ids"} & {*found}, {"mask", "lengths"} & {*found}
+    are_separate = all(a.ndim == 2 or a.shape[:-2] == (1,) for a in rest.values())
+    if has_tokens and rest:  # Skipping a misspelt mask would pass padding off as tokens.
+        template = "the role of {} is unknown. Call it 'mask' or 'lengths', or give `label` or `by`"
+        raise refusal(template, listing(rest, 3), kind=FileError)
+    if has_tokens and len(masks) < 2:
         X = _from_batch(found, request)
-    elif rest and not found.keys() & {"tokens", "mask", "lengths"} and _are_sequences(rest):
-        X, names = _from_separate(rest), list(rest)
-        if "labels" in found and request.label is None and _is_like(found["labels"], X):
-            template = "the labels look like one more sequence. If not, name them as {}"
-            raise FileError(compose(template, keyword("label")))
-        if found and not (is_in_order or _are_numbered(names)):
-            raise FileError(
-                "a .safetensors file does not keep the order of its tensors, so the sequences "
-                "cannot be paired with their labels or ids. Number them from 0, or use np.savez"
-            )
-    elif "tokens" in found and rest:  # Skipping a misspelt mask would pass padding off as tokens.
-        template = (
-            "the role of {} is unknown. Beside the tokens there may be 'mask' or 'lengths', and "
-            "the arrays that {} and {} name. Save it without the others"
-        )
-        raise FileError(compose(template, listing(rest, 3), keyword("label"), keyword("by")))
+    elif rest and are_separate and not masks:
+        X = _from_separate(rest, found, request, is_in_order)
+        if not all(re.fullmatch(r"arr_\d+", name) for name in rest):  # As np.savez numbers them.
+            found.setdefault("ids", np.array(list(rest)))
     else:
         template = (
             "expected 'tokens', alone or with 'mask' or 'lengths', or one (tokens, d) array for "
-            "each sequence; found {}. {} and {} can name arrays of labels and ids"
+            "each sequence; found {}. `label` and `by` can name arrays of labels and ids"
         )
-        held = listing(arrays, 4) or "nothing"
-        raise FileError(compose(template, held, keyword("label"), keyword("by")))
-    is_named = names and not all(map(_BY_POSITION.fullmatch, names))
-    ids = found.get("ids", np.array(names) if is_named else np.arange(len(X)))
-    y = _one_each(found["labels"], "labels", len(X), most_axes=2) if "labels" in found else None
+        raise refusal(template, listing(arrays, 4) or "nothing", kind=FileError)
+    y, ids, groups = (_one_each(found, role, len(X)) for role in ("labels", "ids", "groups"))
     if y is not None and request.task == "regression":
         real_array(y, "labels")
-    ids = _one_each(ids, "ids", len(X), most_axes=1)
-    return LabelledSequences(with_ids(X, Ids(ids)) if is_named or "ids" in found else X, y, ids)
+    X, ids = (X, np.arange(len(X))) if ids is None else (with_ids(X, Ids(ids)), ids)
+    return Reading(X, y, {"id": ids}, groups, left_out)
 
 
-def _assign_roles(arrays: Arrays, request: ReadOptions) -> tuple[Arrays, Arrays]:
-    """The arrays whose names tell their role, by role, and the others, by name."""
-    found: Arrays = {}
-    rest = dict(arrays)
-    for role, asker, name in (("labels", "label", request.label), ("ids", "by", request.by)):
-        if name is not None and name not in rest:
-            held = "one array" if UNNAMED in arrays else f"the arrays {listing(arrays, 4)}"
-            template = "{} is {}, but the file holds only {}"
-            raise ParameterError(compose(template, keyword(asker), quote(name), held))
-        if name is not None:
-            found[role] = rest.pop(str(name))
-    chosen, left_out = set(found), []
+def _assign_roles(arrays: Arrays, request: ReadOptions) -> tuple[Arrays, Arrays, list[str]]:
+    """The arrays whose names tell their role, by role; the others, by name; and the unused."""
+    found, rest, left_out = {}, dict(arrays), []
+    for role, argument in {"labels": "label", "ids": "by", "groups": "groups"}.items():
+        given = getattr(request, argument)
+        for name in given if isinstance(given, tuple) else [given] * (given is not None):
+            if name not in arrays or role in found:
+                template = f"`{argument}` is {{}}, but must be one of the arrays {{}}"
+                raise refusal(template, quote(name), listing(arrays, 4), kind=ParameterError)
+            found[role] = rest.pop(name, arrays[name])
+    named = set(found)
     for name, array in list(rest.items()):
-        role = _ROLES.get(name.lower(), "")
-        is_text = array.dtype.kind in "US" and name != "arr_1"
-        is_no_mask = (is_text or array.ndim == 0) and role in ("", "tokens")
-        if role in chosen or name in _UNUSED:
+        role, is_text = _ROLES.get(name.lower(), ""), array.dtype.kind in "US" and name != "arr_1"
+        if role in named or name in UNUSED:
             del rest[name]
-        elif is_no_mask and len(rest) + len(found) > 1:
-            left_out.append(name)
+        elif (is_text or array.ndim == 0) and role in ("", "tokens") and len(rest) + len(found) > 1:
+            left_out.append(f"{quote(name)} (text or a single value)")
             del rest[name]
         elif role and role not in found:
             found[role] = rest.pop(name)
-    if left_out:
-        warn(f"Left out the arrays {listing(left_out)}, which hold text or a single value.")
-    return found, rest
+    return found, rest, left_out
 
 
 def _find_tokens(found: Arrays, rest: Arrays, request: ReadOptions) -> str | None:
@@ -144,83 +113,89 @@ def _find_tokens(found: Arrays, rest: Arrays, request: ReadOptions) -> str | Non
     [(name, array)] = rest.items()
     if name in (UNNAMED, "arr_0") or found.keys() & {"mask", "lengths"}:
         return name
-    is_one_sequence = len(array) == 1 if batches else not request.rows_are_sequences
-    return None if is_one_sequence else name
+    return name if (len(array) > 1 if batches else request.flat) else None
 
 
 def _are_labels(array: NDArray[Any], found: Arrays) -> bool:
     """Whether the second array of ``np.savez(file, X, array)`` can be nothing else."""
-    n = len(found["tokens"])
-    if "labels" in found or array.shape not in ((n,), (n, 1)):
-        return False
-    if array.dtype.kind in "iu" and ((array >= 1) & (array <= found["tokens"].shape[1])).all():
-        template = "'arr_1' may hold labels or lengths. Say {}, or save it as 'lengths'"
-        raise FileError(compose(template, keyword("label", "arr_1")))
-    return True
+    n, length = found["tokens"].shape[:2]
+    fits = "labels" not in found and array.shape in ((n,), (n, 1))
+    if fits and array.dtype.kind in "iu" and ((array >= 1) & (array <= length)).all():
+        raise refusal("'arr_1' may hold labels or lengths. Say `label=arr_1`, or name it 'lengths'")
+    return fits
 
 
-def _are_sequences(arrays: Arrays) -> bool:
-    return all(a.ndim == 2 or (a.ndim == 3 and len(a) == 1) for a in arrays.values())
-
-
-def _is_like(array: NDArray[Any], X: Sequences) -> bool:
-    return array.dtype.kind == "f" and array.ndim == 2 and array.shape[1] == X.shape[2] > 1
-
-
-def _are_numbered(names: list[str]) -> bool:
-    """Whether the names differ only in a number that counts them, from 0 or from 1."""
-    parts = [re.fullmatch(r"(.*?)(\d+)(\D*)", name) for name in names]
-    numbers = [int(part[2]) for part in parts if part]
-    is_count = numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
-    return is_count and len({(part[1], part[3]) for part in parts if part}) == 1
-
-
-def _from_separate(arrays: Arrays) -> Sequences:
+def _from_separate(arrays: Arrays, found: Arrays, request: ReadOptions, is_in_order: bool) -> Any:
     try:
-        return pack([a[0] if a.ndim == 3 else a for a in arrays.values()], "arrays")
+        X = pack([array.reshape(array.shape[-2:]) for array in arrays.values()], "arrays")
     except InputError as error:
-        if error.sample is None:
-            raise
-        name = quote(list(arrays)[error.sample])
-        raise InputError(compose("{} That is the array {}.", error, name)) from None
+        name = quote(list(arrays)[error.sample or 0])
+        raise refusal("{} That is the array {}.", error, name) from None
+    y = found.get("labels", np.empty(0))
+    if request.label is None and y.dtype.kind == "f" and y.shape[1:] == X.shape[2:] != (1,):
+        raise refusal("the labels look like one more sequence. If not, name them in `label`")
+    parts = [re.fullmatch(r"(.*?)(\d+)(\D*)", name) for name in arrays]
+    patterns = {part and (part[1], part[3], int(part[2]) - i) for i, part in enumerate(parts)}
+    are_numbered = len(patterns) == 1 and all(each and each[2] in (0, 1) for each in patterns)
+    if found and not (is_in_order or are_numbered):
+        raise FileError(
+            "a .safetensors file does not keep the order of its tensors, so the sequences "
+            "cannot be paired with their labels or ids. Number them from 0, or use np.savez"
+        )
+    return X
 
 
 def _from_batch(found: Arrays, request: ReadOptions) -> Sequences:
-    tokens = found["tokens"]
+    ids, mask, lengths = map(found.get, ("input_ids", "mask", "lengths"))
+    are_ids, tokens = "tokens" not in found, found["tokens" if "tokens" in found else "input_ids"]
     if tokens.dtype.kind in "US":
         raise FileError("expected real numbers as tokens, found text")
-    if "mask" in found:
-        return Sequences.from_padded(tokens, found["mask"])
-    if "lengths" in found:
-        return _cut_to_lengths(tokens, found["lengths"])
-    return pack(tokens, "tokens", rows_are_sequences=request.rows_are_sequences)
+    if lengths is not None:
+        is_padded = tokens.ndim + are_ids == 3
+        if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or tokens.ndim + are_ids < 2:
+            raise FileError("lengths must be integers, and the tokens (n, tokens, d) or (total, d)")
+        longest = tokens.shape[is_padded]
+        for at in np.flatnonzero((lengths < 1) | (lengths > longest)):
+            raise FileError(f"lengths[{at}] is {lengths[at]}, not from 1 to {longest}")
+        lengths = lengths.astype(np.int64)
+        if not is_padded:
+            if lengths.sum() != longest:
+                raise FileError(f"lengths sum to {lengths.sum()}, but there are {longest} tokens")
+            return (Tokens if are_ids else Sequences)(np.split(tokens, lengths.cumsum()[:-1]))
+        if len(lengths) != len(tokens):
+            raise FileError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
+        mask = np.arange(longest) < lengths[:, np.newaxis]
+        marks = ids if ids is not None and ids.shape == mask.shape else tokens
+        mask = max(mask, mask[:, ::-1], key=lambda real: _blankness(marks[~real]))
+    if mask is not None:
+        return (Tokens if are_ids else Sequences).from_padded(tokens, mask)
+    if ids is not None and ids.ndim == 2 and ids.size:
+        refuse_padded_ids(ids)
+    return Tokens(tokens) if are_ids else pack(tokens, "tokens", rows_are_sequences=request.flat)
 
 
-def _cut_to_lengths(tokens: NDArray[Any], lengths: NDArray[Any]) -> Sequences:
-    """Apply `lengths` to tokens padded at the end, (n, tokens, d), or packed, (total, d)."""
-    if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
-        raise FileError(
-            f"lengths must be integers of shape (n,), got {lengths.dtype.name} {lengths.shape}"
-        )
-    if tokens.ndim not in (2, 3):
-        raise FileError(f"tokens must have shape (n, tokens, d) or (total, d), got {tokens.shape}")
-    longest = tokens.shape[-2]
-    if len(wrong := np.flatnonzero((lengths < 1) | (lengths > longest))):
-        raise FileError(f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, not from 1 to {longest}")
-    lengths = lengths.astype(np.int64)
-
-    if tokens.ndim == 2:
-        if lengths.sum() != len(tokens):
-            raise FileError(f"lengths sum to {lengths.sum()}, but there are {len(tokens)} tokens")
-        return from_packed(tokens, lengths, "tokens")
-    if len(lengths) != len(tokens):
-        raise FileError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
-    return Sequences.from_padded(tokens, np.arange(longest) < lengths[:, np.newaxis])
+def _blankness(values: NDArray[Any]) -> tuple[bool, bool]:
+    """How much these look like padding, which is zero or NaN, or at least all one value."""
+    return not np.nan_to_num(values).any(), values.size > 1 and (values == values.flat[0]).all()
 
 
-def _one_each(array: NDArray[Any], what: str, n: int, most_axes: int) -> NDArray[Any]:
-    if array.shape == (n, 1):
-        array = array[:, 0]
-    if array.shape[:1] != (n,) or array.ndim > most_axes:
-        raise FileError(f"there are {n:,} sequences, but the {what} have shape {array.shape}")
+def refuse_padded_ids(ids: NDArray[Any]) -> None:
+    """Padding is an id that stands in runs at one end of the sequences, and hardly elsewhere."""
+    for each in ids, ids[:, ::-1]:
+        ends, counts = np.unique(each[:, 0], return_counts=True)
+        is_pad = each == (pad := ends[counts.argmax()])
+        runs = np.logical_and.accumulate(is_pad, axis=1).sum(axis=1)
+        if (runs.max() > 1 or pad == 0 == runs.min()) and runs.sum() > 0.9 * is_pad.sum():
+            raise FileError(
+                f"the input_ids look padded with {int(pad)}. Save the 'attention_mask' with them, "
+                "which is 1 at real tokens"
+            )
+
+
+def _one_each(found: Arrays, role: str, n: int) -> Any:
+    if (array := found.get(role)) is None:
+        return None
+    array = array[:, 0] if array.shape == (n, 1) else array
+    if array.shape[:1] != (n,) or array.ndim > 1 + (role == "labels"):
+        raise FileError(f"there are {n:,} sequences, but the {role} have shape {array.shape}")
     return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array

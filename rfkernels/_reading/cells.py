@@ -1,189 +1,153 @@
-"""A table as blocks of Arrow columns, and what its cells hold: numbers, flags, text or nothing."""
+"""What the cells of an Arrow column hold: numbers, dates or names."""
 
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from datetime import datetime
+from typing import Any, NamedTuple
 
+import dateutil.parser
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.messages import compose
-from rfkernels._reading.request import keyword, quote
-from rfkernels.exceptions import UnsupportedError
+from rfkernels._reading.request import quote, said
 
-Column = Any  # A pyarrow.Array.
-Content = Literal["numbers", "flags", "text", "nothing"]
+Column = Any  # A pyarrow.ChunkedArray.
 
-MOST_COLUMNS = 20_000
-
-# These patterns are read by both `re` and Arrow. In all but the last two, the decimal is a point.
+# These patterns are read by both `re` and Arrow.
 _SPACES = " '\u2019\u00a0\u202f\u2009"
-_MINUS = "\u2212"
-_EXPONENT = r"([eE][+-]?\d+)?"
-_PLAIN = rf"[+-]?(\d+\.?\d*|\.\d+){_EXPONENT}"
+PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 _GROUPED = rf"[+-]?[1-9]\d{{0,2}}(([,{_SPACES}]\d{{3}})+|(,\d\d)+,\d{{3}})(\.\d*)?"
 _EITHER = r"[+-]?[1-9]\d{0,2},\d{3}"  # A thousand and more, or a few with three decimals.
-_NUMBER_LIKE = rf"[-+{_MINUS}]?[.,]?\d([\d.,]|[{_SPACES}]\d\d\d)*{_EXPONENT}"
-_MISSING = r"(?i:|n/?a|[+-]?nan|null|none|missing|<na>|#n/a|#[a-z/0]+[!?]|[-?.])"
-
-_SWAPPED_MARKS = bytes.maketrans(b".,", b",.")
-
-
-class Rows(NamedTuple):
-    columns: list[Column]
-    numbers: IntArray  # As the table's owner counts them.
-
-
-@dataclass(frozen=True)
-class Table:
-    names: list[str]  # Those of `numbered`, if there is no header.
-    blocks: Iterator[Rows]
-    n_rows: int  # For a text file, an estimate.
-    has_header: bool = True
-    indexes: tuple[str, ...] = ()  # The last columns, if they label the rows and are no features.
-    usual_decimal: str = "."  # What to expect if the cells do not tell.
-    counting: str = ""  # What to say after a row's number.
-
-    def column(self, position: int) -> str:
-        is_named = self.has_header and self.names[position]
-        return f"column {quote(self.names[position]) if is_named else position}"
-
-    def cell(self, row: int, position: int) -> str:
-        return f"row {row}{self.counting}, {self.column(position)}"
-
-
-def numbered(width: int) -> list[str]:
-    """Names that match between two tables without a header only if they are equally wide."""
-    return [f"column {position} of {width}" for position in range(width)]
-
-
-def check_width(width: int) -> None:
-    if width > MOST_COLUMNS:
-        raise UnsupportedError(f"it has {width:,} columns, and the limit is {MOST_COLUMNS:,}")
+NUMBER_LIKE = rf"[-+−]?[.,]?\d([\d.,]|[{_SPACES}]\d\d\d)*([eE][+-]?\d+)?"
+MISSING = r"(?i:|n/?a|[+-]?nan|null|none|missing|<na>|#n/a|#[a-z/0]+[!?]|[-?.])"
+CLOCK = r"\d\d?:\d\d[\d:.,]*(?i: ?[ap]m)?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
+_DAY = r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d-[01]\d"
+_DATE = rf"({_DAY})([ T,].*)?|(\w+,? )?(\d+\S*[ -])?{_MONTH}[-., ]+\d.*|{CLOCK}"
 
 
 class Notation(NamedTuple):
     decimal: str
-    is_stated: bool  # Only then is 1,234 taken for a thousand and more.
+    is_certain: bool  # Only then is 1,234 taken for a thousand and more.
 
 
-def looks_like_number(cell: str) -> bool:
-    return re.fullmatch(_NUMBER_LIKE, cell) is not None
-
-
-def looks_missing(cell: str) -> bool:
-    return re.fullmatch(_MISSING, cell) is not None
-
-
-def looks_like_value(cell: str) -> bool:
-    """Whether it may stand in a column of numbers, rightly or not, and so is no name."""
-    is_infinite = cell.lower().lstrip("+-") == "inf"
-    return looks_like_number(cell) or is_infinite or (cell != "" and looks_missing(cell))
+def plain(column: Column) -> Column:
+    """The column in a type that every function of Arrow takes."""
+    if pa.types.is_dictionary(column.type):
+        return plain(column.cast(column.type.value_type))
+    if re.match(r"null|(\w*_)?(string|binary)|timestamp.*tz=", str(column.type)):
+        with suppress(pa.ArrowException):  # Bytes need not be text.
+            return column.cast(pa.large_string())
+    if re.match(r"extension<(?!.*(tensor|Array))|(\w*_)?binary", str(column.type)):
+        texts = [None if cell is None else str(cell) for cell in column.to_pylist()]
+        return pa.chunked_array([texts], pa.large_string())
+    if isinstance(column.type, pa.BaseExtensionType):
+        return pa.chunked_array([chunk.storage for chunk in column.chunks])
+    return column.cast(pa.float64()) if pa.types.is_float16(column.type) else column
 
 
 def is_text(column: Column) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+    return bool(column.type == pa.large_string())
 
 
 def trimmed(column: Column) -> Column:
-    return pc.utf8_trim_whitespace(column.fill_null("")) if is_text(column) else column
+    return pc.utf8_trim_whitespace(column.fill_null(""))
 
 
 def matches(column: Column, pattern: str) -> BoolArray:
-    found = pc.match_substring_regex(column, f"^({pattern})$")
-    return np.asarray(found.to_numpy(zero_copy_only=False), dtype=bool)
-
-
-def is_blank(column: Column) -> BoolArray:
-    blank = pc.equal(trimmed(column), "") if is_text(column) else column.is_null(nan_is_null=True)
-    return np.asarray(blank.to_numpy(zero_copy_only=False), dtype=bool)
-
-
-def is_missing(column: Column) -> BoolArray:
-    return matches(trimmed(column), _MISSING) if is_text(column) else is_blank(column)
-
-
-def content_of(column: Column) -> Content:
-    """Judge by the majority, so that a bad cell does not turn its column into text."""
-    present = np.count_nonzero(~is_missing(column))
-    if not present:
-        return "nothing"
+    """Whether each cell is such text. A cell of another type can only match as an empty one."""
     if not is_text(column):
-        kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
-        return "numbers" if any(is_kind(column.type) for is_kind in kinds) else "text"
-    cells = trimmed(column)
-    amount = f"[$€£]? ?({_PLAIN}|{_GROUPED}) ?[%$€£]?|(?i:[+-]?inf)"
-    cells = pc.replace_substring(cells, _MINUS, "-")
-    if 2 * np.sum(matches(cells, amount) | matches(_swap_marks(cells), amount)) >= present:
-        return "numbers"
-    return "flags" if 2 * matches(cells, "(?i:true|false)").sum() >= present else "text"
+        return np.asarray(column.is_null(nan_is_null=True)) & bool(re.fullmatch(pattern, ""))
+    return np.array(pc.match_substring_regex(trimmed(column), f"^({pattern})$"))
 
 
-def find_notation(columns: Iterable[Column], usual: str) -> Notation:
+def content_of(column: Column) -> str:
+    """Judge by the majority, so that a bad cell does not turn its column into text."""
+    if not len(some := column[:1000].filter(~matches(column[:1000], MISSING))):
+        some = column.filter(~matches(column, MISSING))[:1000]
+    if not len(some) or not is_text(column):
+        kinds = {"numbers": "u?int|.*float$|double|decimal|bool", "dates": "date|time|duration"}
+        kinds = {"lists": r"\w*list", "nothing": "" if not len(some) else "null", **kinds}
+        return next((kind for kind in kinds if re.match(kinds[kind], str(column.type))), "other")
+    numbers = rf"[$€£]? ?{NUMBER_LIKE} ?[%$€£]?|(?i:[+-]?inf)"
+    kinds = {"dates": _DATE, "numbers": numbers, "flags": "(?i:true|false)"}
+    return next((kind for kind in kinds if matches(some, kinds[kind]).mean() >= 0.5), "text")
+
+
+def find_notation(columns: list[Column], ids: list[int], stated: Any, usual: str = ".") -> Notation:
     """Go by the cells that can be read in one way only."""
-    texts = [trimmed(column[:1000]).cast(pa.string()) for column in columns if is_text(column)]
-    cells = pa.concat_arrays([pa.array([], pa.string()), *texts])
-    point, comma = (
-        np.isfinite(to_numbers(cells, Notation(mark, is_stated=True))).sum() for mark in ".,"
-    )
-    return Notation(usual if point == comma else "." if point > comma else ",", is_stated=False)
+    texts = [each[:1000] for at, each in enumerate(columns) if is_text(each) and at not in ids]
+    cells = pa.chunked_array([chunk for each in texts for chunk in each.chunks], pa.large_string())
+    point, comma = (np.isfinite(to_numbers(cells, Notation(mark, True))) for mark in ".,")
+    points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
+    decimal = stated or (usual if points == commas else "." if points > commas else ",")
+    return Notation(decimal, bool(stated or (points == 0) != (commas == 0)))
 
 
 def to_numbers(column: Column, notation: Notation) -> FloatArray:
     """The value of each cell, which is not finite if the cell is no finite number."""
-    if not is_text(column):
-        return np.asarray(column.to_numpy(zero_copy_only=False), dtype=np.float64)
-    if notation.decimal == ",":
-        column = _swap_marks(column)
+    if pa.types.is_decimal(column.type):  # Arrow's direct cast is not correctly rounded.
+        column = column.cast(pa.string())
+    elif is_text(column) and notation.decimal == ",":
+        for old, new in (".", "\0"), (",", "."), ("\0", ","):
+            column = pc.replace_substring(column, old, new)
     with suppress(pa.ArrowInvalid):
-        return _cast(column)
-    column = trimmed(column)
-    with suppress(pa.ArrowInvalid):
-        return _cast(column)
-    column = pc.replace_substring(column, _MINUS, "-")
-    valid = matches(column, f"{_PLAIN}|{_GROUPED}")
-    if not notation.is_stated:
-        valid &= ~matches(column, _EITHER)
+        return np.asarray(column.cast(pa.float64(), safe=False))
+    column = pc.replace_substring(trimmed(column), "−", "-")
+    valid = matches(column, f"{PLAIN}|{_GROUPED}")
+    valid &= notation.is_certain or ~matches(column, _EITHER)
     digits = pc.replace_substring_regex(column, f"[,{_SPACES}]|^\\+", "")
-    return _cast(pc.if_else(pa.array(valid), digits, "nan"))
+    return np.asarray(pc.if_else(valid, digits, "nan").cast(pa.float64()))
 
 
-def to_flags(column: Column) -> FloatArray:
-    cells = trimmed(column)
-    return np.select([matches(cells, "(?i:true)"), matches(cells, "(?i:false)")], [1, 0], np.nan)
+def to_times(column: Column, dayfirst: bool | None) -> list[FloatArray]:
+    """The time of each cell, or NaN: twice, if the cells do not tell days from months."""
+    for kind in [pa.timestamp("us"), pa.timestamp("us", "UTC")] if is_text(column) else [None]:
+        with suppress(pa.ArrowInvalid):  # It takes ISO 8601 alone, and is far quicker.
+            times = column.cast(kind or column.type)
+            return [
+                np.where(matches(times, ""), np.nan, np.asarray(pc.rank(times, tiebreaker="min")))
+            ]
+    distinct, codes = encoded(column)
+    ways = {
+        False: matches(distinct, r"\d\d?[-/.](1[3-9]|[23]\d)[-/.].*").any(),
+        True: matches(distinct, r"(1[3-9]|[23]\d)[-/.]\d.*|\d\d?\.\d\d?\..*").any(),
+    }
+    tried = [way for way in ways if ways[way] or not any(ways.values())]
+
+    def seconds(text: str, dayfirst: bool) -> float:
+        dayfirst &= not text[:4].isdigit()
+        with suppress(ValueError, OverflowError):  # Times without a zone are read as UTC.
+            return dateutil.parser.parse(
+                text, default=datetime(2000, 1, 1), dayfirst=dayfirst, tzinfos=lambda _, at: at or 0
+            ).timestamp()
+        return np.nan
+
+    texts, tried = distinct.to_pylist(), tried if dayfirst is None else [dayfirst]
+    return [np.array([seconds(text, way) for text in texts])[codes] for way in tried]
+
+
+def encoded(column: Column) -> tuple[Column, IntArray]:
+    """The distinct cells in order of appearance, whatever their spaces and Unicode form."""
+    found = column.combine_chunks().dictionary_encode("encode")
+    distinct, codes = pa.chunked_array([found.dictionary]), np.asarray(found.indices, np.int64)
+    if not is_text(column):
+        return distinct, codes
+    texts = [unicodedata.normalize("NFC", text) for text in trimmed(distinct).to_pylist()]
+    merged = pa.array([" ".join(text.split()) for text in texts], column.type).dictionary_encode()
+    _, firsts, places = np.unique(merged.indices, return_index=True, return_inverse=True)
+    return pa.chunked_array([texts], column.type).take(firsts), places[codes]
 
 
 def fault(cell: object) -> str:
     """Say why a cell is not a number."""
-    if cell is None:
-        return "the value is missing"
-    text = str(cell).strip()
-    if looks_missing(text):
-        return f"the value is missing ({quote(text)})" if text else "the cell is empty"
+    if re.fullmatch(MISSING, text := str(cell).strip()):
+        return "the value is missing" if text else "the cell is empty"
     if re.fullmatch(_EITHER, text.replace(".", ",")):
-        template = "the mark in {} may set off decimals or thousands. Give the decimal mark as {}"
-        return compose(template, quote(text), keyword("decimal"))
-    if looks_like_number(text) and re.search("[.,]", text) and not re.search("[eE]", text):
-        template = "{} is not a number with the table's decimal mark, which {} sets"
-        return compose(template, quote(text), keyword("decimal"))
-    if re.search("[%$€£]", text):
-        template = "{} is not a finite number. Remove the unit, or leave it out of {}"
-        return compose(template, quote(text), keyword("columns"))
-    return f"{quote(text)} is not a finite number"
-
-
-def _cast(column: Column) -> FloatArray:
-    return np.asarray(column.cast(pa.float64()).to_numpy(zero_copy_only=False))
-
-
-def _swap_marks(column: Column) -> Column:
-    """Exchange points and commas, in one pass over the column's bytes."""
-    if column.offset:  # Its buffer may be that of a far longer column.
-        column = pa.concat_arrays([column])
-    valid, offsets, data = column.buffers()
-    swapped = pa.py_buffer(bytes(data or b"").translate(_SWAPPED_MARKS))
-    return pa.Array.from_buffers(column.type, len(column), [valid, offsets, swapped])
+        return said("the mark in {} may set off decimals or thousands. Give `decimal`", quote(text))
+    if re.fullmatch(NUMBER_LIKE, text) and re.search("[.,]", text):
+        return said("{} is not a number with the table's decimal mark. Give `decimal`", quote(text))
+    return said("{} is not a finite number. Mend it, or name other `columns`", quote(text))

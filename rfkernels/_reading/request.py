@@ -1,18 +1,16 @@
 """What a reader is asked for, what it gives back, and the parts of its messages."""
 
-import numbers
+import re
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._base.messages import Message, option, worded
+from rfkernels._base.messages import Message, compose
 from rfkernels._base.sequences import Columns, Sequences
-from rfkernels.exceptions import DataWarning
-
-Key = str | int  # A column's name, or its number.
+from rfkernels.exceptions import DataWarning, InputError
 
 
 class LabelledSequences(NamedTuple):
@@ -23,34 +21,67 @@ class LabelledSequences(NamedTuple):
     ids: NDArray[Any]
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """The arguments of `read_sequences`, and what the command line knows of the data's use."""
+class ReadOptions(NamedTuple):
+    """The arguments of `read_sequences`, and then those that only the command line gives."""
 
-    by: Key | None = None
-    label: Key | None = None
-    columns: tuple[Key, ...] | None = None
+    by: Any = None
+    label: Any = None
+    columns: Any = None
+    order: Any = None
     task: str | None = None
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    dayfirst: bool | None = None
     encoding: str | None = None
-    rows_are_sequences: bool = False
-    known_columns: Columns = None  # Those of the data that these must match.
+    groups: str | None = None
+    query_rows: str | None = None
+    window: int | None = None
+    flat: bool = False  # Whether the kernel takes a row of numbers as a sample.
+    known_columns: Columns = None  # The features of the data that these must match.
+    rows_are_tokens: bool | None = None
 
 
-def keyword(name: str, value: object = None) -> Message:
-    """An argument of `read_sequences` as messages name it, or its flag on the command line."""
-    if value is None:
-        named = worded(f"`{name}`", f"--{name}")
-    else:
-        named = worded(f"`{name}={value}`", option(name, value).shell)
-    named.argument = name
-    return named
+class Reading(NamedTuple):
+    X: Any
+    y: NDArray[Any] | None
+    ids: dict[str, NDArray[Any]]  # Columns of ids, under their names in a table of predictions.
+    groups: NDArray[Any] | None = None
+    left_out: Sequence[str] = ()
+    recipe: Mapping[str, Any] = {}  # The options that read another table in the same way.
 
 
-def warn(message: str) -> None:
-    warnings.warn(DataWarning(message), stacklevel=2)
+def joined(ids: dict[str, NDArray[Any]]) -> NDArray[Any]:
+    """Ids of several columns are tuples, as in a pandas MultiIndex."""
+    first, *others = ids.values()
+    return (
+        np.fromiter(zip(*(a.tolist() for a in ids.values()), strict=True), object)
+        if others
+        else first
+    )
+
+
+def said(template: str, *parts: object) -> Message:
+    """A message in which `name` and `name=value` become flags on the command line."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, _, value = match[1].replace("_", "-").partition("=")
+        return {"True": f"--{name}", "False": f"--no-{name}"}.get(
+            value, f"--{name} {value}".strip()
+        )
+
+    message = compose(template, *parts)
+    message.shell = re.sub("`(.+?)`", flag, template)
+    message.argument = message.argument or next(iter(re.findall(r"`(\w+)", template)), None)
+    return message
+
+
+def refusal(template: str, *parts: object, kind: type[ValueError] = InputError) -> ValueError:
+    return kind(said(template, *parts))
+
+
+def warn(template: str, *parts: object) -> None:
+    warnings.warn(DataWarning(said(template, *parts)), stacklevel=2)
 
 
 def quote(value: object) -> str:
@@ -59,10 +90,5 @@ def quote(value: object) -> str:
 
 
 def listing(values: Iterable[object], most: int = 6) -> str:
-    items = list(values)
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(_shown, items[:most])) + more
-
-
-def _shown(value: object) -> str:
-    return str(value) if isinstance(value, numbers.Real) else quote(value)
+    items = [quote(each) if isinstance(each, str) else str(each) for each in values]
+    return ", ".join(items[:most]) + f" and {len(items) - most:,} more" * (len(items) > most)

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pytest
 
 import rfkernels as rk
-from rfkernels._reading import frames
 
 COLUMNS = {"id": [7, 3, 7], "x": [0.5, 1.0, 2.0], "on": [True, False, True], "y": ["a", "b", "a"]}
 FRAME = pd.DataFrame(COLUMNS)
@@ -44,9 +43,7 @@ def contents(source):
 
 
 @pytest.mark.parametrize("name", SOURCES)
-@pytest.mark.parametrize("cells", [8, 2**20])
-def test_frames_of_every_kind(name, cells, monkeypatch):
-    monkeypatch.setattr(frames, "_BLOCK_CELLS", cells)
+def test_frames_of_every_kind(name):
     assert contents(SOURCES[name]) == EXPECTED
 
 

@@ -1,0 +1,93 @@
+"""Text with a record for each sequence. A reader gives an Arrow table, and defaults for options."""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from rfkernels._reading.request import ReadOptions
+from rfkernels.exceptions import FileError
+
+Records = tuple[Any, dict[str, Any]]
+
+
+def _json_lines(data: bytes, _: ReadOptions) -> Records:
+    blocks = pyarrow.json.ReadOptions(block_size=min(len(data), 2**30))  # So that any line fits.
+    return pyarrow.json.read_json(pa.py_buffer(data), blocks).flatten(), {}
+
+
+def _fasta(data: bytes, request: ReadOptions) -> Records:
+    rows = []
+    for record in re.split(r"(?m)^[ \t\ufeff]*>", _text(data).read())[1:]:
+        title, _, lines = record.partition("\n")
+        name, *rest = title.split(maxsplit=1) or [""]
+        letters = re.sub(r"(?m)^[;#].*|\s", "", lines).upper()
+        if odd := re.search(r"[^A-Z*.-]", letters):
+            raise FileError(f"the sequence {name!r:.40} holds {odd[0]!r}, which is no residue")
+        row = {"id": name, "description": "".join(rest), "sequence": letters}
+        fields = {f"field_{i}": part for i, part in enumerate(title.split("|")) if "|" in title}
+        rows.append(row | fields | dict(re.findall(r"(\w+)=([^\s|;,\]]+)", title)) | row)
+    has_ids = len({row["id"] for row in rows}) == len(rows) and request.label != "id"
+    defaults = {"by": "id" if has_ids else None, "columns": "sequence", "rows_are_tokens": False}
+    return pa.Table.from_struct_array(pa.array(rows)), defaults
+
+
+def _ts(data: bytes, _: ReadOptions) -> Records:
+    lines, rows = [line.strip() for line in _text(data)], []
+    has_labels = any(re.match(r"(?i)@(class|target)label\s+true", line) for line in lines)
+    for line in (line for line in lines if line[:1] not in "@#%"):
+        channels = re.sub(r"\([^()]*,([^(),]*)\)", r"\1", line).split(":")  # Without time stamps.
+        if len(channels) <= has_labels:
+            raise FileError(f"record {len(rows)} (counting from 0) has no label after a colon")
+        row = {"label": channels.pop()} if has_labels else {}
+        rows.append(row | _channels([each.replace("?", "nan").split(",") for each in channels]))
+    table = pa.Table.from_struct_array(pa.array(rows))
+    channels = [name for name in table.column_names if name != "label"]
+    return table, {"label": "label" if has_labels else None, "columns": channels}
+
+
+def _arff(data: bytes, request: ReadOptions) -> Records:
+    from scipy.io import arff
+
+    records, meta = arff.loadarff(_text(data))
+    kinds = dict(zip(meta.names(), meta.types(), strict=True))
+    label: Any = meta.names()[-1]
+    label = label if kinds[label] == "nominal" or re.fullmatch("(?i)class|target", label) else None
+    others = [name for name in kinds if name != label]
+    # The archives give a series an attribute for each step, as in att1, att2 and so on.
+    is_series = len({name.rstrip("0123456789") for name in others}) == 1 < len(others)
+    is_series &= request.by is None and request.columns is None
+    rows = []
+    for record in records:
+        row = {name: record[name].tolist() for name in kinds}
+        row = {name: None if cell == b"?" else cell for name, cell in row.items()}
+        if kinds[others[0]] == "relational":  # It has a row for each channel.
+            row |= _channels(row.pop(others[0]))
+        elif is_series:
+            row |= _channels([[row.pop(name) for name in others]])
+        rows.append(row)
+    table = pa.Table.from_struct_array(pa.array(rows))
+    channels = [name for name in table.column_names if name not in kinds]
+    return table, {"label": label, "columns": channels or None}
+
+
+def _channels(channels: Any) -> dict[str, Any]:
+    """Columns of lists, without the missing values with which short series are filled up."""
+    arrays = (np.array(channel, float) for channel in channels)
+    return {f"dim_{i}": a[: len(np.trim_zeros(~np.isnan(a), "b"))] for i, a in enumerate(arrays)}
+
+
+def _text(data: bytes) -> io.StringIO:
+    return io.StringIO(data.decode(), newline=None)
+
+
+# How the first line that is no comment starts, and the reader.
+FORMATS = {
+    "JSON Lines": (rb'\{\s*"', _json_lines),
+    "FASTA": (rb">", _fasta),
+    "ARFF": (rb"(?i)@relation", _arff),
+    ".ts": (rb"(?i)@(problem|timestamps|missing|univariate|data\b)", _ts),
+}

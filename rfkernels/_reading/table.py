@@ -1,0 +1,119 @@
+"""A table of Arrow columns, which are found by name or by number."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._base.sequences import normalise_name
+from rfkernels._reading import cells
+from rfkernels._reading.request import listing, quote, refusal, said
+from rfkernels.exceptions import ParameterError
+
+_POINT = cells.Notation(".", is_certain=False)
+
+
+@dataclass
+class Table:
+    names: list[str]
+    columns: list[cells.Column]
+    numbers: IntArray  # Of the rows, as their owner counts them.
+    row: str = "row {}"
+    has_header: bool = True
+    n_indexes: int = 0  # The last columns may be pandas' index, and have no number.
+    notation: cells.Notation = _POINT
+
+    def title(self, at: int) -> str | int:
+        return self.names[at] if self.has_header and self.names[at] else at
+
+    def check(self, at: int, is_bad: BoolArray, fault: str = "") -> None:
+        """Refuse the first bad cell of a column. By default, its fault is to be no number."""
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            place = f"{self.row.format(self.numbers[row])}, column {self.title(at)!r}"
+            hint = ""
+            if (
+                is_bad.sum() == 1 < len(is_bad)
+                and row in (0, len(is_bad) - 1)
+                and self.row == "row {}"
+            ):
+                hint = f". If this is a row of {'totals' if row else 'units'}, delete it"
+            fault = fault or cells.fault(self.columns[at][row].as_py())
+            raise refusal("{}: {}{}", place, fault, hint)
+
+    def to_numbers(self, at: int) -> FloatArray:
+        content = cells.content_of(column := self.columns[at])
+        if content not in ("numbers", "nothing") and not cells.is_text(column):
+            raise refusal("column {!r} holds {}, not numbers", self.title(at), quote(column.type))
+        if content == "flags":
+            flags = [cells.matches(column, f"(?i:{word})") for word in ("true", "false")]
+            values = np.select(flags, [1.0, 0.0], np.nan)
+        else:
+            values = cells.to_numbers(column, self.notation)
+        self.check(at, ~np.isfinite(values))
+        return values
+
+    def to_lists(self, at: int, like: int | None) -> Any:
+        """An array for each row: as long as in the column `like`, or else all of one length."""
+        if cells.content_of(column := self.columns[at]) != "lists":
+            raise refusal("column {!r} holds no lists, as the other `columns` do", self.title(at))
+        lengths = np.asarray(pc.list_value_length(column).fill_null(0))
+        wanted = (
+            lengths[0] if like is None else np.asarray(pc.list_value_length(self.columns[like]))
+        )
+        other = "the first" if like is None else f"that in {self.title(like)!r}"
+        self.check(at, lengths == 0, "the list is empty")
+        self.check(at, lengths != wanted, f"the list is not as long as {other}")
+        return np.asarray(column)
+
+    def encoded(self, at: int) -> tuple[cells.Column, IntArray]:
+        if self.columns[at].type.num_fields:
+            raise refusal("column {!r} holds lists, not single values", self.title(at))
+        return cells.encoded(self.columns[at])
+
+    def find(self, keys: Any, asker: str) -> list[int]:
+        """The columns that a key, or a list of keys, names. A key may be "a,b", "a..b" or "2-9"."""
+        if keys is None or isinstance(keys, bool):
+            return []
+        if np.iterable(keys) and not isinstance(keys, str):
+            return [at for key in keys for at in self.find(key, asker)]
+        if not isinstance(keys, str | Integral):
+            raise refusal(asker + " takes a name or number, not {}", keys, kind=ParameterError)
+        text, width = str(keys), len(self.names) - self.n_indexes
+        if found := self._places.get(text) or self._places.get(f" {normalise_name(text)}"):
+            if len(found) > 1:
+                raise refusal("{} columns are named {}. Rename the others", len(found), quote(text))
+            return found[:]
+        # Among columns named 0, 1, 2, a number that is no name must not count places.
+        counts = "-" in text or not {"0", "1"} & self._places.keys()
+        if re.fullmatch(r" *-?\d{1,9} *", text) and counts and -width <= int(text) < width:
+            return [int(text) % width]
+        if "," in text:
+            return self.find(filter(str.strip, text.split(",")), asker)
+        if ends := re.fullmatch(r"(.+)\.\.(.+)", text) or re.fullmatch(r" *(\d+)-(\d+) *", text):
+            start, *_, stop = self.find(ends.groups(), asker)
+            if start <= stop:
+                return list(range(start, stop + 1))
+        fault = "runs backwards" if ends else said("is not there. {}", self.offer())
+        template = asker + " needs the column {}, which {}"
+        raise refusal(template, quote(text), fault, kind=ParameterError)
+
+    def offer(self) -> str:
+        if self.has_header:
+            return f"The columns are {listing(self.names)}"
+        return f"No header was found, so the columns go by number, from 0 to {len(self.names) - 1}"
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        """By exact name, and after a space by loose name."""
+        places = defaultdict(list)
+        for at, name in enumerate(self.names):
+            places[name].append(at)
+            places[f" {normalise_name(name)}"].append(at)
+        return places

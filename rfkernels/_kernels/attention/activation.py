@@ -11,10 +11,10 @@ import numpy as np
 from rfkernels._base.checks import FloatArray
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._gram.batch import RESCALE, Advice, Batch, log_scales_for, require_in_range
+from rfkernels._kernels.attention.every_query import EveryQuery
 from rfkernels._kernels.attention.geometry import AllPairs, QueriesAndKeys, one_query_pairs
 from rfkernels._kernels.attention.head_loop import HeadLoop
 from rfkernels._kernels.attention.pair_batches import (
-    EveryQuery,
     OneQuery,
     PairBatch,
     Side,

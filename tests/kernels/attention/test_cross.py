@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rfkernels as rk
-from rfkernels._kernels.attention import pair_batches
+from rfkernels._kernels.attention import every_query
 
 KERNELS = [
     rk.AttentionKernel(offset=0.5),
@@ -53,8 +53,8 @@ def test_sampled_gradients_of_one_query_meet_those_of_several(rng):
 
 @pytest.mark.parametrize("kernel", [rk.ExpAttentionKernel(0.5), KERNELS[2]], ids=repr)
 def test_many_queries_take_the_series(kernel, rng, monkeypatch):
-    calls, sums = [], pair_batches.series_sums
-    monkeypatch.setattr(pair_batches, "series_sums", lambda *a: calls.append(1) or sums(*a))
+    calls, sums = [], every_query.series_sums
+    monkeypatch.setattr(every_query, "series_sums", lambda *a: calls.append(1) or sums(*a))
     kernel = rk.BiasedAttentionKernel(1.0, offset=0) if kernel is KERNELS[2] else kernel
     X = draw(rng, (70, 33, 50), (40, 61, 35), d=24)
     x, means = packed(X)

@@ -5,7 +5,7 @@ import pytest
 from naive import assert_close
 
 import rfkernels as rk
-from rfkernels._kernels.attention import pair_batches
+from rfkernels._kernels.attention import every_query
 
 LAYERS = [
     rk.ExpAttentionKernel(0.7, weight_variance=0.4),
@@ -17,8 +17,8 @@ every_layer = pytest.mark.parametrize("kernel", LAYERS + [k.ntk() for k in LAYER
 
 @pytest.fixture
 def series_calls(monkeypatch):
-    calls, series_sums = [], pair_batches.series_sums
-    monkeypatch.setattr(pair_batches, "series_sums", lambda *a: calls.append(1) or series_sums(*a))
+    calls, series_sums = [], every_query.series_sums
+    monkeypatch.setattr(every_query, "series_sums", lambda *a: calls.append(1) or series_sums(*a))
     return calls
 
 
@@ -49,9 +49,9 @@ def test_tokens_and_their_means(kernel, causal, series_calls, monkeypatch):
     X, every = sentences([33, 1, 18, 32]), self_attention(kernel, causal)
     tokens, expected = rk.PerToken(X), by_copies(kernel, X, causal)
     means = (tokens.groups == np.arange(4)[:, None]) / np.array([[33], [1], [18], [32]])
-    monkeypatch.setattr(pair_batches, "_COST_OF_PRODUCTS", 0.1)
+    monkeypatch.setattr(every_query, "_COST_OF_PRODUCTS", 0.1)
     for numbers in (2**21, 2**15):  # The second cuts sequences between panels.
-        monkeypatch.setattr(pair_batches, "_SERIES_NUMBERS", numbers)
+        monkeypatch.setattr(every_query, "_SERIES_NUMBERS", numbers)
         series_calls.clear()
         assert_close(every(tokens), expected, 1e-12)
         assert_close(every(tokens[::-2], tokens[20:]), expected[::-2, 20:], 1e-12)

@@ -8,6 +8,7 @@ from . import targets as targets
 from ._base.samples import CrossSequences as CrossSequences
 from ._base.samples import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences
+from ._base.tokens import Tokens as Tokens
 from ._estimators.classifier import KernelRidgeClassifier as KernelRidgeClassifier
 from ._estimators.constrained import ConstrainedRegressor as ConstrainedRegressor
 from ._estimators.ridge import KernelRidge as KernelRidge

@@ -13,7 +13,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import check_choice, is_precomputed
 from rfkernels._base.samples import Contexts, are_queries
-from rfkernels._base.sequences import from_packed
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._estimators.constrained import ConstrainedRegressor
@@ -26,6 +25,7 @@ from rfkernels._estimators.model_file import (
     Record,
     construct,
     decode_kernel,
+    decode_sequences,
     error_names,
     read_record,
     record_of,
@@ -235,15 +235,12 @@ def _restore_ridge(model: Any, record: Record) -> None:
 def _restore_samples(step: Any, record: Record, count: int | None) -> TrainingSet:
     """The kernel with its samples, which must be `count` if that is given."""
     kernel, per_token = decode_kernel(record), "places" in record.arrays
-    tokens = record.take("tokens", "f", None, None)
-    lengths = record.take("lengths", "i", None if per_token else count)
-    if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
-        raise FileError("its lengths do not add up to its tokens")
-    sequences = from_packed(tokens, lengths, "its tokens", record.columns(tokens.shape[1]))
+    sequences = decode_sequences(record, None if per_token else count)
+    lengths = sequences.lengths
     places = n_queries = None
     if per_token:
         places = record.take("places", "i", count).astype(np.int64)
-        if places.min() < 0 or places.max() >= len(tokens):
+        if places.min() < 0 or places.max() >= lengths.sum():
             raise FileError("its places are not among its tokens")
     if "n_queries" in record.arrays:
         n_queries = record.take("n_queries", "i", len(lengths)).astype(np.int64)
@@ -253,7 +250,7 @@ def _restore_samples(step: Any, record: Record, count: int | None) -> TrainingSe
             raise FileError("its places are not among its queries")
     samples = Contexts(sequences, places, n_queries).samples()
     resolution = record.take("choices", "i", None).tolist() if "choices" in record.arrays else ()
-    step.n_features_in_ = tokens.shape[1]
+    step.n_features_in_ = sequences.shape[2]
     return TrainingSet(kernel, samples, "its tokens", tuple(resolution))
 
 

@@ -7,7 +7,7 @@ with those axes to add a curve, which takes the next colour and marker.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -221,8 +221,8 @@ def explanation(
     shares : array of shape (keys,)
         One item of ``model.explain(X)``. With several targets or classes, one column of it.
     labels : sequence of length keys, optional
-        The keys' names, such as their words. By default their numbers. If they do not all fit,
-        those with the largest shares are shown.
+        The keys' names, such as their words. By default the symbols of `Tokens`, or else numbers.
+        If they do not all fit, those with the largest shares are shown.
     ax : matplotlib Axes, optional
     **style
         Arguments of Matplotlib's ``bar``, such as ``color`` and ``width``.
@@ -241,9 +241,11 @@ def explanation(
     if values.ndim != 1 or not values.size:
         raise InputError(
             f"shares must have shape (keys,), got {values.shape}. Pass model.explain(X)[i], or "
-            "with several targets model.explain(X)[i][:, target].",
+            "with several targets one column of that.",
             argument="shares",
         )
+    if labels is None and hasattr(shares, "iloc"):
+        labels = list(cast(Any, shares).index)
     if labels is not None and len(labels) != len(values):
         raise InputError(
             f"There are {len(values)} shares, but {len(labels)} labels. A token that is only a "

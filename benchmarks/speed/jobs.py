@@ -54,6 +54,33 @@ def letters():
     return partial(rk.AttentionKernel(query="mean"), *X)
 
 
+def symbols(kernel, ids, embeddings=None, positions=None):
+    """The symmetric matrix of `Tokens`, or in a version without those, of their vectors."""
+    if hasattr(rk, "Tokens"):
+        return lambda: kernel(rk.Tokens(ids, embeddings, positions=positions))
+    X = (np.eye(ids.max() + 1) if embeddings is None else embeddings)[ids]
+    return partial(kernel, X if positions is None else X + positions)
+
+
+def peptides(kernel, corner=None):
+    """Without `Tokens`, only a `corner` is computed, and its time stands for that of the whole."""
+    ids = np.random.default_rng(0).integers(20, size=(max(300 // SHRINK, 4), max(100 // SHRINK, 8)))
+    count = len(ids) if hasattr(rk, "Tokens") else corner or len(ids)
+    whole = symbols(kernel, ids[:count])
+
+    def job():
+        return whole()[:corner, :corner]
+
+    job.time_factor = len(ids) * (len(ids) + 1) / (count * (count + 1))
+    return job
+
+
+def words():
+    rng, shares = np.random.default_rng(0), 1 / np.arange(1, 5001)
+    ids = rng.choice(5000, size=(max(1000 // SHRINK, 4), 16), p=shares / shares.sum())
+    return symbols(RELU, ids, *(rng.normal(size=(rows, 384)) / 384**0.5 for rows in (5000, 16)))
+
+
 def features(make_kernel, n):
     return partial(make_kernel().features, tokens(n)[0])
 
@@ -97,6 +124,12 @@ JOBS = {
     'Biased, `"all"`, 32 uniform tokens': (partial(gram, BIASED, 64, 32), 1e-11),
     'Biased, `"all"`, 32 clustered tokens': (partial(gram, BIASED, 24, 32, centre=2), 1e-11),
     '`"mean"`, 300 tokens of 20 letters': (letters, 1e-11),
+    'Tokens: 20 letters, 300 x 100, ReLU, `"all"`': (
+        partial(peptides, rk.AttentionKernel(query="all")),
+        1e-12,
+    ),
+    "Tokens: the same, biased, against a 4 x 4 corner": (partial(peptides, BIASED, 4), 1e-12),
+    "Tokens: Zipf words with positions, 1,000 x 16, d = 384": (words, 1e-12),
     "ReLU, float32": (lambda: partial(RELU, *tokens(1024), dtype=np.float32), 1e-5),
     "ReLU, one thread": (lambda: partial(RELU, *tokens(1024), n_jobs=1), 1e-11),
     "ReLU, N = 500": lazily(rk.AttentionKernel, 32, 501),
@@ -131,4 +164,4 @@ if __name__ == "__main__":
         start = time.perf_counter()
         result, seconds = job(), time.perf_counter() - start
         np.save(path, result)
-        print(seconds, flush=True)
+        print(seconds * getattr(job, "time_factor", 1), flush=True)

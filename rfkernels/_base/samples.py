@@ -7,8 +7,17 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from rfkernels._base.checks import BoolArray, IntArray, bad_input, is_missing, items_of
+from rfkernels._base.checks import (
+    BoolArray,
+    IntArray,
+    bad_input,
+    is_missing,
+    items_of,
+    unwrap_batch,
+)
+from rfkernels._base.columns import Columns
 from rfkernels._base.ids import id_order, index_of
+from rfkernels._base.lookup import Vectors
 from rfkernels._base.parts import (
     Selection,
     along_samples,
@@ -18,16 +27,20 @@ from rfkernels._base.parts import (
     select_contexts,
 )
 from rfkernels._base.sequences import (
-    Columns,
     Sequences,
     as_queries,
     as_sequences,
     column_names,
     ids_of,
     pack,
+    rows_of,
     with_columns,
+    with_ids,
+    with_rows,
     wrap_packed,
 )
+from rfkernels._base.symbols import is_text
+from rfkernels._base.tokens import Spelling, Tokens, interleaved, nature_of, read_tokens
 from rfkernels.exceptions import InputError, PerformanceWarning
 
 _MOST_PIECES = 3  # Into which an average sequence's rows may fall. Work grows with their square.
@@ -61,12 +74,17 @@ class CrossSequences:
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
-        queries, keys = as_queries(queries), pack(keys, "keys")
+        queries = read_tokens(queries, "queries") if is_text(queries) else as_queries(queries)
+        keys = _packed_sequences(keys, "keys")
         if len(queries) != len(keys):
             hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
             fault = f"has {len(queries)} samples, but keys has {len(keys)}."
             raise bad_input("queries", fault + hint * (len(keys) == 1))
-        if len(keys) and queries.shape[2] != keys.shape[2]:
+        natures = [nature_of(each, with_positions=False) for each in (queries, keys)]
+        if len(keys) and natures[0] != natures[1]:
+            fault = "The queries are {}, but the keys are {}.".format(*natures)
+            raise InputError(f"{fault} Pass both as Tokens, with the same embeddings.")
+        if len(keys) and natures[1] == "vectors" and queries.shape[2] != keys.shape[2]:
             raise InputError(
                 f"The queries have dimension d={queries.shape[2]}, but the keys d={keys.shape[2]}. "
                 "Pad the narrower ones with zeros, or project both to one dimension."
@@ -74,14 +92,17 @@ class CrossSequences:
         queries = with_columns(queries, column_names(keys), "queries", "keys")
         if order := id_order(ids_of(queries), ids_of(keys), "queries", "keys"):
             queries = queries[order]
-        lengths = queries.lengths + keys.lengths
-        tokens = np.empty((lengths.sum(), keys.shape[2]))
-        is_query = positions_of(offsets_of(lengths)) < np.repeat(queries.lengths, lengths)
-        if len(keys):
-            tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
-        columns = column_names(keys) or column_names(queries)
+        offsets = queries.offsets + keys.offsets
+        is_query = positions_of(offsets) < np.repeat(queries.lengths, np.diff(offsets))
         ids, padding = keys._ids or queries._ids, keys._padding or queries._padding
-        self._sequences = wrap_packed(tokens, offsets_of(lengths), columns, ids, padding)
+        if (joined := interleaved(queries, keys, is_query, offsets)) is not None:
+            self._sequences = with_ids(joined, ids)
+        else:
+            tokens = np.empty((offsets[-1], keys.shape[2]))
+            if len(keys):
+                tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
+            columns = column_names(keys) or column_names(queries)
+            self._sequences = wrap_packed(tokens, offsets, columns, ids, padding)
         self._n_queries = queries.lengths
 
     @property
@@ -97,7 +118,7 @@ class CrossSequences:
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape that the keys would have if padded: (n, most keys, d)."""
-        return len(self), int(self._n_keys.max(initial=0)), self._sequences.tokens.shape[1]
+        return len(self), int(self._n_keys.max(initial=0)), self._sequences.shape[2]
 
     def __len__(self) -> int:
         return len(self._n_queries)
@@ -124,7 +145,8 @@ class CrossSequences:
 
     def _part(self, rows: BoolArray, lengths: IntArray) -> Sequences:
         whole = self._sequences
-        return wrap_packed(whole.tokens[rows], offsets_of(lengths), whole._columns, whole._ids)
+        parts = rows_of(whole)[rows], offsets_of(lengths), whole._columns, whole._ids
+        return wrap_packed(*parts, kind=type(whole))
 
 
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
@@ -170,7 +192,7 @@ class PerToken:
         self._sequences, places, self._n_queries = _packed(X)
         if places is None and self._n_queries is not None:
             places = np.flatnonzero(are_queries(self._sequences, self._n_queries))
-        self._places = np.arange(len(self._sequences.tokens)) if places is None else places
+        self._places = np.arange(self._sequences.offsets[-1]) if places is None else places
 
     @property
     def groups(self) -> IntArray:
@@ -180,7 +202,7 @@ class PerToken:
     @property
     def shape(self) -> tuple[int, int]:
         """The number of rows, and the dimension d of the tokens."""
-        return len(self), self._sequences.tokens.shape[1]
+        return len(self), self._sequences.shape[2]
 
     def __len__(self) -> int:
         return len(self._places)
@@ -285,7 +307,13 @@ def as_samples(
 def _packed(X: object, name: str = "X", rows_are_sequences: bool = False) -> Contexts:
     if isinstance(X, PerToken | CrossSequences):
         return as_given(X)
-    return Contexts(pack(X, name, rows_are_sequences=rows_are_sequences))
+    return Contexts(_packed_sequences(X, name, rows_are_sequences))
+
+
+def _packed_sequences(X: object, name: str, rows_are_sequences: bool = False) -> Sequences:
+    if not isinstance(X, Sequences) and is_text(X := unwrap_batch(X)):
+        return read_tokens(X, name)
+    return pack(X, name, rows_are_sequences=rows_are_sequences)
 
 
 def as_given(samples: Samples) -> Contexts:
@@ -308,6 +336,42 @@ def unpacked(samples: Samples) -> Contexts:
 
 def sequences_of(samples: Samples) -> Sequences:
     return as_given(samples).sequences
+
+
+def tokens_of(samples: Samples) -> Vectors:
+    return rows_of(sequences_of(samples))
+
+
+def with_tokens(samples: Samples, tokens: Vectors) -> Samples:
+    """The same samples, with their tokens in another form."""
+    given = as_given(samples)
+    return given._replace(sequences=with_rows(given.sequences, tokens)).samples()
+
+
+def densified(samples: Samples) -> Samples:
+    """The same samples with their tokens in an array."""
+    return with_tokens(samples, sequences_of(samples).tokens)
+
+
+def with_tables_of(known: Samples, new: Samples) -> Samples:
+    """If both are `Tokens`, give `new` the embeddings and positions that only `known` has."""
+    given, theirs = as_given(new), sequences_of(known)
+    if not (isinstance(given.sequences, Tokens) and isinstance(theirs, Tokens)):
+        return new
+    own, offsets, model = (
+        Spelling.of(given.sequences),
+        given.sequences.offsets,
+        Spelling.of(theirs[:1]),
+    )
+    if model.positions and not own.positions:
+        # Separate queries and keys each count from 0, and one of the two may have no positions.
+        skips = 0 if given.n_queries is None else np.repeat(given.n_queries, np.diff(offsets))
+        places = positions_of(offsets)
+        is_key = places >= skips
+        places = np.where(model.places[-1 * is_key] < 0, -1, places - skips * is_key)
+        own = own._replace(places=places, positions=model.positions)
+    tokens = own._replace(embeddings=own.embeddings or model.embeddings).tokens(offsets, "X")
+    return given._replace(sequences=with_ids(tokens, ids_of(given.sequences))).samples()
 
 
 def is_cross(samples: Samples) -> bool:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,15 +21,19 @@ from rfkernels._base.checks import (
     unwrap,
     unwrap_batch,
 )
+from rfkernels._base.columns import Columns, column_order, columns_of
 from rfkernels._base.ids import Ids, index_of
+from rfkernels._base.lookup import Lookup, Vectors
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.padding import Padding, Unpadded, find_padding, has_zeros, masking
 from rfkernels._base.parts import Selection, along_samples, offsets_of, owners_of, select_rows
-from rfkernels.exceptions import InputError
+from rfkernels.exceptions import InputError, UnsupportedError
 
-Columns = tuple[str, ...] | None
+Packed = TypeVar("Packed", bound="Sequences")
 
-_TOKEN_IDS = " If they are token ids, look them up in a table of embeddings, as in np.eye(k)[{}]."
+_TOKEN_IDS = " If they are token ids, pass rk.Tokens({})."
+# Where one-hot symbols need coordinates, their ids or ASCII codes serve. No batch then sets d.
+_ONE_HOT_WIDTH = 128
 
 
 class Sequences:
@@ -48,8 +50,6 @@ class Sequences:
 
     Attributes
     ----------
-    tokens : ndarray of shape (total, d)
-        Every token in order, as read-only float64.
     offsets : ndarray of shape (n + 1,)
         Sequence ``i`` is ``tokens[offsets[i]:offsets[i + 1]]``.
 
@@ -62,14 +62,15 @@ class Sequences:
     ((2, 5, 3), [2, 5], (5, 3))
     """
 
-    tokens: FloatArray
     offsets: IntArray
+    _rows: Vectors
     _columns: Columns  # The names of the tokens' coordinates, if they came from data frames.
     _ids: Ids | None
     _padding: Padding | None  # What `as_sequences` has yet to judge.
 
     def __init__(self, X: object) -> None:
-        vars(self).update(vars(pack(X)), _padding=None)
+        packed = pack(X)
+        vars(self).update(vars(with_rows(packed, packed.tokens)), _padding=None)
 
     @classmethod
     def from_padded(cls, tokens: ArrayLike, mask: ArrayLike) -> Sequences:
@@ -109,6 +110,11 @@ class Sequences:
         return from_packed(kept, real.sum(axis=1), "tokens")
 
     @property
+    def tokens(self) -> FloatArray:
+        """Every token's vector in order, as read-only float64 of shape (total, d)."""
+        return _dense(self._rows) if isinstance(self._rows, Lookup) else self._rows
+
+    @property
     def lengths(self) -> IntArray:
         """The number of tokens in each sequence, of shape (n,)."""
         return self.offsets[1:] - self.offsets[:-1]
@@ -116,7 +122,7 @@ class Sequences:
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape the batch would have if padded: (n, longest length, d)."""
-        return len(self), int(self.lengths.max(initial=0)), self.tokens.shape[1]
+        return len(self), int(self.lengths.max(initial=0)), self._rows.shape[1]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -127,22 +133,22 @@ class Sequences:
     @overload
     def __getitem__(self, key: int) -> FloatArray: ...
     @overload
-    def __getitem__(self, key: Selection | tuple[Any, ...]) -> Sequences: ...
-    def __getitem__(self, key: Any) -> FloatArray | Sequences:
+    def __getitem__(self, key: Selection | tuple[Any, ...]) -> Self: ...
+    def __getitem__(self, key: Any) -> FloatArray | Self:
         key = along_samples(key, "Sequences are indexed by sequence only; use X[i][j] for tokens.")
         if isinstance(key, int):
             index = range(len(self))[key]
             return self.tokens[self.offsets[index] : self.offsets[index + 1]]
         rows, offsets = select_rows(self.offsets, key)
         ids = self._ids and self._ids.select(key)
-        return wrap_packed(self.tokens[rows], offsets, self._columns, ids, self._padding)
+        return wrap_packed(self._rows[rows], offsets, self._columns, ids, self._padding, type(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wrap_packed, (self.tokens, self.offsets, self._columns, self._ids, self._padding)
+        return wrap_packed, (self._rows, self.offsets, self._columns, self._ids, self._padding)
 
     def __repr__(self) -> str:
         n, _, d = self.shape
-        return f"<Sequences: n={n}, d={d}, {len(self.tokens)} tokens in all>"
+        return f"<Sequences: n={n}, d={d}, {len(self._rows)} tokens in all>"
 
 
 def as_sequences(X: object, name: str = "X", *, held_zeros: bool | None = None) -> Sequences:
@@ -215,18 +221,50 @@ def from_packed(
 
 
 def wrap_packed(
-    tokens: FloatArray,
+    rows: Vectors,
     offsets: IntArray,
     columns: Columns = None,
     ids: Ids | None = None,
     padding: Padding | None = None,
-) -> Sequences:
+    kind: type[Packed] = Sequences,  # type: ignore[assignment]
+) -> Packed:
     """`Sequences` of tokens that have been validated already."""
-    sequences = object.__new__(Sequences)
+    sequences = object.__new__(kind)
     sequences._columns, sequences._ids, sequences._padding = columns, ids, padding
-    sequences.tokens, sequences.offsets = tokens.view(), offsets.view()
-    sequences.tokens.flags.writeable = sequences.offsets.flags.writeable = False
+    sequences._rows = rows if isinstance(rows, Lookup) else _read_only(rows)
+    sequences.offsets = _read_only(offsets)
     return sequences
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def rows_of(sequences: Sequences) -> Vectors:
+    """The tokens as they are held. Unlike ``sequences.tokens``, this never makes them dense."""
+    return sequences._rows
+
+
+def with_rows(X: Sequences, rows: Vectors) -> Sequences:
+    """Plain `Sequences` like X, with its tokens in another form."""
+    return wrap_packed(rows, X.offsets, X._columns, X._ids, X._padding)
+
+
+def _dense(lookup: Lookup) -> FloatArray:
+    if not lookup.is_one_hot:
+        return _read_only(lookup.coordinates())
+    symbols = lookup.compacted().symbols
+    codes = np.arange(_ONE_HOT_WIDTH, dtype=np.int32)
+    alphabet = codes.view("U1") if symbols.dtype.kind == "U" else codes
+    if len(others := np.setdiff1d(symbols, alphabet)):
+        raise UnsupportedError(
+            "Sampled networks and the transformers of tokens need coordinates, which one-hot "
+            f"Tokens have only for ASCII characters and ids below {_ONE_HOT_WIDTH}, and not for "
+            f"{others[0].item()!r}. Give Tokens embeddings, such as np.eye(k) for k ids."
+        )
+    return _read_only(np.hstack([lookup.in_alphabet(alphabet).toarray(), lookup.coordinates()]))
 
 
 def _pack_array(X: object, name: str, rows_are_sequences: bool) -> Sequences:
@@ -265,7 +303,7 @@ def _pack_list(items: list[object], name: str) -> Sequences:
     names = [columns_of(item) for item in items]
     columns = next(filter(None, names), None)
     orders = {
-        each: _column_order(each, columns, f"A frame of {name}", "the first")
+        each: column_order(each, columns, f"A frame of {name}", "the first")
         for each in dict.fromkeys(names)
     }
     for i, each in enumerate(names):
@@ -283,7 +321,7 @@ def _read_sequence(item: object, name: str, batch: str, d: int | None) -> NDArra
     if array.ndim != 2:
         fault = f"must have shape (tokens, d), got {array.shape}."
         hint = f" For series of single numbers, pass [np.reshape(x, (-1, 1)) for x in {batch}]."
-        hint += _TOKEN_IDS.format("x") * (array.dtype.kind in "iu")
+        hint += _TOKEN_IDS.format(batch) * (array.dtype.kind in "iu")
         raise bad_input(name, fault + hint * (array.ndim == 1))
     if d not in (None, array.shape[1]):
         raise bad_input(
@@ -298,50 +336,13 @@ def _not_finite(name: str, sequence: int, token: int, coordinate: int, value: fl
     return InputError(compose(template, found, sample_name(sequence), token), argument=name)
 
 
-def columns_of(frame: object) -> Columns:
-    names = getattr(frame, "column_names", None) or getattr(frame, "columns", None)
-    return None if names is None else tuple(map(str, names))
-
-
-def normalise_name(name: str) -> str:
-    """A column's name without its letter case, extra spaces or leading #."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().lstrip("#").split())
-
-
-def _column_order(found: Columns, wanted: Columns, name: str, other: str) -> list[int] | None:
-    """The positions in `found` of the `wanted` columns, or None to take them as they are."""
-    if found is None or wanted is None or found == wanted or len(found) != len(wanted):
-        return None
-    for spelling in (str, normalise_name):
-        places = {spelling(column): place for place, column in enumerate(found)}
-        if sorted(places) == sorted(map(spelling, wanted)):
-            return [places[spelling(column)] for column in wanted]
-    moved = any(a != b and (a in wanted or b in found) for a, b in zip(found, wanted, strict=True))
-    if not moved and (_are_made_up(found) or _are_made_up(wanted)):
-        return None
-    raise InputError(
-        f"{name} has the columns {_few(found, wanted)}, but {other} has {_few(wanted, found)}. "
-        "Give them the same names, or pass plain arrays to match them by position."
-    )
-
-
-def _are_made_up(names: tuple[str, ...]) -> bool:
-    """Whether they are what pandas, Polars or `read_sequences` calls columns without a name."""
-    return all(re.fullmatch(rf"(column_)?{i}|column \d+ of \d+", x) for i, x in enumerate(names))
-
-
-def _few(names: tuple[str, ...], others: tuple[str, ...]) -> str:
-    shown = names if len(names) <= 8 else sorted(names, key=set(others).__contains__)[:8]
-    return f"[{', '.join(map(repr, shown))}{', ...' * (len(names) > 8)}]"
-
-
 def column_names(sequences: Sequences) -> Columns:
     return sequences._columns
 
 
 def with_columns(sequences: Sequences, wanted: Columns, name: str, other: str) -> Sequences:
     """Put the tokens' coordinates in the order of `wanted`, the names that `other` has."""
-    order = _column_order(sequences._columns, wanted, name, other)
+    order = column_order(sequences._columns, wanted, name, other)
     if order is None:
         return sequences
     tokens = sequences.tokens.take(order, axis=1)
@@ -352,13 +353,14 @@ def ids_of(X: object) -> Ids | None:
     return X._ids if isinstance(X, Sequences) else index_of(X)
 
 
-def with_ids(X: Sequences, ids: Ids | None) -> Sequences:
-    return wrap_packed(X.tokens, X.offsets, X._columns, ids, X._padding)
+def with_ids(X: Packed, ids: Ids | None) -> Packed:
+    return wrap_packed(X._rows, X.offsets, X._columns, ids, X._padding, type(X))
 
 
 def remember_input(estimator: object, sequences: Sequences) -> None:
     """Note whether training data held zero tokens, and set or clear `feature_names_in_`."""
-    vars(estimator)["_held_zeros"] = has_zeros(sequences.tokens)
+    rows = sequences._rows
+    vars(estimator)["_held_zeros"] = not isinstance(rows, Lookup) and has_zeros(rows)
     vars(estimator).pop("feature_names_in_", None)
     if sequences._columns is not None:
         vars(estimator)["feature_names_in_"] = np.array(sequences._columns, dtype=object)

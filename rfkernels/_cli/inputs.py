@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from rfkernels import _kernels as catalogue
 from rfkernels._base.checks import real_array
+from rfkernels._base.columns import Columns
 from rfkernels._base.messages import SampleName, in_shell, restated
-from rfkernels._base.sequences import Columns
 from rfkernels._io.arrays import UNNAMED, Headers, read_arrays
 from rfkernels._io.files import output_path
 from rfkernels._kernels.base import Kernel

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,8 +16,17 @@ from sklearn.metrics import r2_score
 
 from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed, items_of
 from rfkernels._base.messages import compose, restated, worded
-from rfkernels._base.samples import CrossSequences, PerToken, Samples, by_rows, is_cross
+from rfkernels._base.samples import (
+    CrossSequences,
+    PerToken,
+    Samples,
+    by_rows,
+    is_cross,
+    sequences_of,
+    unpacked,
+)
 from rfkernels._base.sequences import Sequences
+from rfkernels._base.tokens import Tokens
 from rfkernels._estimators import inputs
 from rfkernels._estimators.fitted import Fitted, TrainingSet
 from rfkernels._estimators.fitting import (
@@ -273,7 +283,7 @@ class RidgeBase(KernelEstimator, ABC):
                 failures.append(failure)
         raise failures[0]
 
-    def explain(self, X: object) -> list[FloatArray]:
+    def explain(self, X: object) -> list[Any]:
         """Split each prediction exactly into the shares of its keys.
 
         The kernel must be a mean over keys: one layer without softmax, its tangent kernel or a
@@ -288,6 +298,7 @@ class RidgeBase(KernelEstimator, ABC):
         list of ndarrays of shape (keys,) or (keys, targets)
             One for each sample. Its sum over keys, plus `intercept_`, is the prediction, or for a
             classifier `decision_function`. A token that is only a query has no entry.
+            For `Tokens` each is a pandas Series or frame, with the keys' symbols as its index.
 
         Examples
         --------
@@ -308,7 +319,17 @@ class RidgeBase(KernelEstimator, ABC):
         f = FittedFunction(training.samples, solution.coef, solution.feature_coef)
         with blas_threads(self.n_jobs):
             shares = key_shares(training.kernel, training.batch.resolution, f, new, self.n_jobs)
-        return [self._shaped(each) for each in shares]
+        if not isinstance(sequences_of(new), Tokens):
+            return [self._shaped(values) for _, values in shares]
+        import pandas as pd
+
+        contexts, classes = unpacked(new), getattr(self, "classes_", None)
+        symbols = list(contexts.keys())
+        frame: Any = pd.Series if self._fitted.flat else partial(pd.DataFrame, columns=classes)
+        return [
+            frame(self._shaped(values), symbols[owner][places])
+            for owner, (places, values) in zip(contexts.owners(), shares, strict=True)
+        ]
 
     def save(self, path: PathLike) -> None:
         """Write the fitted model to one ``.npz`` file, without pickle. `load` reads it back.
@@ -396,6 +417,6 @@ def _are_token_labels(y: object, data: Data) -> bool:
     if not isinstance(data, TrainingSet) or not isinstance(samples := data.samples, Sequences):
         return False
     if len(items := items_of(y) or []) != len(samples):
-        return data.kernel.traits.per_token and len(items) == len(samples.tokens)
+        return data.kernel.traits.per_token and len(items) == samples.offsets[-1]
     lengths = [len(items_of(item) or ()) for item in items]
     return data.kernel.traits.per_token and np.array_equal(lengths, samples.lengths)

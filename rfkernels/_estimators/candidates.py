@@ -1,6 +1,7 @@
 """The kernels that a fit may choose among, with their settings in units of the data."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import pdist
 
 from rfkernels._base.checks import FloatArray
+from rfkernels._base.lookup import Lookup, jointly_dense
 from rfkernels._base.samples import Samples, unpacked
-from rfkernels._base.sequences import column_names
+from rfkernels._base.sequences import Sequences, column_names, rows_of
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
@@ -29,6 +31,7 @@ _FEW = 400  # Tokens or samples, from which a typical size is taken.
 # In medians, the mean square of a sequence that is large, and of one that counts in no scale.
 _UNEVEN, _FAR_OUT = 10.0, 100.0
 _ORDINARY_UNITS = 10.0
+_NUMBERS_SEEN = 2**23  # Of the vectors of `Tokens`, from which their statistics are taken.
 
 
 class KernelSpec(NamedTuple):
@@ -58,7 +61,24 @@ class Preprocessing:
     """The statistics of all training tokens, and the scalings that are worth trying on them."""
 
     def __init__(self, samples: Samples) -> None:
-        sequences = everything = unpacked(samples).sequences
+        given = unpacked(samples).sequences
+        self._shared: dict[str, Any] = {
+            "scale": np.ones(()),
+            "wavelength": max(2.0 * given.shape[1], SHORTEST_WAVELENGTH),
+            "columns": json.dumps(column_names(given) or []),
+        }
+        self._mean = self._median = np.zeros(())
+        self.scalings = ["given"]  # The first is preferred. One-hot tokens need no other.
+        if not isinstance(tokens := rows_of(given), Lookup):
+            self._learn(given)
+        elif not tokens.is_one_hot:
+            count = math.ceil(len(given) * _NUMBERS_SEEN / math.prod(tokens.shape))
+            self._learn(
+                Sequences(given[np.sort(np.random.default_rng(0).permutation(len(given))[:count])])
+            )
+
+    def _learn(self, everything: Sequences) -> None:
+        sequences = everything
         while True:  # One sequence in other units would leave the others no variance.
             scaler = StandardTokens(length=1).fit(sequences)
             standard = (sequences.tokens / 2 - scaler.mean_ / 2) / scaler.scale_
@@ -71,12 +91,8 @@ class Preprocessing:
         tokens = sequences.tokens
         is_off_centre = np.abs(np.sign(tokens).sum(axis=0)) > 3 * len(tokens) ** 0.5
         self._mean, self._median = scaler.mean_, np.median(tokens, axis=0) * is_off_centre
-        self._shared = {
-            "scale": scaler.scale_,
-            "wavelength": max(2.0 * everything.shape[1], SHORTEST_WAVELENGTH),
-            "columns": json.dumps(column_names(sequences) or []),
-        }
-        # The first is preferred. Tokens of extreme sizes have no claim to be kept as they are.
+        self._shared["scale"] = scaler.scale_
+        # Tokens of extreme sizes have no claim to be kept as they are.
         self.scalings = ["given", "standardised", "unit"]
         sizes = np.hypot(scaler.mean_, scaler.scale_ / len(scaler.scale_) ** 0.5)
         if sizes.max() > _ORDINARY_UNITS or scaler.scale_.max() < 1 / _ORDINARY_UNITS:
@@ -151,12 +167,15 @@ class KernelBuilder:
 
     def _measure(self, query: str, tokens: str, positions: float) -> _Sizes:
         seen = preprocess(self._samples, "X", **self._preprocessing.settings(tokens, positions))
-        split = split_tokens(seen, query, self._causal, 0.0, "X")
-        queries, (starts, stops) = _few(split.queries), _few(split.spans()).T
-        keys = split.keys[np.random.default_rng(0).integers(starts, stops, (8, len(starts)))]
+        split = split_tokens(seen, query, self._causal, None, "X")
+        starts, stops = _few(split.spans()).T
+        chosen = np.random.default_rng(0).integers(starts, stops, (8, len(starts)))
+        parts = _few(split.queries), split.keys[chosen.ravel()], _few(split.keys)
+        queries, keys, others = jointly_dense(*parts)
+        keys = keys.reshape(*chosen.shape, -1)
         scores = np.sqrt(np.mean(np.sum(queries * keys, axis=2) ** 2, axis=0))
         norms = (np.linalg.norm(each, axis=-1) for each in (queries, keys))
-        return _Sizes(*map(_typical, (*norms, scores, pdist(_few(split.keys), "sqeuclidean"))))
+        return _Sizes(*map(_typical, (*norms, scores, pdist(others, "sqeuclidean"))))
 
 
 def _rounded(value: float) -> float:

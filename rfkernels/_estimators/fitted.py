@@ -16,6 +16,7 @@ from rfkernels._base.samples import (
     in_column_order,
     sequences_of,
     unpacked,
+    with_tables_of,
 )
 from rfkernels._base.sequences import column_names
 from rfkernels._gram.batch import Batch, work_of
@@ -70,6 +71,7 @@ class TrainingSet:
     def matched(self, new: Samples) -> Samples:
         """New samples with their columns in the order of these, if the two can be compared."""
         if len(new):  # An empty list has no d, and is of no kind.
+            new = with_tables_of(self.samples, new)
             check_match(self.kernel, new, self.samples, "the training data")
         known = column_names(sequences_of(self.samples))
         return in_column_order(new, known, "X", "the training data")

@@ -30,6 +30,7 @@ from rfkernels._base.ids import index_of
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequences_of
 from rfkernels._base.sequences import from_packed, remember_input, with_ids
+from rfkernels._base.symbols import is_text
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import available_bytes, format_bytes
@@ -60,7 +61,7 @@ def read_samples(estimator: Any, kernel: Kernel, X: object, *, reset: bool) -> S
 
 def as_batch(estimator: Any, X: object, *, reset: bool) -> Samples:
     """Read X for a kernel that takes tables, which are checked as scikit-learn checks them."""
-    if isinstance(X, PerToken) or not is_table(X := unwrap_batch(X)):
+    if isinstance(X, PerToken) or is_text(X := unwrap_batch(X)) or not is_table(X):
         return as_samples(X, rows_are_sequences=True)
     rows = np.array(read_table(estimator, X, reset=reset), dtype=np.float64, order="C")
     columns = tuple(getattr(estimator, "feature_names_in_", ())) or None

@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 
 from rfkernels import __version__
 from rfkernels._base.checks import FloatArray, check_integer, real_array
+from rfkernels._base.columns import Columns
+from rfkernels._base.parts import offsets_of
 from rfkernels._base.samples import unpacked
-from rfkernels._base.sequences import Columns
+from rfkernels._base.sequences import Sequences, from_packed
+from rfkernels._base.symbols import read_symbols, read_table
+from rfkernels._base.tokens import Spelling, Tokens
 from rfkernels._io.arrays import Arrays, read_arrays, write_arrays
 from rfkernels._io.files import PathLike
 from rfkernels._kernels import class_named
@@ -99,7 +103,7 @@ def record_of(estimator: Any) -> Record:
     if training:
         _check_limits(training.kernel)
         sequences, values["places"], values["n_queries"] = unpacked(training.samples)
-        values |= {"tokens": sequences.tokens, "lengths": sequences.lengths}
+        values |= _arrays_of(sequences)
         values["choices"] = training.batch.resolution or None
     arrays = {name: _plain(value, name) for name, value in values.items() if value is not None}
 
@@ -111,6 +115,43 @@ def record_of(estimator: Any) -> Record:
     if fitted or training:
         header["kernel"] = encode(training.kernel if training else "precomputed", "kernel", arrays)
     return Record(header, arrays)
+
+
+def _arrays_of(sequences: Sequences) -> dict[str, Any]:
+    if not isinstance(sequences, Tokens):
+        return {"tokens": sequences.tokens, "lengths": sequences.lengths}
+    symbols, places, embeddings, positions = Spelling.of(sequences)
+    arrays: dict[str, Any] = {"symbols": symbols, "lengths": sequences.lengths}
+    if embeddings:
+        arrays |= {"embeddings": embeddings.vectors, "vocabulary": embeddings.symbols}
+    return arrays | ({"positions": positions.vectors, "position_rows": places} if positions else {})
+
+
+def decode_sequences(record: Record, count: int | None) -> Sequences:
+    """The training sequences, which must be `count` if that is given."""
+    is_dense = "symbols" not in record.arrays
+    tokens = (
+        record.take("tokens", "f", None, None) if is_dense else record.take("symbols", "iU", None)
+    )
+    lengths = record.take("lengths", "i", count)
+    if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
+        raise FileError("its lengths do not add up to its tokens")
+    if is_dense:
+        return from_packed(tokens, lengths, "its tokens", record.columns(tokens.shape[1]))
+    spelling = Spelling(read_symbols([tokens], "its symbols")[0], np.full(len(tokens), -1))
+    if "embeddings" in record.arrays:
+        table: Any = record.take("embeddings", "f", None, None)
+        if "vocabulary" in record.arrays:
+            table = dict(
+                zip(record.take("vocabulary", "iU", len(table)).tolist(), table, strict=True)
+            )
+        spelling = spelling._replace(embeddings=read_table(table, "its embeddings"))
+    if "positions" in record.arrays:
+        table = read_table(record.take("positions", "f", None, None), "its positions")
+        spelling = spelling._replace(
+            places=record.take("position_rows", "i", len(tokens)), positions=table
+        )
+    return spelling.tokens(offsets_of(lengths), "its symbols")
 
 
 def error_names(solver: str) -> tuple[str, ...]:

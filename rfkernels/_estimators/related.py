@@ -14,7 +14,8 @@ from scipy.special import gammaln
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray, RealArray
 from rfkernels._base.parts import offsets_of, positions_of, row_parts
 from rfkernels._base.samples import Contexts, PerToken, Samples, unpacked
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.sequences import Sequences, with_rows
+from rfkernels._base.tokens import Spelling, Tokens
 from rfkernels._solvers.arrays import typical
 from rfkernels._solvers.operator import MatrixOperator
 
@@ -67,6 +68,9 @@ def _without_whole_classes(groups: IntArray, classes: IntArray) -> IntArray:
 def _of_sequences(contexts: Contexts) -> IntArray:
     """A label for each sequence. A *word* is a token's number among the distinct tokens."""
     sequences, n = contexts.sequences, len(contexts.sequences)
+    if isinstance(sequences, Tokens):  # Only the symbols' identity counts.
+        numbers = _numbered(Spelling.of(sequences).symbols)
+        sequences = with_rows(sequences, _normals(numbers.max() + 1)[numbers])
     lengths, positions = sequences.lengths, positions_of(sequences.offsets)
     words, sketches = _words_and_sketches(sequences, positions)
     copies = _half_precision_copies(sequences)

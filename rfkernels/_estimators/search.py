@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.samples import PerToken, Samples, is_cross, sequences_of, unpacked
+from rfkernels._base.samples import PerToken, Samples, is_cross, sequences_of, tokens_of, unpacked
 from rfkernels._estimators.candidates import KernelBuilder, KernelSpec, Preprocessing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.fitting import Options, Task, class_numbers, solve
@@ -252,5 +252,5 @@ def _affordable(samples: Samples) -> float:
     lengths = contexts.keys().lengths[contexts.owners()]
     if contexts.n_queries is not None and contexts.places is None:
         lengths = lengths * contexts.n_queries
-    entry = lengths.mean() ** 2 * (samples.shape[-1] + 64) / 2
+    entry = lengths.mean() ** 2 * (tokens_of(samples).shape[1] + 64) / 2
     return max(float(np.sqrt(_MULTIPLY_ADDS / entry)), _FEWEST_SAMPLES)

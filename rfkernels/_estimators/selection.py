@@ -12,6 +12,7 @@ from rfkernels._base.checks import FloatArray, check_choice, is_table, unwrap_ba
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import PerToken, Samples, as_samples
+from rfkernels._base.symbols import is_text
 from rfkernels._estimators.base import Labels, RidgeBase
 from rfkernels._estimators.inputs import as_batch, copy_kernel, require_y
 from rfkernels._estimators.review import warn
@@ -100,7 +101,7 @@ def select_kernel(
     candidates = check_kernels(kernels)
 
     X, flat = unwrap_batch(X), [kernel.traits.flat for kernel in candidates]
-    is_rows = any(flat) and not isinstance(X, PerToken) and is_table(X)
+    is_rows = any(flat) and not isinstance(X, PerToken) and not is_text(X) and is_table(X)
     samples = as_batch(clone(model), X, reset=True) if is_rows or all(flat) else as_samples(X)
 
     best: tuple[float, Model, list[Warning]] | None = None

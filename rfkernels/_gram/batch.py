@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -75,6 +75,9 @@ class Batch(ABC):
     # Read them before any selection, which may leave them as they are.
     log_scales: FloatArray | None = None
 
+    # Whether its `block` takes the kernel's other kinds of batch, whose own `block` cannot take it.
+    meets_any: ClassVar[bool] = False
+
     @property
     def outputs(self) -> tuple[int, ...]:
         """The leading axes of a block, if several results come from one pass over the samples."""
@@ -137,6 +140,11 @@ class RowBatch(Batch):
         return self.entries(self.arrays, other.arrays)
 
 
+def block_between(x: Batch, y: Batch) -> FloatArray:
+    """One tile's entries, for batches that were prepared apart."""
+    return y.block(x).swapaxes(-2, -1) if y.meets_any and not x.meets_any else x.block(y)
+
+
 def log_scales_for(log_sizes: FloatArray) -> FloatArray:
     """The logs of what to divide samples by: their sizes if those are extreme, and else 1."""
     return np.where(np.isfinite(log_sizes) & (np.abs(log_sizes) > _LARGEST_LOG_SIZE), log_sizes, 0)
@@ -187,7 +195,7 @@ class Route(Generic[Rows]):
     def block(self, tile: Tile) -> FloatArray:
         rows = self.x[tile.rows]
         if self.y is not None:
-            return rows.block(self.y[tile.columns])
+            return block_between(rows, self.y[tile.columns])
         return rows.block(rows if tile.rows == tile.columns else self.x[tile.columns])
 
     def fill(self, out: RealArray, n_threads: int, progress: Progress) -> None:

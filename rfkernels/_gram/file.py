@@ -29,8 +29,9 @@ import numpy as np
 
 from rfkernels import __version__
 from rfkernels._base.checks import FloatType, RealArray, numeric_array
+from rfkernels._base.lookup import Lookup
 from rfkernels._base.samples import CrossSequences, PerToken, unpacked
-from rfkernels._base.sequences import Sequences
+from rfkernels._base.sequences import Sequences, rows_of
 from rfkernels._gram.batch import Batch, Tile, gram_shape, plan_tiles
 from rfkernels._io.arrays import map_array
 from rfkernels._io.files import PathLike, blamed_on, locked, output_path, publish
@@ -200,7 +201,12 @@ def fingerprint_of(*values: object) -> bytes:
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, Sequences):
-            content = fingerprint_of(value.tokens, value.offsets)
+            content = fingerprint_of(rows_of(value), value.offsets)
+        elif isinstance(value, Lookup):
+            small = value.compacted()
+            codes, names = small.codes, repr(small.symbols.tolist())
+            tables = (each for table in small.tables for each in table[:2])
+            content = fingerprint_of(names, codes.indptr, codes.indices, codes.data, *tables)
         elif isinstance(value, PerToken | CrossSequences):
             content = fingerprint_of(*unpacked(value))
         elif callable(value):

@@ -21,9 +21,11 @@ from rfkernels._base.samples import (
     is_cross,
     kind_of,
     sequences_of,
+    tokens_of,
     warn_if_scattered,
 )
 from rfkernels._base.sequences import column_names
+from rfkernels._base.tokens import nature_of
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
@@ -124,7 +126,8 @@ class Kernel(Parametrised, ABC):
         Parameters
         ----------
         X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
-            A batch is `Sequences`, `CrossSequences` or `PerToken`.
+            A batch is `Sequences`, `Tokens`, `CrossSequences` or `PerToken`. A list of strings is
+            read as `Tokens`.
         Y : as X, optional
             Of m samples. Without it, one triangle is computed and the result is exactly symmetric.
         dtype : float64 or float32
@@ -263,7 +266,13 @@ def check_match(kernel: Kernel, X: Samples, Y: Samples, name: str = "Y") -> None
         )
         template = "The samples of X are {}, but those of {} are {}. {}."
         raise InputError(compose(template, kind_of(X), name, kind_of(Y), remedy))
-    d_x, d_y = sequences_of(X).tokens.shape[1], sequences_of(Y).tokens.shape[1]
+    own, theirs = nature_of(sequences_of(X)), nature_of(sequences_of(Y))
+    if own != theirs and len(X) and len(Y):
+        raise InputError(
+            f"The tokens of X are {own}, but those of {name} are {theirs}. Pass both as Tokens of "
+            "one kind, with the same embeddings and positions."
+        )
+    d_x, d_y = tokens_of(X).shape[1], tokens_of(Y).shape[1]
     if d_x != d_y and d_x and d_y:  # An empty list has no d.
         message = f"X has tokens of dimension d={d_x}, but {name} has d={d_y}."
         raise InputError(message, argument="Y" if name == "Y" else "X")

@@ -1,16 +1,18 @@
 """The kernel of a flat ReLU layer, which attention is compared with."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, RealArray
-from rfkernels._base.parts import Selection, row_parts
+from rfkernels._base.lookup import Lookup, Vectors
+from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._base.samples import Samples, sequences_of
-from rfkernels._gram.batch import Advice, Batch, RowBatch, log_scales_for, require_in_range
-from rfkernels._kernels.base import Request, Traits
+from rfkernels._base.sequences import rows_of
+from rfkernels._gram.batch import Advice, Batch, log_scales_for, require_in_range
+from rfkernels._kernels.attention.geometry import with_offset
+from rfkernels._kernels.base import FLOAT64, Request, Traits
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.sampling import layer
 from rfkernels._kernels.sampling.layer import Factored, HeadSizes, Layer
@@ -19,7 +21,7 @@ from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.coefficients import KAPPA_32, OUTER_KAPPA, OUTER_TANGENT
 from rfkernels._simd.functions import four_kappa, four_tangent
 from rfkernels._simd.jit import jit
-from rfkernels._simd.products import dot_products, normalise
+from rfkernels._simd.lookups import dot_products, normalise
 from rfkernels._simd.vectors import VECTOR_BYTES, by_precision, lanes, load, store
 
 _KAPPA_64, _TANGENT_64 = OUTER_KAPPA[-1][1], OUTER_TANGENT[-1][1]
@@ -47,45 +49,79 @@ class MLPKernel(Combinable):
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
         sequences, dtype, draw = sequences_of(samples), request.dtype, request.draw
-        n, length, d = sequences.shape
-        flat = np.empty((n, size := length * d + 1))
-        flat[:, :-1], flat[:, -1] = sequences.tokens.reshape(n, length * d), 1.0
-        variance = 1 / (length + 1)
-        if draw is not None and request.tangent:
-            return TangentUnits(draw, HeadSizes(size + 1, size + 1, 2), flat, variance, dtype=dtype)
-        if draw is not None:
-            return SampledUnits(draw, HeadSizes(size, size, 1), flat, variance, dtype=dtype)
-        sizes = normalise(flat) / np.sqrt(length + 1)
-        scales = None
+        n, length, _ = sequences.shape
+        tokens = rows_of(sequences)
+        if draw is None and isinstance(tokens, Lookup):
+            lengths = np.column_stack(
+                [normalise(units := tokens.copy()).reshape(n, length), np.ones(n)]
+            )
+            norms = normalise(lengths)
+            units, constants = units.scaled(lengths[:, :-1].ravel()), lengths[:, -1]
+        else:
+            units = with_offset(sequences.tokens.reshape(n, -1 if n else 0), 1.0)
+            size, variance = units.shape[1], 1 / (length + 1)
+            if draw is not None and request.tangent:
+                return TangentUnits(
+                    draw, HeadSizes(size + 1, size + 1, 2), units, variance, dtype=dtype
+                )
+            if draw is not None:
+                return SampledUnits(draw, HeadSizes(size, size, 1), units, variance, dtype=dtype)
+            norms, constants = normalise(units), units[:, -1].copy()
+        sizes, scales = norms / np.sqrt(length + 1), None
         if request.rescalable:
             sizes /= np.exp(scales := log_scales_for(np.log(sizes)))
         require_in_range(sizes, dtype, request.name, Advice().overflow)
-        units = flat if request.tangent else flat.astype(dtype, copy=False)
-        entries = partial(_entries, request.tangent)
-        return FlatSequences(
-            (units, sizes), entries, request.tangent, dtype=dtype, log_scales=scales
-        )
+        working = FLOAT64 if request.tangent else dtype
+        fields = units.astype(working, copy=False), constants, sizes, length, request.tangent
+        return FlatSequences(*fields, dtype=dtype, log_scales=scales)
 
 
 @dataclass
-class FlatSequences(RowBatch):
-    """Sequences as single vectors: their directions, and their norms times the weights' scale."""
+class FlatSequences(Batch):
+    """Sequences as single vectors."""
 
+    units: Vectors  # Their directions. A `Lookup` has a row for each token, and no constant.
+    constants: FloatArray  # The last coordinate of each direction.
+    sizes: FloatArray  # Their norms, times the weights' scale.
+    length: int
     tangent: bool
 
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, selection: Selection, /) -> Self:
+        if isinstance(self.units, Lookup):
+            units: Vectors = self.units[
+                select_rows(np.arange(len(self) + 1) * self.length, selection)[0]
+            ]
+        else:
+            units = np.ascontiguousarray(self.units[selection])
+        sizes = np.ascontiguousarray(self.sizes[selection])
+        return replace(self, units=units, constants=self.constants[selection], sizes=sizes)
+
     def diagonal(self) -> FloatArray:
-        return np.square(self.arrays[1]) / (1 if self.tangent else 2)
+        return np.square(self.sizes) / (1 if self.tangent else 2)
 
+    def block(self, other: Self) -> FloatArray:
+        shape, count = (len(self), len(other)), len(self) * len(other)
+        is_dense = not isinstance(self.units, Lookup) and not isinstance(other.units, Lookup)
+        padded = np.empty(count + VECTOR_BYTES, self.units.dtype if is_dense else FLOAT64)
+        padded[count:], cosines = 0, padded[:count].reshape(shape)
+        if is_dense:
+            dot_products(self.units, other.units, cosines)
+        else:
+            np.outer(self.constants, other.constants, cosines)
+            for position in range(self.length):
+                checkpoint()
+                cosines += dot_products(self._tokens_at(position), other._tokens_at(position))
+        block = cosines if cosines.dtype == np.float64 else np.empty(shape)
+        _weigh_kappas(padded, self.sizes, other.sizes, self.tangent, block)
+        return block
 
-def _entries(tangent: bool, x: tuple[RealArray, ...], y: tuple[RealArray, ...]) -> FloatArray:
-    (x_units, x_sizes), (y_units, y_sizes) = x, y
-    shape, count = (len(x_units), len(y_units)), len(x_units) * len(y_units)
-    padded = np.empty(count + VECTOR_BYTES, x_units.dtype)
-    padded[count:] = 0
-    cosines = dot_products(x_units, y_units, out=padded[:count].reshape(shape))
-    block = cosines if cosines.dtype == np.float64 else np.empty(shape)
-    _weigh_kappas(padded, x_sizes, y_sizes, tangent, block)
-    return block
+    def _tokens_at(self, position: int) -> Vectors:
+        if isinstance(self.units, Lookup):
+            return self.units[position :: self.length]
+        return np.split(self.units[:, :-1], self.length, axis=1)[position]
 
 
 @jit

@@ -1,15 +1,17 @@
 """The scaling and the position codes that a chosen kernel applies to raw tokens."""
 
 import json
+from itertools import chain, repeat
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, bad_input, first_non_finite
-from rfkernels._base.samples import Samples, as_given, in_column_order
-from rfkernels._base.sequences import wrap_packed
+from rfkernels._base.lookup import Lookup, Table, Vectors, appended
+from rfkernels._base.samples import Samples, as_given, in_column_order, tokens_of
+from rfkernels._base.sequences import rows_of, wrap_packed
 from rfkernels._gram.batch import overflow
-from rfkernels._simd.products import normalise
-from rfkernels.exceptions import ParameterError
+from rfkernels._simd.lookups import normalise
+from rfkernels.exceptions import InputError, ParameterError
 
 SCALINGS = ("given", "standardised", "unit", "bounded")
 # One cosine and one sine of this wavelength tell a token from its neighbours, and left from right.
@@ -44,21 +46,39 @@ def preprocess(
         raise ParameterError(
             "centre and scale must be two numbers or two vectors, and columns a list."
         )
-    d = samples.shape[-1] or centre.size  # An empty list has no d.
+    d = tokens_of(samples).shape[1] or centre.size  # An empty list has no d.
     if centre.shape not in ((), (d,)):
         raise bad_input(name, f"has tokens of dimension d={d}, but the kernel has d={len(centre)}.")
     known = tuple(map(str, names)) or None
     contexts = as_given(in_column_order(samples, known, name, "the training data"))
-    new, offsets = contexts.sequences.tokens.reshape(-1, d), contexts.sequences.offsets
+    new = rows_of(contexts.sequences)
+    new = new if isinstance(new, Lookup) else new.reshape(-1, d)
     if tokens != "given":
-        with np.errstate(all="ignore"):
-            new = (new - centre) / scale
-        if first_non_finite(new) is not None:
-            raise overflow(new.dtype, "give the tokens in the units of the training data")
+        new = _standardised(new, centre, scale)
     if tokens in ("unit", "bounded"):
         lengths = normalise(new)
-        new = new if tokens == "unit" else np.column_stack([new, 1 / np.hypot(1, lengths)])
+        new = (
+            new if tokens == "unit" else appended(new, np.ones((1, 1)), 0, 1 / np.hypot(1, lengths))
+        )
     if positions:
         codes = position_codes(contexts.sequences.shape[1], _FREQUENCIES, wavelength)
-        new = np.hstack([new, positions * codes[contexts.positions()]])
-    return contexts._replace(sequences=wrap_packed(new, offsets)).samples()
+        new = appended(new, positions * codes, contexts.positions())
+    return contexts._replace(sequences=wrap_packed(new, contexts.sequences.offsets)).samples()
+
+
+def _standardised(tokens: Vectors, centre: FloatArray | float, scale: FloatArray) -> Vectors:
+    if isinstance(tokens, Lookup):
+        if tokens.is_one_hot:
+            raise InputError("This kernel was chosen for vectors, and the Tokens are one-hot.")
+        tokens = tokens.compacted()  # Each token has one row of the first table.
+        centres = chain([centre], repeat(0.0))
+        tables = (
+            Table(_standardised(each.vectors, next(centres), scale)) for each in tokens.tables
+        )
+        return Lookup(tokens.codes, tuple(tables))
+    with np.errstate(all="ignore"):
+        new = np.subtract(tokens, centre, dtype=np.float64)
+        new /= scale
+    if first_non_finite(new) is not None:
+        raise overflow(new.dtype, "give the tokens in the units of the training data")
+    return new

@@ -2,24 +2,29 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Self
 
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.lookup import Vectors, jointly_dense
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._base.samples import Samples, unpacked
+from rfkernels._base.sequences import rows_of
 from rfkernels._gram.batch import RESCALE, Advice, Batch
-from rfkernels._kernels.attention.geometry import Pairs, clip_bounds, count_repeats
+from rfkernels._kernels.attention.geometry import Pairs, clip_bounds
 from rfkernels._kernels.attention.pair_batches import PANEL_NUMBERS, PANEL_PAIRS
 from rfkernels._kernels.attention.pair_loop import Factors, Strip, pair_loop
+from rfkernels._kernels.attention.repeats import count_repeats, in_cheapest_form
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.parameters import parameter, positive
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.functions import exp2
 from rfkernels._simd.jit import jit
+from rfkernels._simd.lookups import normalise
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum
 
 _ADVICE = Advice(
@@ -60,7 +65,7 @@ def _add_by_differences(
 class TokenSets(Batch):
     """The batch of the set kernel. It works in float64, whatever the type of the result."""
 
-    tokens: FloatArray  # The distinct ones of each set.
+    tokens: Vectors  # The distinct ones of each set.
     weights: FloatArray
     offsets: IntArray
     sets: IntArray  # That of each sample. Single queries share theirs.
@@ -82,18 +87,29 @@ class TokenSets(Batch):
 
     def block(self, other: Self) -> FloatArray:
         out = np.zeros((len(self.offsets) - 1, len(other.offsets) - 1))
-        for x, x_weights in self._panels():
+        for x, y in product(self._panels(), other._panels()):
+            checkpoint()
+            self._add_panel(*x, *y, out)
+        return out[np.ix_(self.sets, other.sets)]
+
+    def _add_panel(
+        self, x: Pairs, x_weights: FloatArray, y: Pairs, y_weights: FloatArray, out: FloatArray
+    ) -> None:
+        centre = None
+        if not (x.is_looked_up or y.is_looked_up):
             # Only differences count, and about their middle the tokens' squares are least.
             with np.errstate(over="ignore"):  # `_centred` then declines.
                 centre = np.median(x.keys[:: len(x.keys) // 32 + 1], axis=0)
-            rows = self._centred(centre, x, x_weights)
-            for y, y_weights in other._panels():
-                checkpoint()
-                if rows and (columns := self._centred(centre, y, y_weights)):
-                    add_set_terms(*rows, *columns, None, out)
-                else:
-                    _add_by_differences(x, x_weights, y, y_weights, self.gamma, out)
-        return out[np.ix_(self.sets, other.sets)]
+        rows = self._centred(centre, x, x_weights)
+        if rows and (columns := self._centred(centre, y, y_weights)):
+            add_set_terms(*rows, *columns, None, out)
+        elif centre is None:
+            own, theirs = jointly_dense(x.keys, y.keys)
+            self._add_panel(
+                x._replace(keys=own), x_weights, y._replace(keys=theirs), y_weights, out
+            )
+        else:
+            _add_by_differences(x, x_weights, y, y_weights, self.gamma, out)
 
     def _panels(self) -> list[tuple[Pairs, FloatArray]]:
         panels, side = [], min(PANEL_PAIRS, max(PANEL_NUMBERS // max(self.tokens.shape[1], 1), 32))
@@ -105,12 +121,17 @@ class TokenSets(Batch):
         return panels
 
     def _centred(
-        self, centre: FloatArray, pairs: Pairs, weights: FloatArray
+        self, centre: FloatArray | None, pairs: Pairs, weights: FloatArray
     ) -> tuple[Pairs, Factors] | None:
         """Tokens centred and scaled for the loop, or None if some lie too far out."""
         with np.errstate(over="ignore", invalid="ignore"):
-            keys = (pairs.keys - centre) * math.sqrt(2 * self.gamma / math.log(2))
-            halves = np.einsum("ij,ij->i", keys, keys)[:, np.newaxis] / 2
+            scale = math.sqrt(2 * self.gamma / math.log(2))
+            if pairs.is_looked_up:
+                norms = scale * normalise(units := pairs.keys.copy())
+                keys, halves = units.scaled(norms), norms[:, np.newaxis] ** 2 / 2
+            else:
+                keys = (pairs.keys if centre is None else pairs.keys - centre) * scale
+                halves = np.einsum("ij,ij->i", keys, keys)[:, np.newaxis] / 2
         if not halves.max() * math.log(2) <= _FARTHEST:
             return None
         return pairs._replace(keys=keys), Factors(np.ones(len(pairs.owners)), weights, -halves)
@@ -139,11 +160,11 @@ class SetKernel(Combinable):
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
         gamma = self._checked().gamma
-        contexts = unpacked(samples)
+        contexts = unpacked(in_cheapest_form(samples))
         keys = contexts.keys()
-        repeats = count_repeats(keys.tokens.copy(), keys.offsets.copy())
+        repeats = count_repeats(rows_of(keys), keys.offsets)
         firsts = np.flatnonzero(repeats)
         weights = (repeats / np.repeat(keys.lengths, keys.lengths))[firsts]
         offsets = firsts.searchsorted(keys.offsets)
-        sets = keys.tokens[firsts], weights, offsets, contexts.owners()
+        sets = rows_of(keys)[firsts], weights, offsets, contexts.owners()
         return TokenSets(*sets, gamma, dtype=request.dtype, advice=_ADVICE)

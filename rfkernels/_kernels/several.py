@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_dtype
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import Selection
-from rfkernels._base.samples import Samples, sequences_of
-from rfkernels._gram.batch import Batch, Scattered, require_in_range
+from rfkernels._base.samples import Samples, tokens_of
+from rfkernels._gram.batch import Batch, Scattered, block_between, require_in_range
 from rfkernels._gram.matrix import gram_diagonal
 from rfkernels._kernels.base import (
     FLOAT64,
@@ -109,7 +109,7 @@ def check_kernels(kernels: object) -> list[Kernel]:
 
 def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int]]:
     """The numbers of the kernels that gain from being computed together, by rising offset."""
-    d, families = sequences_of(samples).tokens.shape[1], defaultdict(list)
+    d, families = tokens_of(samples).shape[1], defaultdict(list)
     for number, kernel in enumerate(kernels):
         with suppress(ValueError):  # A kernel with a bad parameter stays alone, and is named.
             if (term := kernel.shared_term(d, Request())) is not None:
@@ -122,7 +122,7 @@ def sharing_groups(kernels: list[Kernel], samples: Samples) -> Iterator[list[int
 
 def _prepare_together(group: list[tuple[Kernel, Request]], samples: Samples, name: str) -> Batch:
     """Prepare one of the `sharing_groups`."""
-    d = sequences_of(samples).tokens.shape[1]
+    d = tokens_of(samples).shape[1]
     terms = cast(list[Term], [kernel.shared_term(d, request) for kernel, request in group])
     return terms[0].prepare_all(terms, samples, group[0][1]._replace(name=name))
 
@@ -207,7 +207,7 @@ class Combination(Batch):
         ready: dict[int, FloatArray] = {}
         for leaf, place in sorted(places.items()):
             if leaf not in ready:
-                block = self.parts[place].block(other.parts[place])
+                block = block_between(self.parts[place], other.parts[place])
                 ready |= zip(self.members[place], block if block.ndim > 2 else [block], strict=True)
             yield ready.pop(leaf)
 

@@ -9,9 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.lookup import Vectors, stacked
 from rfkernels._base.parts import cut, offsets_of, positions_of, row_parts
 from rfkernels._base.samples import CrossSequences, Samples, crossed, is_cross
-from rfkernels._base.sequences import from_packed
+from rfkernels._base.sequences import wrap_packed
 from rfkernels._gram.matrix import gram_matrix, times
 from rfkernels._kernels.attention.geometry import split_tokens
 from rfkernels._kernels.base import Kernel, bind
@@ -46,8 +47,8 @@ def require_mean_over_keys(kernel: Kernel) -> None:
 
 def key_shares(
     kernel: Kernel, resolution: tuple[int, ...], f: FittedFunction, new: Samples, n_jobs: int | None
-) -> list[FloatArray]:
-    """For each new sample, an array of shape (keys, targets) whose sum over keys is f."""
+) -> list[tuple[IntArray, FloatArray]]:
+    """For each new sample, its keys' positions, and their (keys, targets) shares of f."""
     if len(new) == 0:
         return []
     leaves = leaves_of(kernel)
@@ -69,7 +70,8 @@ def key_shares(
     keys, numbers = np.unique(np.concatenate(places), return_inverse=True)
     totals = np.zeros((len(keys), f.coef.shape[1]))
     np.add.at(totals, numbers, np.concatenate(shares))
-    return np.split(totals, np.flatnonzero(np.diff(keys >> 32)) + 1)
+    starts = np.flatnonzero(np.diff(keys >> 32)) + 1
+    return list(zip(np.split(keys % 2**32, starts), np.split(totals, starts), strict=True))
 
 
 def _seen_by(leaf: Kernel, samples: Samples) -> Samples:
@@ -89,8 +91,8 @@ def _without_preprocessing(node: Kernel, parts: dict[str, Kernel]) -> Kernel:
 class _Queries(NamedTuple):
     """All the queries of some samples, with the keys that each one sees."""
 
-    queries: FloatArray
-    keys: FloatArray
+    queries: Vectors
+    keys: Vectors
     starts: IntArray
     n_keys: IntArray
     owners: IntArray  # Each one's sample,
@@ -98,11 +100,10 @@ class _Queries(NamedTuple):
 
     @classmethod
     def of(cls, samples: Samples, query: str, causal: bool) -> Self:
-        tokens = split_tokens(samples, query, causal, 0.0, "X")
+        tokens = split_tokens(samples, query, causal, None, "X")
         (starts, stops), counts = tokens.spans().T, np.diff(tokens.query_offsets)
         owners = np.repeat(np.arange(len(counts)), counts)
-        queries, keys = tokens.queries[:, :-1], tokens.keys[:, :-1]
-        return cls(queries, keys, starts, stops - starts, owners, 1 / counts[owners])
+        return cls(tokens.queries, tokens.keys, starts, stops - starts, owners, 1 / counts[owners])
 
     def parts(self) -> list[slice]:
         loads = (self.n_keys + 1) * self.keys.shape[1] / _NUMBERS_HELD
@@ -113,9 +114,15 @@ class _Queries(NamedTuple):
         queries, counts = self.queries[part], self.n_keys[part]
         keys = self.keys[np.repeat(self.starts[part], counts) + positions_of(offsets_of(counts))]
         if by_key:
-            queries, counts = np.repeat(queries, counts, axis=0), np.ones(len(keys), np.int64)
-        tokens = np.insert(keys, offsets_of(counts)[:-1], queries, axis=0)
-        return crossed(from_packed(tokens, counts + 1), np.ones_like(counts))
+            queries, counts = (
+                queries[np.repeat(np.arange(len(counts)), counts)],
+                np.ones(len(keys), np.int64),
+            )
+        order = np.insert(
+            np.arange(len(keys)), offsets_of(counts)[:-1], len(keys) + np.arange(len(counts))
+        )
+        tokens = stacked(keys, queries)[order]
+        return crossed(wrap_packed(tokens, offsets_of(counts + 1)), np.ones_like(counts))
 
 
 def _at_pairs(

@@ -15,10 +15,11 @@ from rfkernels._base.checks import (
     real_array,
     unwrap,
 )
+from rfkernels._base.columns import columns_of
 from rfkernels._base.ids import index_of
 from rfkernels._base.messages import sample_name
 from rfkernels._base.padding import unpadded
-from rfkernels._base.sequences import Sequences, columns_of, from_packed, with_ids
+from rfkernels._base.sequences import Sequences, from_packed, with_ids
 from rfkernels._preprocessing.tokens import SequenceTransformer
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import InputError, ParameterError

@@ -26,6 +26,7 @@ from rfkernels._base.samples import (
     Samples,
     as_given,
     as_samples,
+    densified,
     in_column_order,
     sequences_of,
     unpacked,
@@ -135,7 +136,7 @@ class _TokenTransformer(SequenceTransformer):
         ndarray of shape (n, tokens, new d), or a batch
             A 3-D ndarray gives another, a batch one of its own kind, and other input `Sequences`.
         """
-        samples = as_samples(X, held_zeros=getattr(self, "_held_zeros", None))
+        samples = densified(as_samples(X, held_zeros=getattr(self, "_held_zeros", None)))
         if not self._is_stateless:  # It has learned something of each column.
             known = tuple(getattr(self, "feature_names_in_", ())) or None
             samples = in_column_order(samples, known, "X", "the training data")
@@ -148,7 +149,7 @@ class _TokenTransformer(SequenceTransformer):
         return contexts._replace(sequences=with_ids(changed, ids_of(contexts.sequences))).samples()
 
     def _fit(self, X: object) -> None:
-        sequences = sequences_of(as_samples(X))
+        sequences = sequences_of(densified(as_samples(X)))
         remember_input(self, sequences)
         numbered = (f"x{i}" for i in range(sequences.shape[2]))
         self._names_in = list(column_names(sequences) or numbered)
@@ -167,7 +168,7 @@ class _Scaler(_TokenTransformer):
     def _scale(self, centred: FloatArray) -> None: ...
 
     def _fit(self, X: object) -> None:
-        sequences = unpacked(as_samples(X)).sequences
+        sequences = unpacked(densified(as_samples(X))).sequences
         if len(sequences.tokens) == 0:
             raise bad_input("X", "has no sequences to fit.")
         self._learn(sequences.tokens)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from rfkernels._base.columns import normalise_name
 from rfkernels._base.messages import compose
-from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import (
     MOST_COLUMNS,
     check_width,

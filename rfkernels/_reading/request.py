@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from rfkernels._base.columns import Columns
 from rfkernels._base.messages import Message, option, worded
-from rfkernels._base.sequences import Columns, Sequences
+from rfkernels._base.sequences import Sequences
 from rfkernels.exceptions import DataWarning
 
 Key = str | int  # A column's name, or its number.

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from rfkernels._base.columns import normalise_name
 from rfkernels._base.messages import compose
-from rfkernels._base.sequences import normalise_name
 from rfkernels._reading.cells import Content, Rows, Table, content_of
 from rfkernels._reading.request import Key, ReadOptions, keyword, listing, quote, warn
 from rfkernels.exceptions import InputError, ParameterError

@@ -140,7 +140,7 @@ class Target:
         return f"<Target: d={self.d}, F = {' plus '.join(terms) or 0}>"
 
     def _read(self, X: object) -> Sequences:
-        sequences = as_sequences(X)
+        sequences = Sequences(as_sequences(X))
         n, _, d = sequences.shape
         if n and self.d not in (None, d):
             raise bad_input("X", f"has tokens of dimension d={d}, but the target has d={self.d}.")

@@ -53,6 +53,7 @@ _CENTRAL, _CENTRAL_SPANS = _by_hundredths(CENTRAL_KAPPA)
 _OUTER, _OUTER_SPANS = _by_hundredths(OUTER_KAPPA)
 _CENTRAL_TANGENT, _CENTRAL_TANGENT_SPANS = _by_hundredths(CENTRAL_TANGENT)
 _OUTER_TANGENT, _OUTER_TANGENT_SPANS = _by_hundredths(OUTER_TANGENT)
+_COST_OF_POWERS = 100  # Multiply-adds for a pair of tokens in self-attention.
 
 
 @pair_loop
@@ -137,6 +138,11 @@ class ReLU(Activation):
         if tokens.cross or not tokens.shares_keys:
             return super().prepare(tokens, law, request)
         return ReLUSelfAttention.of(tokens, law.variance, self.advice, request)
+
+    def entry_cost(self, tokens: QueriesAndKeys, pairs: float) -> float:
+        if tokens.cross or not tokens.shares_keys:
+            return super().entry_cost(tokens, pairs)
+        return _COST_OF_POWERS * (len(tokens.keys) / (len(tokens.query_offsets) - 1)) ** 2
 
 
 class AttentionKernel(AttentionBase):

@@ -24,7 +24,7 @@ from rfkernels._kernels.tokenwise.batch import (
 from rfkernels._kernels.tokenwise.sums import RELU, PowerSum
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.jit import jit
-from rfkernels._simd.products import dot_products, normalise
+from rfkernels._simd.lookups import dot_products, normalise
 from rfkernels._simd.vectors import LANES, load, store
 
 _ENTRIES_HELD = 2**21  # Beyond this, the matrix of two sequences goes by a few rows at a time.
@@ -111,8 +111,10 @@ class ReLUSelfAttention(TokenBatch):
         by_row = self.norms[:, np.newaxis].repeat(LANES, axis=1)
         for stack in stacks_of(other.offsets, pooled=True):
             stacked, by_slot = stack.gather(other.units), stack.gather(other.norms)
-            # A product of wide tokens needs many rows to be fast.
-            parts = row_parts(len(by_row), len(stacked), max(_POOLED_PANEL, stacked[:, :256].size))
+            # A product of wide or looked-up tokens needs many rows to be fast.
+            height = min(stacked.shape[1], 256) if isinstance(stacked, np.ndarray) else 1024
+            entries_held = max(_POOLED_PANEL, min(height * len(stacked), 4 * _ENTRIES_HELD))
+            parts = row_parts(len(by_row), len(stacked), entries_held)
             panel = aligned_empty(parts[0].stop, len(stacked))
             for rows in parts:
                 checkpoint()

@@ -23,6 +23,7 @@ from rfkernels._kernels.attention.pair_batches import (
 )
 from rfkernels._kernels.attention.terms import Extent, Output, Summand, WeightLaw
 from rfkernels._kernels.base import Request
+from rfkernels._simd.lookups import LOOKUP_COST
 from rfkernels.exceptions import AccuracyWarning, NumericalError, UnsupportedError
 
 Elementwise = Callable[[FloatArray], FloatArray]
@@ -81,6 +82,10 @@ class Activation(HeadRule, Summand):
         if self.tangent >= len(self.loops):
             raise UnsupportedError(f"The activation {type(self).__name__} has no tangent kernel.")
         return prepare_pairs(tokens, [Output(self, law)], self.advice, request)
+
+    def entry_cost(self, tokens: QueriesAndKeys, pairs: float) -> float:
+        """The multiply-adds of an entry by `prepare`, roughly, if a sample has this many pairs."""
+        return pairs**2 * (self.loop_cost + LOOKUP_COST)
 
     def attention(self, scores: FloatArray) -> FloatArray:
         return np.asarray(self(scores) / scores.shape[-1])

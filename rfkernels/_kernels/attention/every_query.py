@@ -26,7 +26,7 @@ from rfkernels._kernels.attention.products import Operands, Runs, beyond_reach, 
 from rfkernels._kernels.attention.terms import Extent, Output, Summand
 from rfkernels._kernels.base import FLOAT64
 from rfkernels._runtime.threads import checkpoint
-from rfkernels._simd.products import dot_products
+from rfkernels._simd.lookups import dot_products
 
 _SERIES_NUMBERS = 2**21  # The coefficients of one side that are held at once.
 _SERIES_TOKENS = 512  # On one side of a tile, and of a panel.
@@ -51,7 +51,7 @@ class EveryQuery(PairBatch):
     ) -> Self:
         keys = geometry.tokens.keys
         few = keys[:: len(keys) // 64 + 1]
-        cosines = np.abs(few @ few.T)[np.triu_indices(len(few), 1)]
+        cosines = np.abs(dot_products(few, few))[np.triu_indices(len(few), 1)]
         near = cosines > sums[0].summand.series_reach + 1e-9
         return cls(sums, geometry, bool(near.sum() <= len(near) / 4), scales, dtype=dtype)
 

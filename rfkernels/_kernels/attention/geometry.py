@@ -3,14 +3,16 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy import sparse
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
+from rfkernels._base.checks import FloatArray, FloatType, IntArray
+from rfkernels._base.lookup import Lookup, Vectors, appended, is_one_hot, jointly_dense
 from rfkernels._base.messages import compose, option, sample_name, token_rows
 from rfkernels._base.parts import Selection, offsets_of, owners_of, select_contexts, select_rows
 from rfkernels._base.samples import Samples, are_queries, unpacked
-from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.products import normalise
+from rfkernels._base.sequences import rows_of
+from rfkernels._kernels.attention.repeats import count_repeats
+from rfkernels._simd.lookups import normalise
 from rfkernels.exceptions import InputError
 
 QUERY_MODES = ("first", "last", "mean", "all")
@@ -23,9 +25,9 @@ class QueriesAndKeys(NamedTuple):
     self-attention one array is both.
     """
 
-    queries: FloatArray
+    queries: Vectors
     query_offsets: IntArray  # By sample.
-    keys: FloatArray
+    keys: Vectors
     key_offsets: IntArray  # By sequence.
     places: IntArray | None = None  # If the samples are tokens, the row of `keys` that each is.
     causal: bool = False
@@ -64,18 +66,17 @@ class QueriesAndKeys(NamedTuple):
         return np.column_stack([self.key_offsets[owners], stops])
 
 
-def with_offset(tokens: FloatArray, offset: float) -> FloatArray:
-    extended = np.empty((len(tokens), tokens.shape[1] + 1))
-    extended[:, :-1], extended[:, -1] = tokens, offset
-    return extended
+def with_offset(tokens: Vectors, offset: float | None) -> Vectors:
+    """A copy of the tokens with one more coordinate, or with None the tokens themselves."""
+    return tokens if offset is None else appended(tokens, np.ones((1, 1)), weights=offset)
 
 
 def split_tokens(
-    samples: Samples, query: str, causal: bool, offset: float, name: str
+    samples: Samples, query: str, causal: bool, offset: float | None, name: str
 ) -> QueriesAndKeys:
     sequences, places, n_queries = contexts = unpacked(samples)
-    offsets, starts = sequences.offsets.copy(), sequences.offsets[:-1]
-    tokens = with_offset(sequences.tokens, offset)
+    offsets = sequences.offsets.copy()
+    tokens = with_offset(rows_of(sequences), offset)
     if n_queries is not None:
         is_query, key_offsets = are_queries(sequences, n_queries), offsets - offsets_of(n_queries)
         if places is None:
@@ -93,36 +94,52 @@ def split_tokens(
 
     one_each = np.arange(len(sequences) + 1)
     if query == "mean":
-        with np.errstate(over="ignore", invalid="ignore"):  # The kernel reports overflow.
-            queries = np.add.reduceat(tokens, starts) / sequences.lengths[:, np.newaxis]
-        queries[:, -1] = offset
+        queries = with_offset(_means(rows_of(sequences), offsets), offset)
         return QueriesAndKeys(queries, one_each, tokens, offsets)
 
     if (lonely := np.flatnonzero(sequences.lengths == 1)).size:
         template = "{} has one token, so with {} it has no keys. Add a token, or use {} or {}."
-        if len(lonely) == len(sequences) and sequences.shape[2] > 1:
+        if (
+            len(lonely) == len(sequences)
+            and isinstance(tokens, np.ndarray)
+            and sequences.shape[2] > 1
+        ):
             template += (
                 " If each is a series of numbers, in shape (n, 1, T), swap the last two axes."
             )
         modes = (option("query", each) for each in (query, "mean", "all"))
         raise InputError(compose(template, sample_name(lonely[0], name, "Sequence"), *modes))
-    places = starts if query == "first" else offsets[1:] - 1
+    places = offsets[:-1] if query == "first" else offsets[1:] - 1
     is_key = np.ones(len(tokens), dtype=bool)
     is_key[places] = False
     return QueriesAndKeys(tokens[places], one_each, tokens[is_key], offsets - one_each)
 
 
+def _means(tokens: Vectors, offsets: IntArray) -> Vectors:
+    lengths = np.diff(offsets)
+    if isinstance(tokens, Lookup):
+        parts = np.ones(len(tokens)), np.arange(len(tokens)), offsets
+        sums = sparse.csr_array(parts, shape=(len(lengths), len(tokens))) @ tokens.codes
+        return Lookup(sums.sorted_indices(), tokens.tables).scaled(1 / lengths)
+    with np.errstate(over="ignore", invalid="ignore"):  # The kernel reports overflow.
+        return np.add.reduceat(tokens, offsets[:-1]) / lengths[:, np.newaxis]
+
+
 class Pairs(NamedTuple):
     """(query, key) pairs of unit or zero tokens, as the loops take them."""
 
-    queries: RealArray  # (queries, d + 1)
+    queries: Vectors  # (queries, d + 1)
     bounds: IntArray  # (queries + 1,): query q is in the pairs bounds[q]:bounds[q + 1].
     owners: IntArray  # (queries,): the sample that each belongs to.
-    keys: RealArray  # (pairs, d + 1)
+    keys: Vectors  # (pairs, d + 1)
 
     def astype(self, dtype: FloatType) -> Self:
         queries, keys = self.queries.astype(dtype, copy=False), self.keys.astype(dtype, copy=False)
         return self._replace(queries=queries, keys=keys)
+
+    @property
+    def is_looked_up(self) -> bool:
+        return isinstance(self.keys, Lookup)
 
 
 class PairSizes(NamedTuple):
@@ -134,7 +151,7 @@ class PairSizes(NamedTuple):
     counts: IntArray  # (queries,): the number of its keys, times that of its sample's queries.
 
 
-def _log_normalise(tokens: FloatArray) -> FloatArray:
+def _log_normalise(tokens: Vectors) -> FloatArray:
     """Scale `tokens` to unit length, and return their log norms. A zero token gets -inf."""
     with np.errstate(all="ignore"):  # The kernel reports overflow.
         return np.log(normalise(tokens))
@@ -146,10 +163,11 @@ def one_query_pairs(tokens: QueriesAndKeys) -> tuple[Pairs, PairSizes]:
     if not (repeats := count_repeats(keys, bounds)).all():
         firsts = np.flatnonzero(repeats)
         keys, bounds, repeats = keys[firsts], firsts.searchsorted(bounds), repeats[firsts]
-    log_queries, log_keys = _log_normalise(tokens.queries), _log_normalise(keys)
+    queries = tokens.queries if is_one_hot(keys) else jointly_dense(tokens.queries)[0]  # Few.
+    log_queries, log_keys = _log_normalise(queries), _log_normalise(keys)
     log_values = log_keys + np.log(repeats)
     sizes = PairSizes(log_queries, log_keys, log_values, np.diff(tokens.key_offsets))
-    return Pairs(tokens.queries, bounds, tokens.query_offsets[:-1], keys), sizes
+    return Pairs(queries, bounds, tokens.query_offsets[:-1], keys), sizes
 
 
 class AllPairs:
@@ -203,52 +221,3 @@ def clip_bounds(bounds: IntArray, start: int, stop: int) -> tuple[slice, IntArra
     clipped = bounds[first : end + 1] - start
     clipped[0], clipped[-1] = 0, stop - start
     return slice(first, end), clipped
-
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Spreads every bit of a number over the upper ones.
-_HALF = np.uint64(32)
-
-
-def count_repeats(keys: FloatArray, offsets: IntArray) -> IntArray:
-    """How often each key stands in its sequence, bit for bit. All but its first place get 0."""
-    bits = keys.view(np.uint64)
-    firsts = np.sort(bits[:, :1], axis=None)
-    if (firsts[1:] != firsts[:-1]).all():  # Continuous data need no compiled code.
-        return np.ones(len(keys), np.int64)
-    counts = np.zeros(len(keys), np.int64)
-    _count_repeats(bits, offsets, np.full(2 * np.diff(offsets).max(), -1), counts)
-    return counts
-
-
-@jit
-def _count_repeats(
-    bits: NDArray[np.uint64], offsets: IntArray, firsts: IntArray, counts: IntArray
-) -> None:
-    """Count in the hash table `firsts`, at most half full. Earlier sequences' keys are gaps."""
-    for i in range(len(offsets) - 1):
-        for key in range(offsets[i], offsets[i + 1]):
-            slot = _hash(bits[key]) * len(firsts) >> 31
-            while firsts[slot] >= offsets[i] and not _equal(bits, key, firsts[slot]):
-                slot = (slot + 1) % len(firsts)
-            if firsts[slot] < offsets[i]:
-                firsts[slot] = key
-            counts[firsts[slot]] += 1
-
-
-@inlined
-def _hash(bits: NDArray[np.uint64]) -> np.int64:
-    """A number below 2**31."""
-    # Everything wraps on purpose. Uncompiled, the operators would warn of it; ufuncs do not.
-    total, factor = np.uint64(0), _GOLDEN
-    for k in range(len(bits)):
-        total = np.add(total, np.multiply(bits[k] ^ (bits[k] >> _HALF), factor))
-        factor = np.add(factor, np.add(_GOLDEN, _GOLDEN))
-    return np.int64(np.multiply(total ^ (total >> _HALF), _GOLDEN) >> _HALF) >> 1
-
-
-@inlined
-def _equal(bits: NDArray[np.uint64], a: int, b: int) -> bool:
-    differences = np.uint64(0)
-    for k in range(bits.shape[1]):
-        differences |= bits[a, k] ^ bits[b, k]
-    return not differences

@@ -47,7 +47,7 @@ class SampledHeads(Layer):
 
     @property
     def input_size(self) -> int:
-        return self.tokens.keys.size
+        return int(self.tokens.keys.size)
 
     def __len__(self) -> int:
         return len(self.tokens.query_offsets) - 1
@@ -227,7 +227,7 @@ class OneQueryTangentHeads(TangentHeads, Factored):
 
     @property
     def left_factors(self) -> FloatArray:
-        return self.tokens.queries
+        return np.asarray(self.tokens.queries)
 
     def against(self, other: Layer) -> Layer:
         if isinstance(other, Factored):

@@ -7,18 +7,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import check_flag, check_real
+from rfkernels._base.lookup import is_one_hot
 from rfkernels._base.messages import compose, option
-from rfkernels._base.samples import Samples, sequences_of
+from rfkernels._base.samples import Samples, densified, tokens_of
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.attention.activation import Activation, HeadRule
 from rfkernels._kernels.attention.geometry import QUERY_MODES, QueriesAndKeys, split_tokens
 from rfkernels._kernels.attention.heads import sample_heads
 from rfkernels._kernels.attention.offsets import NARROWEST_SHARED, PairTerm
+from rfkernels._kernels.attention.pair_table import count_pairs
+from rfkernels._kernels.attention.repeats import in_cheapest_form
 from rfkernels._kernels.attention.terms import Output, WeightLaw, checked_bias
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.combined import Combinable
 from rfkernels._kernels.parameters import one_of, parameter, positive
-from rfkernels.exceptions import ParameterError
+from rfkernels.exceptions import ParameterError, UnsupportedError
 
 
 class AttentionBase(Combinable):
@@ -48,10 +51,14 @@ class AttentionBase(Combinable):
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
         kernel = self._checked()
-        rule, (tokens, law) = kernel._rule(request), kernel._inputs(samples, request.name)
+        rule = kernel._rule(request)
         if request.draw is not None:
+            tokens, law = kernel._inputs(densified(samples), request.name)
             return sample_heads(tokens, law, rule, request.draw, request)
-        return cast(Activation, rule).prepare(tokens, law, request)
+        activation = cast(Activation, rule)
+        tokens, law = kernel._inputs(in_cheapest_form(samples), request.name)
+        counted = count_pairs(activation, tokens, law, request)
+        return counted or activation.prepare(tokens, law, request)
 
     def shared_term(self, d: int, request: Request) -> PairTerm | None:
         if d < NARROWEST_SHARED or not self.traits.mean_over_keys or self.traits.per_token:
@@ -86,5 +93,11 @@ class AttentionBase(Combinable):
         return WeightLaw(self.weight_variance, checked_bias(self.bias, d))
 
     def _inputs(self, samples: Samples, name: str) -> tuple[QueriesAndKeys, WeightLaw]:
-        law = self._law(sequences_of(samples).tokens.shape[1])
+        if np.ndim(self.bias) and is_one_hot(tokens_of(samples)):
+            raise UnsupportedError(
+                "A matrix as bias needs coordinates, and one-hot Tokens do not say how many they "
+                "have. Give Tokens embeddings, such as np.eye(k) for k ids.",
+                argument="bias",
+            )
+        law = self._law(tokens_of(samples).shape[1])
         return split_tokens(samples, self.query, self.causal, self.offset, name), law

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, RealArray
+from rfkernels._base.lookup import Lookup
 from rfkernels._base.parts import Selection, row_parts
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Advice, Batch
@@ -50,7 +51,7 @@ class PairTerm(NamedTuple):
 
         bare = split_tokens(samples, terms[0].query, False, 0.0, request.name)
         batch: Batch
-        if bare.shares_keys:
+        if bare.shares_keys or isinstance(bare.keys, Lookup):
             members = [prepare([term]) for term in terms]
             batch = OneByOne(members, dtype=request.dtype)
         else:
@@ -69,7 +70,7 @@ class PairTerm(NamedTuple):
 
 @dataclass
 class OneByOne(Batch):
-    """Kernels computed separately, for `CrossSequences` with several queries to a set of keys."""
+    """Kernels computed separately: for several queries to a set of keys, or for `Tokens`."""
 
     members: list[Batch]
 
@@ -152,7 +153,8 @@ class SeveralOffsets(Batch):
         return out
 
     def _add_panel(self, rows: slice, other: Self, columns: slice, out: FloatArray) -> None:
-        bare = Cosines.between(self.bare.side(rows, []).pairs, other.bare.side(columns, []).pairs)
+        tokens = self.bare.side(rows, []).pairs, other.bare.side(columns, []).pairs
+        bare = Cosines.between(*tokens, tokens[0].keys.dtype)
         shared, outputs = Cosines(*map(np.empty_like, bare)), iter(out)
         for own, theirs in zip(self.members, other.members, strict=True):
             summands = own.against(theirs)

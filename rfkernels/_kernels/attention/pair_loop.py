@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._base.checks import FloatArray, IntArray, RealArray
+from rfkernels._base.checks import FloatArray, FloatType, IntArray, RealArray
 from rfkernels._kernels.attention.geometry import Pairs
 from rfkernels._simd.functions import group_of
 from rfkernels._simd.jit import address_of, callee, inlined, jit
-from rfkernels._simd.products import BLAS_DEPTH, dot_products, multiply_address, padded_zeros
-from rfkernels._simd.vectors import Vector, call, lanes, load, span, store
+from rfkernels._simd.lookups import Tabulated, combine_rows, dot_products, expand_columns, tabulate
+from rfkernels._simd.products import BLAS_DEPTH, multiply_address, padded_zeros
+from rfkernels._simd.vectors import LANES, Vector, call, lanes, load, span, store
 
 # A longer sum in float32 would lose accuracy; sums of these sums are float64.
 _LONGEST_STRIP = 64
@@ -40,8 +41,9 @@ class Cosines(NamedTuple):
     keys: RealArray
 
     @classmethod
-    def between(cls, x: Pairs, y: Pairs) -> Self:
-        return cls(dot_products(x.queries, y.queries), dot_products(x.keys, y.keys))
+    def between(cls, x: Pairs, y: Pairs, dtype: FloatType) -> Self:
+        both = (x.queries, y.queries), (x.keys, y.keys)
+        return cls(*(dot_products(a, b, np.empty((len(a), len(b)), dtype)) for a, b in both))
 
 
 class Strip(NamedTuple):
@@ -96,11 +98,25 @@ def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
     compiled = callee(sum_strips, named_after=inlined(strip_sum))
 
     @wraps(strip_sum)
-    def loop(x: Pairs, *others: Any) -> None:
-        multiply = multiply_address(x.keys.dtype, x.keys.shape[1])
-        _add_panel(multiply, address_of(compiled, x.keys.dtype, 2, 1, 2, 2, 2, 2), x, *others)
+    def loop(
+        x: Pairs, own: Factors, y: Pairs, theirs: Factors, shared: Cosines | None, out: FloatArray
+    ) -> None:
+        dtype, tabulated = own.weights.dtype, None
+        if x.is_looked_up or y.is_looked_up:
+            if shared is None and dtype == np.float64 and (tabulated := tabulate(x.keys, y.keys)):
+                shared = Cosines(dot_products(x.queries, y.queries), np.empty((0, 0)))
+            shared = shared or Cosines.between(x, y, dtype)
+            x, y = _without_tokens(x, dtype), _without_tokens(y, dtype)
+        multiply = multiply_address(dtype, x.keys.shape[1])
+        strips = address_of(compiled, dtype, 2, 1, 2, 2, 2, 2)
+        _add_panel(multiply, strips, x, own, y, theirs, shared, tabulated, out)
 
     return loop
+
+
+def _without_tokens(pairs: Pairs, dtype: FloatType) -> Pairs:
+    queries, keys = (np.empty((len(each), 0), dtype) for each in (pairs.queries, pairs.keys))
+    return pairs._replace(queries=queries, keys=keys)
 
 
 @jit
@@ -112,6 +128,7 @@ def _add_panel(
     y: Pairs,
     y_factors: Factors,
     shared: Cosines | None,
+    tabulated: Tabulated | None,  # In place of the shared cosines of the keys.
     out: FloatArray,
 ) -> None:
     # The cosines in hand are to stay in cache, unless BLAS wants more at once. An odd number
@@ -135,6 +152,10 @@ def _add_panel(
             padded_zeros(like, SPARE_VECTORS, 1),
         )
         _lay_out(y, y_factors, first, left, width, columns)
+        if tabulated is not None:
+            distinct = padded_zeros(like, tabulated.table.shape[1], width)
+            spare = padded_zeros(like, LANES, len(distinct))
+            expand_columns(tabulated, left, width, spare, distinct)
         for top in range(0, n_rows, height):
             bottom = min(top + height, n_rows)
             start, stop = group_of(x.bounds, top), group_of(x.bounds, bottom - 1) + 1
@@ -144,6 +165,8 @@ def _add_panel(
             else:
                 _copy(shared.keys[top:bottom], left, columns.key_cosines)
                 _copy(shared.queries[start:stop], first, columns.query_cosines)
+            if tabulated is not None:
+                combine_rows(tabulated.x, top, bottom, distinct, columns.key_cosines)
             _add_rows(sum_strips, x, x_factors, top, bottom, columns, out)
 
 

@@ -8,9 +8,13 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, FloatType, RealArray, real_array
-from rfkernels._kernels.attention.geometry import Pairs, PairSizes, relative_weights
+from rfkernels._base.lookup import jointly_dense
+from rfkernels._base.parts import row_parts
+from rfkernels._kernels.attention.geometry import Pairs, PairSizes, clip_bounds, relative_weights
 from rfkernels._kernels.attention.pair_loop import Factors, PairLoop
 from rfkernels.exceptions import ParameterError
+
+_DENSE_PAIRS = 1024  # Looked-up tokens are written out this many at a time.
 
 
 class Scores(NamedTuple):
@@ -45,8 +49,12 @@ class WeightLaw(NamedTuple):
         log_sigmas = np.repeat(log_queries, n_keys) + sizes.log_key_norms
         if not self.bias.any():
             return Scores(log_sigmas, np.zeros(len(log_sigmas)))
-        probes = self.times_mean(pairs.queries) / np.sqrt(self.variance)
-        shifts = np.einsum("ij,ij->i", np.repeat(probes, n_keys, axis=0), pairs.keys)
+        shifts = np.empty(len(log_sigmas))
+        for part in row_parts(len(shifts), 1, _DENSE_PAIRS if pairs.is_looked_up else len(shifts)):
+            rows, bounds = clip_bounds(pairs.bounds, part.start, part.stop)
+            queries, keys = jointly_dense(pairs.queries[rows], pairs.keys[part])
+            probes = self.times_mean(queries) / np.sqrt(self.variance)
+            shifts[part] = np.einsum("ij,ij->i", np.repeat(probes, np.diff(bounds), axis=0), keys)
         return Scores(log_sigmas, shifts)
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._base.lookup import Lookup, Vectors
 from rfkernels._base.parts import (
     Selection,
     cut,
@@ -25,7 +26,7 @@ from rfkernels._base.parts import (
 from rfkernels._gram.batch import Batch, Reordered, Route
 from rfkernels._simd.functions import PARALLEL_GAP
 from rfkernels._simd.jit import inlined, jit
-from rfkernels._simd.products import dot_products
+from rfkernels._simd.lookups import dot_products
 from rfkernels._simd.vectors import LANES, VECTOR_BYTES, Vector, filled, fma, load, store, where
 
 _LONGEST_STACKED = 96  # Two such sequences' matrix, 16 times over, still fits in cache.
@@ -43,9 +44,11 @@ class Stack(NamedTuple):
     real: BoolArray  # (slots,)
     is_split: bool  # Whether the lanes hold pieces of one sequence.
 
-    def gather(self, values: FloatArray) -> FloatArray:
+    def gather(self, values: Vectors) -> Vectors:
         """Put each token's values in its slot, and zeros in the padding."""
         stacked = values[self.tokens]
+        if isinstance(stacked, Lookup):
+            return stacked.scaled(self.real.astype(np.float64))
         stacked[~self.real] = 0
         return stacked
 
@@ -110,7 +113,7 @@ def parallel_gap(tangent: bool) -> float:
     return PARALLEL_GAP if tangent else _ROUNDING_GAP
 
 
-def write_cosines(rows: FloatArray, stacked: FloatArray, gap: float, out: FloatArray) -> None:
+def write_cosines(rows: Vectors, stacked: Vectors, gap: float, out: FloatArray) -> None:
     """Fill the token matrix of some unit tokens against the `stacked` ones."""
     round_all_parallel(dot_products(rows, stacked, out), gap)
 
@@ -171,7 +174,7 @@ class PackedBatch(Batch):
 class TokenBatch(PackedBatch):
     """A batch whose subclass computes token matrices, in float64 whatever the result's type."""
 
-    units: FloatArray  # The packed tokens' directions.
+    units: Vectors  # The packed tokens' directions.
 
     @abstractmethod
     def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
@@ -193,6 +196,8 @@ class TokenBatch(PackedBatch):
         return np.where(positions_of(runs) % _LONGEST_RUN == 0, loads[owners], 0.0)
 
     def plan(self, other: Self | None) -> Route[Any]:
+        if other is not None and other.meets_any:
+            return Route(self, other)
         sides = [self] if other is None else [self, other]
         orders = [side._order() for side in sides]
         if all(order is None for order in orders):

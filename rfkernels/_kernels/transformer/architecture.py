@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.checks import IntArray
+from rfkernels._base.lookup import Vectors
 from rfkernels._base.messages import compose, option, sample_name, worded
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import PerToken, Samples, sequences_of, unpacked
+from rfkernels._base.sequences import rows_of
 from rfkernels._gram.batch import RESCALE, Advice
 from rfkernels._kernels.attention.geometry import with_offset
+from rfkernels._simd.lookups import normalise
 from rfkernels.exceptions import InputError
 
 ADVICE = Advice(
@@ -39,10 +42,13 @@ class Architecture(NamedTuple):
             return ADVICE._replace(nearly_constant=blind)
         return ADVICE
 
-    def read(self, samples: Samples, name: str) -> tuple[IntArray, IntArray | None, FloatArray]:
+    def read(self, samples: Samples, name: str) -> tuple[IntArray, IntArray | None, Vectors]:
         """The `offsets` and `places` of a `PackedBatch`, and the tokens with their offset."""
         given = sequences_of(samples)
-        if self.offset == 0 and (zero := np.flatnonzero(~given.tokens.any(axis=1))).size:
+        if (
+            self.offset == 0
+            and (zero := np.flatnonzero(normalise(rows_of(given).copy()) == 0)).size
+        ):
             sequence = owners_of(given.offsets, zero)[0]
             message = compose(
                 "Token {} of {} is zero, so with {} a transformer cannot normalise it. "
@@ -53,7 +59,7 @@ class Architecture(NamedTuple):
             )
             raise InputError(message)
         sequences, places, _ = unpacked(samples)
-        tokens, offsets = with_offset(sequences.tokens, self.offset), sequences.offsets.copy()
+        tokens, offsets = with_offset(rows_of(sequences), self.offset), sequences.offsets.copy()
         if places is None and self.pooling != "mean":
             places = offsets[:-1] if self.pooling == "first" else offsets[1:] - 1
         return offsets, places, tokens

@@ -12,9 +12,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
+from rfkernels._base.lookup import Vectors
 from rfkernels._base.parts import Selection, cut, offsets_of, select_rows
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import overflow
+from rfkernels._kernels.attention.repeats import in_cheapest_form
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.tokenwise.batch import (
     Stack,
@@ -31,7 +33,7 @@ from rfkernels._kernels.transformer.architecture import Architecture
 from rfkernels._kernels.transformer.steps import N_FACTORS, square_offsets
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import checkpoint, single_threaded_blas, thread_count
-from rfkernels._simd.products import normalise
+from rfkernels._simd.lookups import normalise
 from rfkernels._simd.vectors import LANES
 
 _LARGEST_EXP_SCALE = 25  # A branch has the size exp(score_scale^2).
@@ -72,10 +74,10 @@ class BlockWeights(NamedTuple):
 
 def propagate(
     recursion: Recursion,
-    units: FloatArray,
+    units: Vectors,
     bounds: IntArray,
     stack: Stack,
-    stacked: FloatArray,
+    stacked: Vectors,
     blocks: Iterable[tuple[BlockWeights, BlockWeights]],
 ) -> FloatArray:
     """The kernel between some sequences' tokens and the `stacked` ones, after every block."""
@@ -109,7 +111,7 @@ def propagate(
 
 
 def block_weights(
-    recursion: Recursion, units: FloatArray, norms: FloatArray, offsets: IntArray
+    recursion: Recursion, units: Vectors, norms: FloatArray, offsets: IntArray
 ) -> Iterator[BlockWeights]:
     """Yield the sequences' weights for one block after another."""
     squares = square_offsets(offsets) * (recursion.moments is None)
@@ -128,7 +130,7 @@ def block_weights(
 
 
 def _stack_weights(
-    recursion: Recursion, units: FloatArray, deviations: FloatArray, bounds: IntArray, stack: Stack
+    recursion: Recursion, units: Vectors, deviations: FloatArray, bounds: IntArray, stack: Stack
 ) -> Iterator[BlockWeights]:
     """As `block_weights`, for one stack. It uses the loops of `propagate`, to round alike."""
     network, gap = recursion.network, parallel_gap(recursion.tangent)
@@ -180,7 +182,7 @@ class TransformerBatch(TokenBatch):
     @classmethod
     def of(cls, network: Architecture, samples: Samples, request: Request) -> Self:
         recursion = Recursion.of(network, request.tangent)
-        offsets, places, tokens = network.read(samples, request.name)
+        offsets, places, tokens = network.read(in_cheapest_form(samples), request.name)
         longest = int(np.diff(offsets).max(initial=0))
         if longest > _TOKENS_AT_ONCE:
             threads = min(thread_count(None), len(samples))
@@ -237,7 +239,7 @@ class TransformerBatch(TokenBatch):
         """The batch with its `BlockWeights` computed, if they are small enough to keep."""
         depth, squares = self.recursion.network.depth, self._softmax_offsets()
         size = depth * (N_FACTORS * len(self.units) + int(squares[-1]))
-        if self.cached is not None or size > max(_NUMBERS_CACHED, self.units.size):
+        if self.cached is not None or size > max(_NUMBERS_CACHED, math.prod(self.units.shape)):
             return self
         factors = np.empty((depth, len(self.units), N_FACTORS))
         cached = BlockWeights(factors, np.empty((depth, squares[-1])))

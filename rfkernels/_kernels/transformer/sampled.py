@@ -11,7 +11,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import Selection, owners_of, row_parts, select_rows
-from rfkernels._base.samples import Samples
+from rfkernels._base.samples import Samples, densified
 from rfkernels._gram.batch import Features, Route, RowBatch, overflow
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.sampling.seeds import Draw
@@ -197,7 +197,7 @@ def sample_network(
     architecture: Architecture, samples: Samples, draw: Draw, request: Request
 ) -> HiddenBatch | GradientBatch:
     """The batch of one sampled transformer, or of its tangent kernel."""
-    offsets, places, tokens = architecture.read(samples, request.name)
+    offsets, places, tokens = architecture.read(densified(samples), request.name)
     # The network's norms square its stream, which starts at the size of the tokens.
     peaks = np.abs(tokens).max(axis=1)
     if (odd := np.flatnonzero((peaks < 1e-150) | (peaks > 1e150))).size:

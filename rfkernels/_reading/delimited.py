@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from rfkernels._base.sequences import normalise_name
+from rfkernels._base.columns import normalise_name
 from rfkernels._reading import cells
 from rfkernels._reading.request import ReadOptions, quote, refusal, warn
 from rfkernels._reading.table import Table

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rfkernels._base.columns import Columns
 from rfkernels._base.messages import Message, compose
-from rfkernels._base.sequences import Columns, Sequences
+from rfkernels._base.sequences import Sequences
 from rfkernels.exceptions import DataWarning, InputError
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.sequences import normalise_name
+from rfkernels._base.columns import normalise_name
 from rfkernels._reading import cells
 from rfkernels._reading.request import listing, quote, refusal, said
 from rfkernels.exceptions import ParameterError

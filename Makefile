@@ -26,7 +26,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/demo-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[plot,tables]"
+	$(BIN)/python -m pip install --quiet --editable ".[plot]"
 	touch $@
 
 $(VENV)/dev-installed: setup.cfg | $(BIN)/python

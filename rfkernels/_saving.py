@@ -137,7 +137,8 @@ def _record(estimator: Any) -> Record:
         header, own = (step, {}) if step in _SKIPPED else _record(step)
         steps.append([name, header])
         arrays |= {f"{number}/{key}": array for key, array in own.items()}
-    return Record({"estimator": "Pipeline", "steps": steps}, arrays)
+    reading = {"reading": estimator._reading} if hasattr(estimator, "_reading") else {}
+    return Record({"estimator": "Pipeline", "steps": steps, **reading}, arrays)
 
 
 def _has_early_model(steps: list[tuple[str, Any]]) -> bool:
@@ -177,7 +178,10 @@ def _restore_pipeline(record: Record) -> Pipeline:
                 raise FileError(f"step {number} of its pipeline is damaged")
     if _has_early_model(steps):
         raise FileError("its pipeline has a model before its last step")
-    return Pipeline(steps)
+    pipeline = Pipeline(steps)
+    if isinstance(reading := record.header.get("reading"), dict):  # Of `rfkernels fit`.
+        pipeline._reading = reading
+    return pipeline
 
 
 def _restore_ridge(model: Any, record: Record) -> None:

@@ -117,4 +117,4 @@ def test_without_dask_the_error_says_what_to_install():
         except ImportError as error:
             report(message=str(error))
     """
-    assert 'pip install ".[dask]"' in reported(python(source))["message"]
+    assert 'pip install "dask[array,distributed]"' in reported(python(source))["message"]

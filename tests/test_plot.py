@@ -114,7 +114,7 @@ def test_bad_input_is_refused_before_a_figure_opens(name, arguments, message):
 def test_without_matplotlib_the_error_names_the_extra():
     code = "import sys, rfkernels; sys.modules['matplotlib'] = None; rfkernels.plot.gram([[1]])"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install ".[plot]"' in run.stderr.splitlines()[-1]
+    assert "pip install matplotlib" in run.stderr.splitlines()[-1]
 
 
 def test_shares_are_bars_under_their_words():

@@ -115,5 +115,5 @@ assert not {"matplotlib", "dask"} & set(sys.modules)
 
 
 def test_a_missing_extra_says_what_to_install():
-    with pytest.raises(ImportError, match=r'needs absent, .* pip install "\.\[plot\]"'):
+    with pytest.raises(ImportError, match=r"needs absent, .* pip install absent$"):
         require("absent.module", "plot")

@@ -236,7 +236,8 @@ def require(module_name: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module_name)
     except ImportError as error:
+        package = module_name.partition(".")[0]
+        wanted = '"dask[array,distributed]"' if extra == "dask" else package
         raise ImportError(
-            f"This needs {module_name.partition('.')[0]}, from the {extra!r} extra of rfkernels. "
-            f'In a clone of rfkernels, run: pip install ".[{extra}]"'
+            f"This needs {package}, from the {extra!r} extra. Run: pip install {wanted}"
         ) from error

@@ -1,8 +1,10 @@
 """The ids of samples, by which pandas labels are matched to them."""
 
+import unicodedata
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import bad_input, is_missing
@@ -35,8 +37,7 @@ def id_order(found: Ids | None, wanted: Ids | None, name: str, other: str) -> li
         return None
     typed = _typed_as(wanted.values, found.values)
     ours, theirs = (
-        [None if is_missing(each) else each for each in ids.tolist()]
-        for ids in (typed, _typed_as(found.values, typed))
+        list(map(id_key, ids.tolist())) for ids in (typed, _typed_as(found.values, typed))
     )
     known, places = set(ours), {each: place for place, each in enumerate(theirs)}
     if ours == theirs or known.isdisjoint(places):
@@ -57,8 +58,21 @@ def id_order(found: Ids | None, wanted: Ids | None, name: str, other: str) -> li
     )
 
 
+def id_key(value: Any) -> Any:
+    """Ids that differ only by Unicode form or stray spaces are one id."""
+    if isinstance(value, str):
+        return " ".join(unicodedata.normalize("NFC", value).split())
+    if isinstance(value, tuple):
+        return tuple(map(id_key, value))
+    return None if is_missing(value) else value
+
+
 def _typed_as(ids: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
     """A text file's ids are text, where pandas reads numbers or dates from the same cells."""
+    if len(ids) and len(others) and type(ids[0]) is type(others[0]) is tuple:  # Level by level.
+        ours, theirs = ([*map(np.array, zip(*each, strict=False))] for each in (ids, others))
+        levels = [*map(_typed_as, ours, theirs), *ours[len(theirs) :]]
+        return np.fromiter(zip(*(each.tolist() for each in levels), strict=True), object)
     if ids.dtype.kind in "OUM" and others.dtype.kind in "iufM":
         with suppress(TypeError, ValueError, OverflowError):
             return ids.astype(others.dtype)

@@ -21,7 +21,7 @@ from rfkernels._cli.inputs import check_output, naming_sequences, read_input
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._io.files import atomic_write
 from rfkernels._kernels.base import traits_of
-from rfkernels._reading.request import listing, warn
+from rfkernels._reading.request import ReadOptions, listing, warn
 from rfkernels._saving import load
 from rfkernels.exceptions import InputError, UnsupportedError
 
@@ -48,16 +48,19 @@ def run(arguments: argparse.Namespace) -> None:
             step.n_jobs = arguments.n_jobs
 
     names = getattr(steps[0], "feature_names_in_", None)
-    implied = {"known_columns": names, "flat": any(traits_of(each).flat for each in kernels)}
+    recipe = getattr(pipeline, "_reading", {})
+    implied = {name: recipe[name] for name in ReadOptions._fields if name in recipe}
+    implied |= {} if names is None else {"known_columns": names}
     implied |= {"task": "regression"} if arguments.label and not is_classifier(model) else {}
-    data = read_input(arguments.data, arguments, **implied | getattr(pipeline, "_reading", {}))
+    implied["flat"] = any(traits_of(kernel).flat for kernel in kernels)
+    data = read_input(arguments.data, arguments, **implied)
     X, y, sequences = data.X, data.y, unpacked(data.X).sequences
     if not isinstance(sequences, Tokens) and X.shape[2] != (d := _dimension(steps[0], X.shape[2])):
         raise InputError(
             f"{arguments.data}: its tokens have {X.shape[2]} features, but the model was fitted on "
             f"{d}. In a table, --columns picks them and --label sets the labels aside"
         )
-    if names is None and arguments.columns is None and (found := column_names(sequences)):
+    if not ("known_columns" in implied or arguments.columns) and (found := column_names(sequences)):
         warn("The model knows no names, so the features are matched in order: {}.", listing(found))
     with naming_sequences(X=data):
         for step in steps[:-1]:

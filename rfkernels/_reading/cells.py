@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._base.ids import id_key
 from rfkernels._reading.request import quote, said
 
 Column = Any  # A pyarrow.ChunkedArray.
@@ -34,6 +35,9 @@ class Notation(NamedTuple):
     is_certain: bool  # Only then is 1,234 taken for a thousand and more.
 
 
+POINT = Notation(".", is_certain=False)
+
+
 def plain(column: Column) -> Column:
     """The column in a type that every function of Arrow takes."""
     if pa.types.is_dictionary(column.type):
@@ -41,10 +45,12 @@ def plain(column: Column) -> Column:
     if re.match(r"null|(\w*_)?(string|binary)|timestamp.*tz=", str(column.type)):
         with suppress(pa.ArrowException):  # Bytes need not be text.
             return column.cast(pa.large_string())
-    if re.match(r"extension<(?!.*(tensor|Array))|(\w*_)?binary", str(column.type)):
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        return pa.chunked_array([column.combine_chunks().to_numpy_ndarray().tolist()])
+    if re.match(r"extension<(?!.*Array)|(\w*_)?binary", str(column.type)):
         texts = [None if cell is None else str(cell) for cell in column.to_pylist()]
         return pa.chunked_array([texts], pa.large_string())
-    if isinstance(column.type, pa.BaseExtensionType):
+    if isinstance(column.type, pa.BaseExtensionType):  # Hugging Face's arrays are nested lists.
         return pa.chunked_array([chunk.storage for chunk in column.chunks])
     return column.cast(pa.float64()) if pa.types.is_float16(column.type) else column
 
@@ -137,7 +143,7 @@ def encoded(column: Column) -> tuple[Column, IntArray]:
     if not is_text(column):
         return distinct, codes
     texts = [unicodedata.normalize("NFC", text) for text in trimmed(distinct).to_pylist()]
-    merged = pa.array([" ".join(text.split()) for text in texts], column.type).dictionary_encode()
+    merged = pa.array(map(id_key, texts), column.type).dictionary_encode()
     _, firsts, places = np.unique(merged.indices, return_index=True, return_inverse=True)
     return pa.chunked_array([texts], column.type).take(firsts), places[codes]
 

@@ -49,7 +49,8 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     names = header.cells[:] if header else [f"column {at} of {width}" for at in range(width)]
     while len(names) > width and not names[-1]:
         names.pop()
-    if len(names) == width - 1 and any(row.cells[-1] for row in body):
+    are_distinct = len({row.cells[0] for row in body}) == len(body)
+    if len(names) == width - 1 and are_distinct and any(row.cells[-1] for row in body):
         names.insert(0, "")  # R writes no name above its row names.
     table = Table(names, [], np.arange(0), has_header=header is not None)
     if not body:
@@ -189,9 +190,10 @@ def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tupl
         return sum(bool(_is_value(row.cells[at])) for at in numeric if len(row.cells) == width)
 
     def fits(row: _Row) -> bool:
-        return not any(row.cells[width:]) and 2 * sum(map(bool, row.cells)) > min(
-            width, 2 * width - 2
-        )
+        """Whether it has a name for most columns, and none besides."""
+        is_short = len(row.cells) < width - (not row.is_comment) and any(full[-1].cells[-1:])
+        is_filled = 2 * sum(map(bool, row.cells)) > min(width, 2 * width - 2)
+        return is_filled and not (is_short or any(row.cells[width:]))
 
     def recurs(row: _Row, at: int) -> bool:
         later = (each for each in full if each.number > row.number and each.cells != row.cells)

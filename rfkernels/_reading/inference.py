@@ -97,7 +97,9 @@ class Leaks:
                 return "a counter"
             if is_static and self._ids is not None and all(map(_is_in, firsts, self._ids)):
                 return "the id"
-        if self._y is None or not (_is_monotone(column) or _are_apart(values, starts)):
+        if self._y is None or 2 * len(starts) < _LEAST:
+            return ""
+        if not (_is_monotone(column) or _are_apart(values, starts)):
             return ""
         is_copy, is_related = _compare(firsts, self._y)
         if is_copy and is_static:

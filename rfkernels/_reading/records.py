@@ -89,5 +89,5 @@ FORMATS = {
     "JSON Lines": (rb'\{\s*"', _json_lines),
     "FASTA": (rb">", _fasta),
     "ARFF": (rb"(?i)@relation", _arff),
-    ".ts": (rb"(?i)@(problem|timestamps|missing|univariate|data\b)", _ts),
+    ".ts": (rb"(?i)@(problem|timestamps|missing|univariate|\w+label|data\b)", _ts),
 }

@@ -16,8 +16,6 @@ from rfkernels._reading import cells
 from rfkernels._reading.request import listing, quote, refusal, said
 from rfkernels.exceptions import ParameterError
 
-_POINT = cells.Notation(".", is_certain=False)
-
 
 @dataclass
 class Table:
@@ -27,7 +25,7 @@ class Table:
     row: str = "row {}"
     has_header: bool = True
     n_indexes: int = 0  # The last columns may be pandas' index, and have no number.
-    notation: cells.Notation = _POINT
+    notation: cells.Notation = cells.POINT
 
     def title(self, at: int) -> str | int:
         return self.names[at] if self.has_header and self.names[at] else at

@@ -125,7 +125,7 @@ def test_the_fitted_columns_are_found_among_others(fit, run):
     other.rename(columns=str.upper).to_csv("new.csv", index=False, sep=";", decimal=",")
     assert run(PREDICT) == (expected, "")
     other.drop(columns="y").to_csv("new.csv", index=False)
-    assert "must include the column 'y', which is not there" in run(PREDICT, 1).err
+    assert "needs the column 'y', which is not there" in run(PREDICT, 1).err
 
 
 @pytest.mark.filterwarnings("default:.*matched in order")
@@ -277,3 +277,121 @@ def test_the_examples_in_the_help_parse(capsys, command):
     examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
     parsed = [_cli._build_parser().parse_args(line.split()[1:]) for line in examples]
     assert {arguments.command for arguments in parsed} == {command}
+
+
+def test_a_leak_is_left_out_and_reported(run):
+    labels = np.arange(30) // 15
+    frame = table(np.where(labels, "yes", "no"))
+    frame.to_csv("train.csv", index=False)
+    clean = run(f"{FIT} --kernel set").out
+    frame.assign(row=frame.index, is_yes=1 * (frame.label == "yes")).to_csv("train.csv")
+    line = "Left out: 0 (an index), 'row' (a counter), 'is_yes' (the label)\n"
+    report = run(f"{FIT} --kernel set").out
+    assert line in report
+    assert report.replace(line, "") == clean
+    assert "standardised: 'x', 'y', 'z'\n" in clean
+
+
+def test_predict_takes_the_columns_and_order_of_the_fit(run):
+    frame = table(VALUES)
+    frame = frame.assign(rank=-frame.groupby("molecule").cumcount(), row=frame.index)
+    frame.to_csv("train.csv", index=False)
+    report = run(f"{FIT} --kernel attention --no-scale --columns x,row --order rank").out
+    assert "Order:    'rank'" in report
+    data = [
+        each[["x", "row"]].to_numpy()[::-1] for _, each in frame.groupby("molecule", sort=False)
+    ]
+    frame.drop(columns="label").to_csv("new.csv", index=False)
+    expected = rk.KernelRidge(rk.AttentionKernel()).fit(data, VALUES).predict(data)
+    np.testing.assert_array_equal(parsed(run(PREDICT).out).prediction, expected)
+
+
+def test_repeated_by_adds_to_the_id(run):
+    frame = table(VALUES)
+    numbers = frame.pop("molecule").str[1:].astype(int)
+    frame.assign(subject=numbers // 3, trial=numbers % 3).to_csv("train.csv", index=False)
+    run("fit train.csv --by subject --by trial --label label --kernel set -o model.npz")
+    found = parsed(run("predict model.npz train.csv --by subject --by trial").out)
+    assert list(found) == ["id_subject", "id_trial", "prediction"]
+    assert list(3 * found.id_subject + found.id_trial) == list(range(30))
+
+
+@pytest.mark.parametrize(("flag", "weights"), [("balanced", "balanced"), ("high=3", {"high": 3})])
+def test_groups_and_class_weights(run, flag, weights):
+    groups, frame = np.arange(30) // 3, table(CLASSES)
+    frame.assign(lab=np.repeat(groups, list(map(len, X)))).to_csv("train.csv", index=False)
+    run(f"{FIT} --kernel set --groups lab --class-weight {flag}")
+    expected = rk.KernelRidgeClassifier(rk.SetKernel(), class_weight=weights)
+    expected.fit(SCALE.transform(X), CLASSES, groups=groups)
+    found = rk.load("model.npz")[-1]
+    assert found.loo_error_ == expected.loo_error_
+    np.testing.assert_array_equal(found.dual_coef_, expected.dual_coef_)
+    assert "some of 'high', 'low'" in run(f"{FIT} --class-weight tall=2", 1).err
+
+
+@pytest.mark.parametrize("by", ["", "--by site"])
+def test_windows(run, by):
+    series = np.random.default_rng(1).normal(size=(40, 2))
+    frame = pd.DataFrame({"site": np.repeat(["p", "q"], 20), "x": series[:, 0], "y": series[:, 1]})
+    frame = frame.assign(date=pd.date_range("2024", periods=40), copy=2 * frame.y)
+    frame[::-1].drop(columns=[] if by else "site").to_csv("train.csv", index=False)
+    run(f"fit train.csv {by} --label y --window 5 --kernel attention --no-scale -o model.npz")
+    starts = [*range(20, 36), *range(16)] if by else range(36)
+    windows = [series[i : i + 5, :1] for i in starts]
+    model = rk.KernelRidge(rk.AttentionKernel()).fit(windows, series[np.add(starts, 4), 1])
+    found = parsed(run(f"predict model.npz train.csv {by}").out)
+    np.testing.assert_array_equal(found.prediction, model.predict(windows))
+    assert list(found.row) == [41 - (i + 4) for i in starts]
+    assert "fewer rows than --window" in run(f"predict model.npz train.csv {by} --window 41", 1).err
+
+
+@pytest.mark.parametrize("kernel", ["attention", "auto"])
+def test_query_rows(run, kernel):
+    frame = table(VALUES)
+    frame["asks"] = ~frame.duplicated("molecule", keep="last")
+    frame.to_csv("train.csv", index=False)
+    run(f"{FIT} --query-rows asks --no-scale --kernel {kernel}")
+    cross = rk.CrossSequences([x[-1] for x in X], [x[:-1] for x in X])
+    model = rk.KernelRidge("auto" if kernel == "auto" else rk.AttentionKernel()).fit(cross, VALUES)
+    found = parsed(run("predict model.npz train.csv --by molecule").out)
+    np.testing.assert_array_equal(found.prediction, model.predict(cross))
+    assert "--query-rows needs the column 'asks'" in run(PREDICT, 1).err
+
+
+@pytest.mark.parametrize("kernel", ["attention", "auto"])
+def test_fasta_from_end_to_end(run, kernel):
+    letters = ["".join(np.random.default_rng(i).choice([*"ACGT"], 3 + i % 4)) for i in range(30)]
+    labels = ["rich" if each.count("G") > 1 else "poor" for each in letters]
+    records = zip(IDS, labels, letters, strict=True)
+    Path("train.fa").write_text("".join(f">{i} {y}\n{x}\n" for i, y, x in records))
+    run(f"fit train.fa --label description --kernel {kernel} -o model.npz")
+    model = rk.KernelRidgeClassifier("auto" if kernel == "auto" else rk.AttentionKernel())
+    found = parsed(run("predict model.npz train.fa").out)
+    assert list(found.id) == IDS
+    assert list(found.prediction) == list(model.fit(letters, labels).predict(letters))
+    Path("new.csv").write_text("sequence\nGGN\nAC\n")
+    run("gram train.fa new.csv -o K.npy -q")
+    expected = rk.AttentionKernel()(rk.Tokens(letters), rk.Tokens(["GGN", "AC"]))
+    np.testing.assert_allclose(np.load("K.npy"), expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("cells", [["ab", "cd", "ab", "ef"], [[0.5, 1.0], [2.0, 1.0]] * 2])
+def test_one_row_is_one_token_if_it_was_in_the_fit(run, cells):
+    frame = pd.DataFrame({"molecule": [*"ppqq"], "token": cells, "label": [0.5, 0.5, 2.5, 2.5]})
+    frame.to_parquet("train.csv")
+    frame[:1].drop(columns="label").to_parquet("new.csv")
+    run(f"{FIT} --kernel set --alpha 1")
+    [found] = parsed(run(PREDICT).out).prediction
+    batch = rk.Tokens if isinstance(cells[0], str) else rk.Sequences
+    assert found == rk.load("model.npz").predict(batch([cells[:1]]))[0]
+
+
+def test_a_missing_id_is_written_to_a_workbook(fit, run):
+    fit(VALUES)
+    np.savez("data.npz", *X[:2], ids=[1.5, np.nan])
+    run("predict model.npz data.npz -o out.xlsx")
+    assert [row[0] for row in openpyxl.load_workbook("out.xlsx").active.values] == [
+        "id",
+        1.5,
+        "nan",
+    ]

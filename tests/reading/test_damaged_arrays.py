@@ -3,6 +3,7 @@
 import io
 import pickle
 import tracemalloc
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -53,11 +54,13 @@ def read(tmp_path_factory):
     def read(content):
         path.write_bytes(content)
         try:
-            return rk.read_sequences(path).X
+            with warnings.catch_warnings():  # What is no longer an array may be taken for text.
+                warnings.filterwarnings("ignore", ".*Windows-1252")
+                return rk.read_sequences(path).X
         except (ValueError, MemoryError) as error:
             refusal = str(error)
         assert refusal.startswith(f"{path}: ")
-        assert len(refusal.partition("python -c")[0]) < len(str(path)) + 400
+        assert len(refusal) < len(str(path)) + 400
         return refusal
 
     return read
@@ -150,7 +153,7 @@ def test_foreign_files_are_named_for_what_they_are(read, content, message):
     assert message in read(content)
 
 
-@pytest.mark.parametrize(("n", "message"), [(9, "ends too soon"), (10**7, "more data than")])
+@pytest.mark.parametrize(("n", "message"), [(9, "EOF"), (10**7, "more data than")])
 def test_an_index_that_backs_up_a_lying_header_is_found_out(read, n, message):
     content, file = header((n, 1, 1)), io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
@@ -161,7 +164,7 @@ def test_an_index_that_backs_up_a_lying_header_is_found_out(read, n, message):
 
 def test_an_archive_larger_than_memory_is_not_even_opened(read, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 100_000)
-    assert "Reading this file needs 200 kB" in read(b"PK\x03\x04" * 50_000)
+    assert "Reading this file needs 200 kB" in read(STORED.ljust(200_000))
 
 
 ZEROS = bytes(2**23)

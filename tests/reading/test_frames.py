@@ -1,9 +1,9 @@
 """Data frames and Parquet files."""
 
-import sys
 import uuid
 from decimal import Decimal
 
+import dask.dataframe
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -33,6 +33,7 @@ SOURCES = {
     "polars": pl.DataFrame(COLUMNS),
     "polars categories": pl.DataFrame(COLUMNS).cast({"y": pl.Categorical}),
     "lazy": pl.LazyFrame(COLUMNS),
+    "dask": dask.dataframe.from_pandas(FRAME, npartitions=2),
     "arrow": pa.concat_tables([pa.table(COLUMNS)[:1], pa.table(COLUMNS)[1:]]),
 }
 
@@ -54,14 +55,36 @@ def test_parquet(name, tmp_path):
     assert contents(path) == EXPECTED
 
 
-def test_an_index_dates_and_lists_are_no_features(tmp_path):
-    frame = FRAME.assign(day=pd.Timestamp(2024, 1, 2), items=[[1], [2], [3]])
+def test_an_index_and_dates_are_no_features(tmp_path):
+    frame = FRAME.assign(day=pd.Timestamp(2024, 1, 2), words=[["a"], ["b"], ["c"]])
     frame.index = pd.Index([5, 1, 9], name="row")
     frame.to_parquet(tmp_path / "table")
-    for source in (frame, tmp_path / "table"):
-        with pytest.warns(UserWarning, match="'day', 'items' as not numbers") as caught:
+    for source in (frame, tmp_path / "table", pa.Table.from_pandas(frame)):
+        with pytest.warns(UserWarning, match=r"'day' \(not numbers.*'words'.*'row' \(an index"):
             assert contents(source) == EXPECTED
-        assert "'row' as an index" in str(caught[0].message)
+
+
+def test_an_index_that_is_stored_as_a_range_may_be_the_ids(tmp_path):
+    frame = pd.DataFrame({"x": [0.5, 1.5]}, pd.RangeIndex(4, 8, 2, name="id"))
+    frame.to_parquet(tmp_path / "table")
+    for source in (frame, tmp_path / "table", pa.Table.from_pandas(frame)):
+        X, _, ids = rk.read_sequences(source, by="id")
+        assert (X.tokens.tolist(), ids.tolist()) == ([[0.5], [1.5]], [4, 6])
+
+
+@pytest.mark.parametrize("other", [Decimal("2"), 2.0, "2,0"])
+def test_the_decimal_mark_leaves_typed_numbers_alone(other):
+    frame = pd.DataFrame({"id": "a", "x": [Decimal("1.234"), other], "y": Decimal("1.234")})
+    X, y, _ = rk.read_sequences(frame, by="id", label="y", decimal=",")
+    assert (X.tokens.tolist(), y.tolist()) == ([[1.234], [2.0]], [1.234])
+
+
+@pytest.mark.parametrize("kind", ["Int64", "UInt64", Decimal, lambda n: n << 10])
+def test_large_labels_stay_apart(kind):
+    labels = [2**60, 2**60 + 1]
+    labels = labels if isinstance(kind, str) else [*map(kind, labels)]
+    column = pd.array([*labels, None], dtype=kind if isinstance(kind, str) else object)
+    assert list(map(str, contents(FRAME.assign(y=column))[1])) == list(map(str, labels))
 
 
 @pytest.mark.parametrize(
@@ -98,11 +121,11 @@ def test_dates_may_be_ids():
         ({"x": [0.5, "oops", 2.0]}, r"row 1 \(counting from 0\), column 'x': 'oops'"),
         ({"x": [0.5, 1.0, np.nan]}, "row 2 .*'x': the value is missing"),
         ({"on": [True, None, True]}, "row 1 .*'on': the value is missing"),
-        ({"id": [7, np.nan, 7]}, "row 1 .*belongs to no sequence"),
+        ({"id": [7, np.nan, 7]}, "row 1 .*the cell is empty"),
         ({"id": [[1], [2], [1]]}, "holds lists"),
         ({"y": [1.0, np.nan, 1.0]}, "'3' has no label"),
         ({"y": ["a", None, "a"]}, "'3' has no label"),
-        ({"y": [0, 1, 2]}, "'7' has two labels"),
+        ({"y": [0, 1, 2]}, "'7' has both '0' and '2'"),
         ({"y": [1.0, np.inf, 1.0]}, "row 1 .* 'inf' is not a finite number"),
     ],
 )
@@ -122,12 +145,3 @@ def test_what_is_no_table_is_refused():
         rk.read_sequences(np.ones((2, 3, 4)))
     with pytest.raises(ValueError, match="no rows"):
         contents(FRAME[:0])
-
-
-def test_without_the_extra_tables_name_it_and_arrays_work(monkeypatch, tmp_path):
-    FRAME.to_csv(tmp_path / "table.csv")
-    np.save(tmp_path / "x.npy", np.ones((2, 3, 4)))
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert len(rk.read_sequences(tmp_path / "x.npy").X) == 2
-    with pytest.raises(ImportError, match="'tables' extra"):
-        contents(tmp_path / "table.csv")

@@ -2,9 +2,6 @@
 
 import pickle
 import re
-import shlex
-import subprocess
-import sys
 import zipfile
 
 import ml_dtypes
@@ -21,6 +18,7 @@ LENGTHS = np.array([2, 4, 3])
 MASK = (np.arange(4) < LENGTHS[:, np.newaxis]).astype(np.int64)
 RAGGED = [x[:length] for x, length in zip(X, LENGTHS, strict=True)]
 Y = np.array([0, 1, 0])
+IDS = np.array([[101, 7, 8, 102], [101, 9, 7, 102], [101, 8, 8, 102]])
 
 
 def numpy_file(path, arrays):
@@ -87,7 +85,7 @@ def test_bfloat16(read):
 
 
 def test_text_beside_the_embeddings_is_left_out(read):
-    with pytest.warns(UserWarning, match="'tokens', 'model', 'layer'"):
+    with pytest.warns(UserWarning, match="'tokens'.*'model'.*'layer'"):
         data = read({"tokens": MASK.astype(str), "embeddings": X, "model": "bert", "layer": 3})
     assert lists(data.X) == lists(X)
 
@@ -107,9 +105,12 @@ def test_labels_and_ids_by_name(read):
         ({"arr_0": X[0]}, {}, "ambiguous"),
         ({"states": X, "attn_mask": MASK}, {}, "role of 'attn_mask' is unknown"),
         ({"tokens": X, "y": Y[:2]}, {}, r"3 sequences, but the labels have shape \(2,\)"),
-        ({"tokens": X}, {"label": "active"}, "'active', but the file holds only the arrays"),
+        ({"tokens": X}, {"label": "active"}, "'active', but must be one of the arrays"),
         ({"tokens": X}, {"columns": [0]}, "for tables"),
         ({"tokens": X, "y": ["a"] * 3}, {"task": "regression"}, "real numbers"),
+        ({"last_hidden_state": X, "input_ids": IDS * MASK}, {}, "padded with 0.*attention_mask"),
+        ({"input_ids": (IDS * MASK)[:, ::-1]}, {}, "padded with 0.*attention_mask"),
+        ({"input_ids": np.where(MASK, IDS, 50256)}, {}, "padded with 50256"),
         ({"a": X[0], "b": X[1] * np.nan}, {}, "NaN.*the array 'b'"),
         ({"a": X[0], "b": X[1].T}, {}, "d=4.*the array 'b'"),
         ({"tokens": np.array(RAGGED, dtype=object)}, {}, r"np.savez\(file, \*sequences\)"),
@@ -123,34 +124,59 @@ def test_what_is_unclear_is_refused(read, arrays, options, message):
         read(arrays, **options)
 
 
-def conversion(path):
+@pytest.mark.parametrize("pad", [0, np.nan, -1])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_lengths_fit_padding_on_either_side(read, pad, side):
+    widths = [(4 - n, 0) if side == "left" else (0, 4 - n) for n in LENGTHS]
+    padded = [
+        np.pad(x, (w, (0, 0)), constant_values=pad) for x, w in zip(RAGGED, widths, strict=True)
+    ]
+    assert lists(read({"tokens": padded, "lengths": LENGTHS}).X) == lists(RAGGED)
+
+
+def test_the_ids_tell_the_side_where_padding_has_embeddings(read):
+    data = read({"embeddings": X, "input_ids": IDS * MASK[:, ::-1], "lengths": LENGTHS})
+    assert lists(data.X) == [x[-n:].tolist() for x, n in zip(X, LENGTHS, strict=True)]
+
+
+@pytest.mark.parametrize("save", [numpy_file, tensor_file])
+def test_input_ids_are_tokens(read, save):
+    ragged = [[101, 7], [101, 9, 7, 102], [101, 8, 8]]
+    for arrays, expected in [
+        ({"input_ids": IDS}, IDS.tolist()),
+        ({"input_ids": IDS * MASK, "attention_mask": MASK, "token_type_ids": 0 * MASK}, ragged),
+        ({"input_ids": IDS * MASK, "lengths": LENGTHS}, ragged),
+        ({"input_ids": IDS[MASK > 0], "lengths": LENGTHS}, ragged),
+    ]:
+        data = read(arrays | {"labels": Y}, save)
+        assert (type(data.X), lists(data.X), data.y.tolist()) == (rk.Tokens, expected, [0, 1, 0])
+    assert lists(read({"input_ids": IDS, "last_hidden_state": X}, save).X) == lists(X)
+
+
+def test_a_header_of_65536_bytes_is_no_byte_order_mark(tmp_path):
+    header = b'{"tokens":{"dtype":"F64","shape":[3,4,2],"data_offsets":[0,192]}}'.ljust(2**16)
+    (tmp_path / "x").write_bytes(len(header).to_bytes(8, "little") + header + X.tobytes())
+    assert lists(rk.read_sequences(tmp_path / "x").X) == lists(X)
+
+
+def advice(path):
     with pytest.raises(ValueError, match="nothing is ever unpickled") as refusal:
         rk.read_sequences(path)
-    return shlex.split(re.search("python (-c .*)", str(refusal.value))[1])
+    return re.search("numpy.savez.*", str(refusal.value))[0]
 
 
-def test_both_of_pytorchs_formats_get_the_line_that_converts_them(tmp_path):
-    old, new = tmp_path / "old one.pt", tmp_path / "new.pt"
+def test_both_of_pytorchs_formats_are_named(tmp_path):
+    old, new = tmp_path / "old.pt", tmp_path / "new.pt"
     old.write_bytes(pickle.dumps(0x1950A86A20F9469CFC6C, protocol=2))
     with zipfile.ZipFile(new, "w") as archive:
         archive.writestr("new/data.pkl", b"")
-    for path in (old, new):
-        _, code, argument = conversion(path)
-        compile(code, "<line>", "exec")
-        assert argument == str(path)
+    assert advice(old) == advice(new)
 
 
 @pytest.mark.slow
-def test_the_line_converts(tmp_path):
-    torch, path = pytest.importorskip("torch"), tmp_path / "x.pt"
-    tokens = torch.tensor(X, dtype=torch.bfloat16, requires_grad=True)
-    with_mask = {"tokens": tokens, "mask": torch.tensor(MASK)}
-    for saved, expected in [
-        (tokens, X),
-        (with_mask, RAGGED),
-        ({"x": [*map(torch.tensor, RAGGED)], "y": [0, 1, 0]}, RAGGED),
-        ([*map(torch.tensor, RAGGED)], RAGGED),
-    ]:
-        torch.save(saved, path)
-        subprocess.run([sys.executable, *conversion(path)], check=True)
-        assert lists(rk.read_sequences(f"{path}.npz").X) == lists(expected)
+def test_the_advice_converts_a_tensor(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    torch.save(torch.tensor(X, dtype=torch.bfloat16, requires_grad=True), "x.pt")
+    eval(advice("x.pt"), {"numpy": np, "x": torch.load("x.pt", weights_only=True)})
+    assert lists(rk.read_sequences("out.npz").X) == lists(X)

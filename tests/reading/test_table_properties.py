@@ -96,8 +96,8 @@ def test_a_table_in_any_dialect_is_read_back_exactly(read, rows, dialect, encodi
 @given(tables(), st.integers(1, 40))
 def test_the_size_of_the_blocks_does_not_matter(read, rows, size):
     content = written(rows[:1] * 30 + rows)
-    first = len(written(rows[:1] * 30, lineterminator="\n")) - 1
-    with mock.patch.multiple(delimited, _FIRST_BLOCK=first, _BLOCK=size, _BLOCK_A_COLUMN=0):
+    first = len(written(rows[:1] * 30))
+    with mock.patch.object(delimited, "_BLOCK", first + size):
         data, _ = read(content.encode(), by="name", label="class")
     assert as_read(data) == grouped(rows[:1] * 30 + rows)
 
@@ -134,7 +134,7 @@ def test_damaged_text_that_is_read_in_silence_is_what_pandas_sees(read):
             continue
         lines = content.decode().splitlines()
         text = "\n".join(lines[next(i for i, line in enumerate(lines) if "Name" in line) :])
-        frame = pd.read_csv(io.StringIO(text), dtype=str, index_col=False, skipinitialspace=True)
+        frame = pd.read_csv(io.StringIO(text), dtype=str, usecols=range(4), skipinitialspace=True)
         frame = frame.dropna(how="all").dropna(how="all", axis=1)
         rows = [[name.strip(), *token, ""] for name, *token, _ in frame.to_numpy()]
         assert [x.tolist() for x in data.X] == [x for _, x in grouped(rows)], content

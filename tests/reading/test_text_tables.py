@@ -1,11 +1,9 @@
 """Tables in text files, as people and programs write them."""
 
-import gzip
 import io
 import warnings
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import rfkernels as rk
@@ -41,7 +39,8 @@ SAME = {
     "doubled returns": CLEAN.replace("\n", "\r\r\n"),
     "utf-8-sig": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16-be": CLEAN.encode("utf-16-be"),
+    "utf-16-be": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "code fence": f"```csv\n{CLEAN}```\n",
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": GERMAN,
     "thousands": GERMAN.replace("1200", "1.200"),
@@ -83,7 +82,7 @@ def test_an_untidy_table_gives_what_the_clean_one_does(read, name):
     [
         (CLEAN.encode("cp1252"), "read as Windows-1252"),
         (CLEAN.replace(",", ",word,", 1).replace("É,", "É,p,").replace("\nb,", "\nb,q,"), "'word'"),
-        (",name,x,y,class\n0,É,1.5,-2,a\n1,b,0.25,300,b\n2,É,1200.5,4,a", "0 as an index"),
+        (",name,x,y,class\n0,É,1.5,-2,a\n1,b,0.25,300,b\n2,É,1200.5,4,a", r"0 \(an index"),
         (
             '"name" "x" "y" "class"\n"1" É 1.5 -2 a\n"2" b .25 300 b\n"3" É 1200.5 4 a',
             "an index|as R writes",
@@ -107,9 +106,9 @@ def test_columns_go_by_number_too(read, content):
 
 
 def test_lines_above_a_table_without_a_header_are_reported(read):
-    with pytest.warns(UserWarning, match="from row 2.*'Results'"):
+    with pytest.warns(UserWarning, match="skipped 'Results'"):
         assert contents(read("Results\n" + HEADERLESS, by=0, label=3)) == EXPECTED
-    with pytest.warns(UserWarning, match="from row 2"):
+    with pytest.warns(UserWarning, match="skipped .Simulation"):
         assert len(read("# Simulation output\n1 5 2\n1 3 7\n", by=0, label=None).X) == 1
 
 
@@ -122,6 +121,8 @@ def test_options_settle_what_is_ambiguous(read):
     table = 'name,x,class\na,"1,234",0\n'
     assert read(table, decimal=".").X[0].tolist() == [[1234]]
     assert read(table, decimal=",").X[0].tolist() == [[1.234]]
+    assert read(table + "a,0.5,0").X[0].tolist() == [[1234], [0.5]]  # Or other cells do.
+    assert contents(read(CLEAN.encode("utf-16-be"), encoding="utf-16-be")) == EXPECTED
     table = "id,0,1\na,5,6\n"
     assert len(read(table, by=0, label=None, header=False).X) == 2
     assert len(read(table, by="id", label=None).X) == 1
@@ -138,41 +139,49 @@ def test_options_settle_what_is_ambiguous(read):
         (CLEAN.replace("3e2", "1e999"), {}, "row 3, column 'y': '1e999' is not a finite"),
         (CLEAN.replace("3e2", "true"), {}, "row 3, column 'y': 'true'"),
         (HEADERLESS.replace("3e2", "?"), {"by": 0, "label": 3}, "row 2, column 2"),
-        (CLEAN.replace("4,a", "4,b"), {}, "row 4.*'É' has two labels, 'b' here and 'a' in row 2"),
+        (CLEAN.replace("4,a", "4,b"), {}, "row 4.*'É' has both 'a' and 'b'"),
         (CLEAN.replace("2,b", "2,"), {}, "row 3.*'b' has no label"),
         (CLEAN.replace("\nb", "\n"), {}, "row 3, column 'name': the cell is empty"),
         (CLEAN.replace("0.25,", ""), {}, "row 3 has 3 cells, but the table has 4"),
         (CLEAN.replace("0.25", "0,25"), {}, "row 3 has 5 cells"),
         (CLEAN.replace("\nb", '\n"b'), {}, "row 3 has a quotation mark"),
-        (CLEAN.replace("1200.5", '"1,200"'), {}, "row 4.*decimals or thousands"),
+        ('name,x,class\na,7,0\na,"1,200",0\n', {}, "row 3.*decimals or thousands"),
+        (CLEAN.replace("\n", "\n,m,kg,\n", 1), {}, "row 2.*a row of units"),
+        (CLEAN.replace("\n", "\nunit,m,kg,-\n", 1), {}, "row 2.*a row of units"),
+        (CLEAN + "Total,1202.25,302,\n", {}, "row 5 looks like a row of totals"),
+        (CLEAN + "mean,400,101,a\n", {}, "row 5 looks like a row of totals"),
+        (CLEAN + ",1202.25,302,\n", {}, "row 5.*a row of totals"),
+        (CLEAN.encode("utf-16-be"), {}, "give its `encoding`"),
         ("name;x;class\na;1.234;0\n", {}, "row 2.*decimals or thousands"),
         (GERMAN.replace("0,25", "0.25"), {}, "row 3.*'0.25' is not a number with the table's"),
-        ("id,0,1\na,5,6\nb,7,8\n", {"by": 0, "label": None}, "row 1 counts up.*`header=True`"),
-        ("id,400,410\n1,5,6\n2,7,8\n3,1,1", {"by": 0, "label": None}, "row 1 has 'id' above"),
-        ("s,400,410,420\na,5,6,1\nb,7,1,8", {"by": 0, "label": None}, "numbers that rise"),
+        (
+            "id,0,1\na,5,6\nb,7,8\n",
+            {"by": 0, "label": None},
+            "row 1 may be a header.*`header=True`",
+        ),
+        ("id,400,410\n1,5,6\n2,7,8\n3,1,1", {"by": 0, "label": None}, "may be a header"),
+        ("s,400,410,420\na,5,6,1\nb,7,1,8", {"by": 0, "label": None}, "may be a header"),
         ("a,NaN,p\na,1,p\nb,3,q\n", {"by": 0, "label": 2}, "row 1, column 1: .* missing"),
         ("a,NA,NA,p\na,1,2,p\nb,3,4,q\n", {"by": 0, "label": 3}, "row 1, column 1"),
         ("name,x,class\n#1,1,2\n#1,5\n#2,3,4", {}, "row 3 has 2 cells"),
-        ("имя,x\nb,1".encode("cp1251"), {"by": "имя"}, "not there.*read as Windows-1252"),
         (CLEAN, {"by": "nmae"}, "'nmae', which is not there. The columns are 'name', 'x'"),
         (HEADERLESS, {}, "No header was found.*from 0 to 3"),
         (HEADERLESS, {"by": 0, "label": "a"}, "No header was found"),
         (CLEAN, {"by": None}, "`by` must name"),
-        (CLEAN, {"label": "name"}, "both column 'name'"),
-        (CLEAN, {"columns": "x..class"}, "'class' is a feature, and `label` too"),
-        (CLEAN, {"columns": ["x", 1]}, "and a feature too"),
+        (CLEAN, {"label": "name"}, "'name' is named twice"),
+        (CLEAN, {"columns": "x..class"}, "'class' is named twice"),
+        (CLEAN, {"columns": ["x", 1]}, "'x' is named twice"),
         (CLEAN, {"columns": "y..x"}, "backwards"),
-        (CLEAN, {"label": None, "columns": "class"}, "row 2, column 'class': 'a' is not"),
+        (CLEAN, {"label": None, "columns": "x,class"}, "row 2, column 'class': 'a' is not"),
         (CLEAN.replace("x,y", "x,x"), {}, "two columns are named 'x'"),
         (CLEAN.replace("x,y", "x,name"), {}, "2 columns are named 'name'"),
         (CLEAN, {"task": "regression"}, "row 2, column 'class': 'a' is not a finite number"),
-        ("name,x,class\na,1,1\nb,1,2\nc,1,two", {}, "row 4.*'two'.*`task=classification`"),
+        ("name,x,class\na,1,1\nb,1,2\nc,1,two", {}, "row 4.*`task=classification`"),
         ("name,class\na,b\n", {}, "no column of numbers"),
         ("name,x,class\n", {}, "no rows"),
         (" \n\n", {}, "holds no table"),
-        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not text in utf-8"),
-        (gzip.compress(CLEAN.encode(), mtime=0), {}, "compressed"),
-        (CLEAN + "\0", {}, "neither text nor"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "neither text in utf-8"),
+        (CLEAN + "\0", {}, "neither text"),
         (CLEAN, {"by": 1.0}, "name or number"),
         (CLEAN, {"delimiter": "ab"}, "one ASCII character"),
         (CLEAN, {"encoding": "klingon"}, "does not know"),
@@ -181,13 +190,6 @@ def test_options_settle_what_is_ambiguous(read):
 def test_a_fault_is_named(read, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
-
-
-def test_a_workbook_is_named_for_what_it_is(read):
-    for engine in ("openpyxl", "xlsxwriter"):
-        pd.DataFrame({"x": [1]}).to_excel(file := io.BytesIO(), engine=engine)
-        with pytest.raises(ValueError, match="spreadsheet"):
-            read(file.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -222,8 +224,6 @@ def test_ids_are_text_and_equal_numbers_are_one_label(read):
         ("#b,1,1,b", "Row 5 is read as data"),
         ("c,1,1,A", "'a' and 'A' in column 'class'"),
         ("NA,1,1,a", "may mean 'missing'"),
-        ("name,0,1,a", "second header"),
-        ("Total,1,1,a", "may sum up"),
     ],
 )
 def test_doubtful_ids_and_labels_are_reported(read, row, message):
@@ -242,27 +242,24 @@ def test_models_match_columns_by_name_in_any_case(read):
 
 
 def test_a_late_fault_has_its_row_after_cells_that_span_blocks(read, monkeypatch):
-    monkeypatch.setattr(delimited, "_FIRST_BLOCK", 60)
-    monkeypatch.setattr(delimited, "_BLOCK", 1)
-    monkeypatch.setattr(delimited, "_BLOCK_A_COLUMN", 1)
+    monkeypatch.setattr(delimited, "_BLOCK", 60)
     table = "name,x,class\n" + "a,1.5,0\n" * 10 + '"b\n\nc",2,1\n\n' * 20
     assert read(table).X.lengths.tolist() == [10, 20]
     with pytest.raises(ValueError, match="row 92, column 'x'"):
         read(table + "d,oops,1")
 
 
-def test_too_much_is_refused_from_the_first_block(read, monkeypatch):
-    monkeypatch.setattr(delimited, "_FIRST_BLOCK", 2**14)
-    monkeypatch.setattr(memory, "available_bytes", lambda: 10**7)
-    with pytest.raises(MemoryError, match=r"Reading this table needs 1\d\.?\d* MB"):
+def test_too_much_is_refused_before_it_is_read(read, monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**6)
+    with pytest.raises(MemoryError, match="Reading 600 kB of data needs"):
         read("name,x,class\n" + "a,1,0\n" * 100_000 + "a,never reached,0")
 
 
 def test_the_other_limits(read):
     with pytest.raises(ValueError, match="20,001 columns"):
         read(",".join(["1.5"] * 20_001))
-    with pytest.raises(ValueError, match="1,048,576 characters"):
-        read("a" * (2**20 + 1))
+    with pytest.raises(ValueError, match="131,072"):
+        read("a" * (2**17 + 1))
 
 
 def test_what_numpy_writes(read):
@@ -279,6 +276,6 @@ def test_ids_that_suggest_another_delimiter_get_a_warning(read, name, delimiter)
     content = f"{name}{delimiter}1.5\n{name}{delimiter}2.5\n"
     with warnings.catch_warnings(record=True, action="always") as caught:
         read(content, by=0, label=None)
-    assert f"{delimiter!r} gives a table of numbers too" in str(caught[0].message)
+    assert f"{delimiter!r} gives numbers too" in str(caught[0].message)
     data = read(content, by=0, label=None, delimiter=delimiter)
     assert (data.ids.tolist(), data.X[0].tolist()) == ([name], [[1.5], [2.5]])

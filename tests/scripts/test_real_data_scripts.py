@@ -62,9 +62,7 @@ def test_the_demo_classifies_converges_and_plots(tmp_path, capsys):
 def test_the_demo_goes_on_without_matplotlib(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     demo.run(tmp_path / "demo.png")
-    assert re.search(
-        r'slope.*No plot.*pip install "\.\[plot\]"', capsys.readouterr().out, re.DOTALL
-    )
+    assert re.search(r"slope.*No plot.*pip install matplotlib", capsys.readouterr().out, re.DOTALL)
     assert not list(tmp_path.iterdir())
 
 

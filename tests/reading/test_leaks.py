@@ -1,0 +1,97 @@
+"""Columns that give the labels away are no features, and real features stay."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import rfkernels as rk
+
+N, T = 60, 4
+rng = np.random.default_rng(0)
+NUMBER, ROW = np.arange(N).repeat(T), np.arange(N * T)
+CLASS = NUMBER // 30
+TARGET = np.sort(rng.normal(size=N)).repeat(T)
+NOISE = pd.DataFrame({"id": [f"s{7 * n + 3}" for n in NUMBER], "x": rng.normal(size=N * T)})
+LABELS = {"words": np.where(CLASS, "yes", "no"), "thirds": NUMBER // 20, "numbers": TARGET}
+
+
+def static(values):
+    return np.repeat(values, T)
+
+
+def read(column, labels="words", shuffle=False, **options):
+    frame = NOISE.assign(other=column, y=LABELS[labels])
+    frame = frame.sample(frac=1, random_state=0) if shuffle else frame
+    return rk.read_sequences(frame, by="id", label="y", **options).X
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("column", "labels", "reason"),
+    [
+        (ROW, "words", "a counter"),
+        (1000.0 - ROW, "numbers", "a counter"),
+        (ROW + ROW // 5, "words", "a counter"),
+        (NUMBER + 1, "words", "a counter"),
+        (7 * NUMBER + 3, "words", "the id"),
+        (CLASS, "words", "the label"),
+        (CLASS == 0, "words", "the label"),
+        (NUMBER // 20 == 1, "thirds", "the label"),
+        (np.exp(TARGET), "numbers", "the label"),
+        (TARGET > 0, "numbers", "the label"),
+    ],
+)
+def test_a_leak_is_left_out(column, labels, reason, shuffle):
+    with pytest.warns(UserWarning, match=rf"Left out 'other' \({reason}\)"):
+        assert read(column, labels, shuffle).shape == (N, T, 1)
+    assert read(column, labels, shuffle, columns="x,other").shape == (N, T, 2)
+
+
+def test_a_count_within_each_sequence_is_left_out():
+    with pytest.warns(UserWarning, match="a counter"):
+        assert read(ROW % T + 1).shape == (N, T, 1)
+
+
+@pytest.mark.parametrize(
+    ("column", "labels"),
+    [
+        (CLASS ^ static(rng.random(N) < 0.15), "words"),
+        (CLASS + static(rng.normal(size=N) / 2), "words"),
+        (NUMBER // 10, "words"),
+        (TARGET + static(rng.normal(size=N) / 2), "numbers"),
+        (np.cumsum(rng.integers(2, 9, N * T)), "words"),
+        (np.cumsum(rng.random(N * T)), "thirds"),
+    ],
+    ids=["outcome", "score", "subclass", "second target", "key with gaps", "clock"],
+)
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_what_may_be_either_is_asked_about(column, labels, shuffle):
+    with pytest.raises(
+        ValueError, match=r"'other' goes with the labels.*`columns`.*others are 'x'"
+    ):
+        read(column, labels, shuffle)
+    assert read(column, labels, columns="x").shape == (N, T, 1)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        static(rng.integers(20, 80, N)),
+        static(rng.permutation(10**4)[:N]),
+        static(rng.random(N) < 0.5),
+        np.sort(rng.normal(size=(N, T))).ravel(),
+        rng.integers(0, 5, N * T),
+        3 * CLASS + rng.normal(size=N * T),
+        np.ones(N * T),
+    ],
+    ids=["age", "income", "sex", "sorted", "counts", "strong", "constant"],
+)
+@pytest.mark.parametrize("labels", LABELS)
+def test_a_real_feature_stays(column, labels):
+    np.testing.assert_array_equal(read(column, labels).tokens[:, 1], column)
+
+
+def test_a_table_that_is_sorted_by_a_measurement_keeps_it():
+    frame = NOISE.assign(id=rng.permutation(NUMBER)).sort_values("x")
+    X = rk.read_sequences(frame.assign(y=frame.id % 2), by="id", label="y").X
+    np.testing.assert_array_equal(np.sort(X.tokens[:, 0]), frame.x)

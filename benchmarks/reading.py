@@ -2,7 +2,7 @@
 
     python benchmarks/reading.py    # writes up to 0.7 GB to a temporary folder
 
-Needs Linux, for its memory readings, the tables extra and pandas.
+Needs Linux, for its memory readings, and pandas.
 """
 
 import argparse
@@ -44,19 +44,23 @@ def with_rfkernels(path, form):
 
 
 def with_pandas(path, form):
-    """Is told the dialect, and checks nothing."""
-    frame = (
-        pd.read_parquet(path) if form is None else pd.read_csv(path, engine="pyarrow", **form[1])
-    )
-    order = np.argsort(pd.factorize(frame["name"])[0], kind="stable")
-    return frame.drop(columns=["name", "class"]).to_numpy()[order]
+    """Is told the dialect, checks nothing, and makes no sequences."""
+    return pd.read_parquet(path) if form is None else pd.read_csv(path, **form[1])
+
+
+def tokens_of(result):
+    if isinstance(result, np.ndarray):
+        return result
+    order = np.argsort(pd.factorize(result["name"])[0], kind="stable")
+    return result.drop(columns=["name", "class"]).to_numpy()[order]
 
 
 def measure(read, path, form):
     start = time.perf_counter()
-    tokens = read(path, form)
+    result = read(path, form)
     seconds = time.perf_counter() - start
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    tokens = tokens_of(result)
     return seconds, peak, tokens[:: max(len(tokens) // 1000, 1)].copy()
 
 
@@ -72,7 +76,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=REPEATS)
     arguments = parser.parse_args()
 
-    print("| File | Rows | Size | `read_sequences` | pandas |\n" + "| --- " * 5 + "|")
+    print("| File | Rows | Size | `read_sequences` | pandas' reader |\n" + "| --- " * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table")
         for name in arguments.formats:
@@ -85,7 +89,7 @@ def main():
                     seconds, peaks, tokens = zip(*runs, strict=True)
                     cells.append(f"{np.median(seconds):.2f} s, {max(peaks) / 1e9:.2f} GB")
                     samples.append(tokens[0])
-                np.testing.assert_array_equal(*samples)
+                np.testing.assert_allclose(*samples, rtol=1e-12)  # Older pandas rounds its own way.
                 print("| " + " | ".join(cells) + " |", flush=True)
 
 

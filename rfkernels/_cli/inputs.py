@@ -30,9 +30,10 @@ _SAMPLING = ("width", "seed", "head_dim", "heads")
 def read_input(path: str, arguments: argparse.Namespace, **implied: Any) -> Reading:
     """Read with the options that were given, and else with those that the data's use implies."""
     given = _given(arguments, *(name for name in ReadOptions._fields if name in arguments))
+    implied.setdefault("task", "classification")  # Which takes any labels.
     if arguments.delimiter in _TYPED_DELIMITERS:
         given["delimiter"] = _TYPED_DELIMITERS[arguments.delimiter]
-    data = read_source(path, ReadOptions(**{"task": "classification"} | implied | given))
+    data = read_source(path, ReadOptions(**implied | given))
     if arguments.command != "fit" or arguments.quiet:  # Otherwise its report tells.
         warn_of_left_out(data)
     return data

@@ -66,7 +66,8 @@ def trimmed(column: Column) -> Column:
 def matches(column: Column, pattern: str) -> BoolArray:
     """Whether each cell is such text. A cell of another type can only match as an empty one."""
     if not is_text(column):
-        return np.asarray(column.is_null(nan_is_null=True)) & bool(re.fullmatch(pattern, ""))
+        is_null: BoolArray = np.asarray(column.is_null(nan_is_null=True))
+        return is_null & bool(re.fullmatch(pattern, ""))
     return np.array(pc.match_substring_regex(trimmed(column), f"^({pattern})$"))
 
 
@@ -124,7 +125,7 @@ def to_times(column: Column, dayfirst: bool | None) -> list[FloatArray]:
     }
     tried = [way for way in ways if ways[way] or not any(ways.values())]
 
-    def seconds(text: str, dayfirst: bool) -> float:
+    def seconds(text: str, dayfirst: bool) -> Any:
         dayfirst &= not text[:4].isdigit()
         with suppress(ValueError, OverflowError):  # Times without a zone are read as UTC.
             return dateutil.parser.parse(

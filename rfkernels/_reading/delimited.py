@@ -41,11 +41,13 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     given = request.delimiter or (stated and stated[1].decode())
     samples = {each: _sample(data, each, bool(stated)) for each in given or _DELIMITERS}
     delimiter = max(samples, key=lambda each: _merit(samples[each], asked, each))
-    if not (rows := samples[delimiter]):
-        raise FileError(f"it holds no table, or a cell of over {csv.field_size_limit():,} bytes")
     _warn_of_rivals(samples, delimiter, asked)
-    header, body = _split_at_header(rows, asked - {""}, request.header)
-    width = _usual_width(body or rows)
+    rows, limit = samples[delimiter], csv.field_size_limit()
+    header, body = _split_at_header(rows, asked - {""}, request.header) if rows else (None, [])
+    if not body:
+        too_long = f", or a cell of over {limit:,} characters" * (len(data) > limit)
+        raise FileError(f"it holds no table with rows of data{too_long}")
+    width = _usual_width(body)
     names = header.cells[:] if header else [f"column {at} of {width}" for at in range(width)]
     while len(names) > width and not names[-1]:
         names.pop()
@@ -53,8 +55,6 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     if len(names) == width - 1 and are_distinct and any(row.cells[-1] for row in body):
         names.insert(0, "")  # R writes no name above its row names.
     table = Table(names, [], np.arange(0), has_header=header is not None)
-    if not body:
-        return table
 
     some = [row.cells for row in body if len(row.cells) == width and not row.is_comment]
     columns = [pa.chunked_array([each], pa.large_string()) for each in zip(*some, strict=True)]

@@ -104,7 +104,7 @@ def from_rows(table: Table, chosen: list[int], rows: IntArray, lengths: Any, nam
         return Tokens(np.split(symbols[rows], np.cumsum(lengths)[:-1]))
     parts = [_coordinates(table, at) for at in chosen]
     tokens = np.empty((len(table.numbers), sum(part.shape[1] for part in parts)))
-    for block in row_parts(*tokens.shape, 2**16):  # A block stays in cache while it is transposed.
+    for block in row_parts(len(tokens), tokens.shape[1], 2**16):  # Each stays in the cache.
         np.concatenate([part[block] for part in parts], axis=1, out=tokens[block])
     names = names if len(names) == tokens.shape[1] else None
     return from_packed(tokens.take(rows, axis=0), lengths, "X", names)
@@ -125,6 +125,8 @@ def from_cells(table: Table, chosen: list[int]) -> Sequences:
         return Tokens(cells.trimmed(column).to_pylist())
     lists = [table.to_lists(each, like=at) for each in chosen]
     inner = cells.plain(pc.list_flatten(column))
+    if cells.is_text(inner) and cells.matches(inner, cells.PLAIN).all():  # Numbers in quotes.
+        lists[0], inner = [item.astype(float) for item in lists[0]], inner.cast("double")
     are_symbols = len(chosen) == 1 and (name.lower() in _IDS or cells.is_text(inner))
     items: Any = lists[0]
     if not are_symbols:  # Each column is a channel of the series, or several.

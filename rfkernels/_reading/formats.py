@@ -63,8 +63,8 @@ def read_file(path: str, start: bytes, request: ReadOptions) -> Reading:
     for other in others + re.findall(_OTHER_SUFFIXES, path.lower()):
         raise FileError(f"its format, {other}, is not read. Save it as CSV, Parquet or JSON Lines")
     data = _as_utf8(data, request.encoding)
-    first = re.sub(rb"(?<![^\r\n])[ \t]*[#%;][^\r\n]*", b"", data[: 2**20]).lstrip()
-    if kind := next((kind for kind in FORMATS if re.match(FORMATS[kind][0], first)), None):
+    first = re.sub(rb"(?<![^\r\n])[ \t]*([#%;]|//|```)[^\r\n]*", b"", data[: 2**20]).lstrip()
+    if kind := next((kind for kind in FORMATS if re.search(FORMATS[kind][0], first)), None):
         with _damage(f"{kind} file"):
             frame, defaults = FORMATS[kind][1](data, request)
         unset = {name: each for name, each in defaults.items() if getattr(request, name) is None}
@@ -114,7 +114,7 @@ def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> bytes:
 def _as_utf8(data: bytes, encoding: str | None) -> bytes:
     # With no sample to weigh, it takes a byte-order mark, else UTF-8, else Windows-1252.
     known = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    weights = {"steps": 1, "chunk_size": 1, "threshold": np.inf, "preemptive_behaviour": False}
+    weights: Any = {"steps": 1, "chunk_size": 1, "threshold": np.inf, "preemptive_behaviour": False}
     match = charset_normalizer.from_bytes(data, cp_isolation=known, **weights).best()
     if match is None or b"\0" in (data := data if match.encoding == "utf_8" else match.output()):
         template = "it is neither text in {} nor a known format. If it is text, give its `encoding`"
@@ -137,7 +137,7 @@ def _sheet_as_csv(file: IO[bytes], request: ReadOptions) -> bytes:
         sheet, *others = (each for each in book.worksheets if each.sheet_state == "visible")
         sheet.reset_dimensions()  # Some programs state them wrongly.
         rows = list(sheet.values)
-    if any(any(next(each.values, ())) for each in others):
+    if any(any(row) for each in others for row in each.values):
         warn("Only the first sheet, {}, is read.", quote(sheet.title))
     width = max(map(len, rows), default=0)
     require_memory(_BYTES_A_CELL * len(rows) * width, "Reading this sheet", "Split it into parts.")

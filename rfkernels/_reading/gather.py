@@ -184,7 +184,7 @@ def _one_each(table: Table, at: int, values: Any, codes: IntArray, owners: Any, 
     return values[found]
 
 
-def _windows(rows: IntArray, lengths: IntArray, length: int, width: int) -> IntArray:
+def _windows(rows: IntArray, lengths: IntArray, length: int, width: int) -> Any:
     """The rows of every window that lies within one sequence."""
     ends = np.flatnonzero(positions_of(offsets_of(lengths)) >= length - 1)
     if short := np.count_nonzero(lengths < length):

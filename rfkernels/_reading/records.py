@@ -16,6 +16,7 @@ Records = tuple[Any, dict[str, Any]]
 
 def _json_lines(data: bytes, _: ReadOptions) -> Records:
     blocks = pyarrow.json.ReadOptions(block_size=min(len(data), 2**30))  # So that any line fits.
+    data = re.sub(rb"(?:\A|\n)(?:#|//|```).*", b"", data)
     return pyarrow.json.read_json(pa.py_buffer(data), blocks).flatten(), {}
 
 
@@ -32,11 +33,11 @@ def _fasta(data: bytes, request: ReadOptions) -> Records:
         rows.append(row | fields | dict(re.findall(r"(\w+)=([^\s|;,\]]+)", title)) | row)
     has_ids = len({row["id"] for row in rows}) == len(rows) and request.label != "id"
     defaults = {"by": "id" if has_ids else None, "columns": "sequence", "rows_are_tokens": False}
-    return pa.Table.from_struct_array(pa.array(rows)), defaults
+    return _table(rows), defaults
 
 
 def _ts(data: bytes, _: ReadOptions) -> Records:
-    lines, rows = [line.strip() for line in _text(data)], []
+    lines, rows = [line.strip() for line in _text(data)], list[dict[str, Any]]()
     has_labels = any(re.match(r"(?i)@(class|target)label\s+true", line) for line in lines)
     for line in (line for line in lines if line[:1] not in "@#%"):
         channels = re.sub(r"\([^()]*,([^(),]*)\)", r"\1", line).split(":")  # Without time stamps.
@@ -44,7 +45,7 @@ def _ts(data: bytes, _: ReadOptions) -> Records:
             raise FileError(f"record {len(rows)} (counting from 0) has no label after a colon")
         row = {"label": channels.pop()} if has_labels else {}
         rows.append(row | _channels([each.replace("?", "nan").split(",") for each in channels]))
-    table = pa.Table.from_struct_array(pa.array(rows))
+    table = _table(rows)
     channels = [name for name in table.column_names if name != "label"]
     return table, {"label": "label" if has_labels else None, "columns": channels}
 
@@ -52,6 +53,8 @@ def _ts(data: bytes, _: ReadOptions) -> Records:
 def _arff(data: bytes, request: ReadOptions) -> Records:
     from scipy.io import arff
 
+    if re.search(rb"\n\s*\{", data):
+        raise FileError("its format, sparse ARFF, is not read")
     records, meta = arff.loadarff(_text(data))
     kinds = dict(zip(meta.names(), meta.types(), strict=True))
     label: Any = meta.names()[-1]
@@ -69,7 +72,7 @@ def _arff(data: bytes, request: ReadOptions) -> Records:
         elif is_series:
             row |= _channels([[row.pop(name) for name in others]])
         rows.append(row)
-    table = pa.Table.from_struct_array(pa.array(rows))
+    table = _table(rows)
     channels = [name for name in table.column_names if name not in kinds]
     return table, {"label": label, "columns": channels or None}
 
@@ -80,14 +83,21 @@ def _channels(channels: Any) -> dict[str, Any]:
     return {f"dim_{i}": a[: len(np.trim_zeros(~np.isnan(a), "b"))] for i, a in enumerate(arrays)}
 
 
+def _table(rows: list[dict[str, Any]]) -> Any:
+    """Unlike ``from_pylist``, it keeps the keys that the first row lacks."""
+    if not rows:
+        raise FileError("it has no data")
+    return pa.Table.from_struct_array(pa.array(rows))
+
+
 def _text(data: bytes) -> io.StringIO:
     return io.StringIO(data.decode(), newline=None)
 
 
-# How the first line that is no comment starts, and the reader.
+# What marks the start of a file, once its comments are gone, and the reader.
 FORMATS = {
-    "JSON Lines": (rb'\{\s*"', _json_lines),
-    "FASTA": (rb">", _fasta),
-    "ARFF": (rb"(?i)@relation", _arff),
-    ".ts": (rb"(?i)@(problem|timestamps|missing|univariate|\w+label|data\b)", _ts),
+    "JSON Lines": (rb'\A\{\s*"', _json_lines),
+    "FASTA": (rb"\A>", _fasta),
+    "ARFF": (rb"(?i)(?<![^\r\n])@relation\s", _arff),
+    ".ts": (rb"(?i)[\r\n]@data *[\r\n]", _ts),
 }

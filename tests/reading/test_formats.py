@@ -137,6 +137,7 @@ MASK = [[1, 1], [0, 1]]
         ),
         ({"input_ids": [[5, 6], [0, 7]], "attention_mask": MASK}, {}, [[5, 6], [7]]),
         ({"input_ids": [[5, 6], [7]], "token_type_ids": [[0, 0], [0]]}, {}, [[5, 6], [7]]),
+        ({"input_ids": [["5", "6"], ["7"]]}, {}, [[5, 6], [7]]),
         ({"words": [["a", "cat"], ["no"]]}, {}, [["a", "cat"], ["no"]]),
         ({"peptide": ["AC", "G"]}, {}, [["A", "C"], ["G"]]),
         ({"target": [[1.5, 0.0, 0.0], [2.5]]}, {}, [[[1.5], [0], [0]], [[2.5]]]),
@@ -187,6 +188,10 @@ def test_lists_of_fixed_size_and_tensors():
 def test_a_fault_in_lists_is_named(read, columns, options, message):
     with pytest.raises(ValueError, match=message):
         read(json_lines(columns), **options)
+
+
+def test_json_lines_may_have_comments(read):
+    assert read('```json\n{"u": [1]}\n// more\n{"u": [2]}\n```\n')[0] == [[[1]], [[2]]]
 
 
 def test_text_in_a_csv_file(read):
@@ -274,6 +279,7 @@ def feather():
         ("<table>\n<tr><td>1,2</td></tr>", "input", "HTML"),
         ("@r1\nACGT\n+\nIIII\n", "input", "FASTQ"),
         ("1 1:0.5 2:3\n", "input", "LIBSVM"),
+        (f"{HEAD}{STEPS}{CLASSES}{{0 1, 2 a}}", "input", "sparse ARFF"),
         (feather(), "input", "Feather"),
         (b"\x89HDF\r\n\x1a\n", "input", "HDF5"),
         ("a: 1\nb: 2\n", "input.YAML", ".yaml"),

@@ -1,5 +1,6 @@
 """Tables in text files, as people and programs write them."""
 
+import csv
 import io
 import warnings
 
@@ -178,7 +179,7 @@ def test_options_settle_what_is_ambiguous(read):
         (CLEAN, {"task": "regression"}, "row 2, column 'class': 'a' is not a finite number"),
         ("name,x,class\na,1,1\nb,1,2\nc,1,two", {}, "row 4.*`task=classification`"),
         ("name,class\na,b\n", {}, "no column of numbers"),
-        ("name,x,class\n", {}, "no rows"),
+        ("name,x,class\n", {}, "no table with rows"),
         (" \n\n", {}, "holds no table"),
         (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "neither text in utf-8"),
         (CLEAN + "\0", {}, "neither text"),
@@ -258,8 +259,12 @@ def test_too_much_is_refused_before_it_is_read(read, monkeypatch):
 def test_the_other_limits(read):
     with pytest.raises(ValueError, match="20,001 columns"):
         read(",".join(["1.5"] * 20_001))
-    with pytest.raises(ValueError, match="131,072"):
-        read("a" * (2**17 + 1))
+    limit = csv.field_size_limit(100)
+    try:
+        with pytest.raises(ValueError, match="a cell of over 100 characters"):
+            read("name,x\n" + "a" * 101 + ",1")
+    finally:
+        csv.field_size_limit(limit)
 
 
 def test_what_numpy_writes(read):

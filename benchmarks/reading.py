@@ -43,24 +43,22 @@ def with_rfkernels(path, form):
     return rk.read_sequences(path, by="name", label="class").X.tokens
 
 
-def with_pandas(path, form):
-    """Is told the dialect, checks nothing, and makes no sequences."""
+def pandas_alone(path, form):
     return pd.read_parquet(path) if form is None else pd.read_csv(path, **form[1])
 
 
-def tokens_of(result):
-    if isinstance(result, np.ndarray):
-        return result
-    order = np.argsort(pd.factorize(result["name"])[0], kind="stable")
-    return result.drop(columns=["name", "class"]).to_numpy()[order]
+def with_pandas(path, form):
+    """Is told the dialect, and checks nothing."""
+    frame = pandas_alone(path, form)
+    order = np.argsort(pd.factorize(frame["name"])[0], kind="stable")
+    return frame.drop(columns=["name", "class"]).to_numpy()[order]
 
 
 def measure(read, path, form):
     start = time.perf_counter()
-    result = read(path, form)
+    tokens = read(path, form)
     seconds = time.perf_counter() - start
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    tokens = tokens_of(result)
     return seconds, peak, tokens[:: max(len(tokens) // 1000, 1)].copy()
 
 
@@ -76,20 +74,21 @@ def main():
     parser.add_argument("--repeats", type=int, default=REPEATS)
     arguments = parser.parse_args()
 
-    print("| File | Rows | Size | `read_sequences` | pandas' reader |\n" + "| --- " * 5 + "|")
+    readers = "`read_sequences` | pandas, gathered | pandas alone"
+    print(f"| File | Rows | Size | {readers} |\n" + "| --- " * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table")
         for name in arguments.formats:
             for n_rows in arguments.rows:
                 in_new_process(write, path, n_rows, FORMATS[name])
                 cells, samples = [name, f"{n_rows:,}", f"{path.stat().st_size / 1e6:.0f} MB"], []
-                for read in (with_rfkernels, with_pandas):
+                for read in (with_rfkernels, with_pandas, pandas_alone):
                     job = measure, read, path, FORMATS[name]
                     runs = [in_new_process(*job) for _ in range(arguments.repeats)]
                     seconds, peaks, tokens = zip(*runs, strict=True)
                     cells.append(f"{np.median(seconds):.2f} s, {max(peaks) / 1e9:.2f} GB")
                     samples.append(tokens[0])
-                np.testing.assert_allclose(*samples, rtol=1e-12)  # Older pandas rounds its own way.
+                np.testing.assert_allclose(*samples[:2], rtol=1e-12)  # pandas may round otherwise.
                 print("| " + " | ".join(cells) + " |", flush=True)
 
 

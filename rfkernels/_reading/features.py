@@ -103,11 +103,10 @@ def from_rows(table: Table, chosen: list[int], rows: IntArray, lengths: Any, nam
         symbols = table.to_numbers(at) if is_id else np.asarray(cells.trimmed(column))
         return Tokens(np.split(symbols[rows], np.cumsum(lengths)[:-1]))
     parts = [_coordinates(table, at) for at in chosen]
-    tokens = np.empty((len(table.numbers), sum(part.shape[1] for part in parts)))
-    for block in row_parts(len(tokens), tokens.shape[1], 2**16):  # Each stays in the cache.
-        np.concatenate([part[block] for part in parts], axis=1, out=tokens[block])
-    names = names if len(names) == tokens.shape[1] else None
-    return from_packed(tokens.take(rows, axis=0), lengths, "X", names)
+    tokens = np.empty((len(rows), sum(part.shape[1] for part in parts)))
+    for block in row_parts(len(rows), tokens.shape[1], 2**16):  # Each stays in the cache.
+        np.concatenate([part.take(rows[block], 0) for part in parts], axis=1, out=tokens[block])
+    return from_packed(tokens, lengths, "X", names if len(names) == tokens.shape[1] else None)
 
 
 def _coordinates(table: Table, at: int) -> FloatArray:

@@ -112,6 +112,8 @@ def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> bytes:
 
 
 def _as_utf8(data: bytes, encoding: str | None) -> bytes:
+    if not encoding and data.isascii() and b"\0" not in data:
+        return data  # Decoding would only copy it.
     # With no sample to weigh, it takes a byte-order mark, else UTF-8, else Windows-1252.
     known = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
     weights: Any = {"steps": 1, "chunk_size": 1, "threshold": np.inf, "preemptive_behaviour": False}

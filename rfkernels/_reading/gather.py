@@ -114,7 +114,7 @@ def _group(table: Table, by: list[int], is_one_series: bool) -> tuple[IntArray, 
         values, codes = _names(table, at)
         owners = cells.encoded(pa.chunked_array([owners * len(values) + codes]))[1]
         keys["id" if len(by) == 1 else f"id_{table.title(at)}"] = values, codes
-    firsts = np.unique(owners, return_index=True)[1]
+    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(owners), prepend=-1))
     return owners, {name: values[codes[firsts]] for name, (values, codes) in keys.items()}
 
 
@@ -173,9 +173,9 @@ def _labels(table: Table, at: int, task: str | None) -> tuple[NDArray[Any], IntA
 
 def _one_each(table: Table, at: int, values: Any, codes: IntArray, owners: Any, ids: Any) -> Any:
     """The one value of each sequence. It need not stand in all of its rows."""
-    found, rows = np.full(owners.max() + 1, -1), np.flatnonzero(codes >= 0)
-    having, firsts = np.unique(owners[rows], return_index=True)
-    found[having] = codes[rows[firsts]]
+    firsts, rows = np.full(owners.max() + 1, len(codes)), np.flatnonzero(codes >= 0)
+    np.minimum.at(firsts, owners[rows], rows)
+    found = np.append(codes, -1)[firsts]
     is_bad = (found[owners] < 0) | ((codes >= 0) & (codes != found[owners]))
     for row in np.flatnonzero(is_bad):
         both = " and ".join(quote(values[i]) for i in (found[owners[row]], codes[row]) if i >= 0)

@@ -77,7 +77,7 @@ class Leaks:
     def __init__(self, rows: IntArray, owners: IntArray, labels: Any, ids: Any) -> None:
         begins = np.diff(owners[rows], prepend=-1) != 0
         if labels is not None:  # For windows, each run of one label counts as a sequence.
-            begins[1:] |= labels[rows[1:]] != labels[rows[:-1]]
+            begins[1:] |= (ordered := labels[rows])[1:] != ordered[:-1]
         self._rows, self._starts = rows, np.flatnonzero(begins)
         self._y = None if labels is None else labels[rows[begins]]
         self._ids = None if ids is None else ids[owners[rows[begins]]]

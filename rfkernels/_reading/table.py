@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
@@ -55,6 +56,7 @@ class Table:
         else:
             values = cells.to_numbers(column, self.notation)
         self.check(at, ~np.isfinite(values))
+        self.columns[at] = pa.chunked_array([values])  # So it is converted once, and held once.
         return values
 
     def to_lists(self, at: int, like: int | None) -> Any:

@@ -241,7 +241,7 @@ def explanation(
     if values.ndim != 1 or not values.size:
         raise InputError(
             f"shares must have shape (keys,), got {values.shape}. Pass model.explain(X)[i], or "
-            "with several targets one column of that.",
+            "with several targets model.explain(X)[i][:, target], or for Tokens [i][target].",
             argument="shares",
         )
     if labels is None and hasattr(shares, "iloc"):

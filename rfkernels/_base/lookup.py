@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
-from rfkernels._base.parts import offsets_of, row_parts
+from rfkernels._base.parts import cut, offsets_of
 
 Vectors = Any  # An array of shape (tokens, d), or a `Lookup` that stands for one.
 
+_NUMBERS_HELD = 2**21
 
-class Table(NamedTuple):
+
+class Embedding(NamedTuple):
     """Vectors that lie in a token's coordinates from `start` on.
 
     With no coordinates, it stands for one-hot symbols: a direction for each, shared with no other.
@@ -30,9 +33,9 @@ class Table(NamedTuple):
     def stop(self) -> int:
         return self.start + int(self.vectors.shape[1])
 
-    def select(self, rows: IntArray) -> Table:
+    def select(self, rows: IntArray) -> Embedding:
         symbols = rows if self.symbols is None else self.symbols[rows]
-        return Table(self.vectors[rows], self.start, symbols)
+        return Embedding(self.vectors[rows], self.start, symbols)
 
 
 @dataclass(eq=False)
@@ -40,15 +43,17 @@ class Lookup:
     """Tokens as `codes` times the rows of all `tables`, of which only the first can be one-hot."""
 
     codes: sparse.csr_array  # (tokens, rows of the tables)
-    tables: tuple[Table, ...]
+    tables: tuple[Embedding, ...]
     products: FloatArray | None = None  # Of the rows of the one `Lookup` it will meet, and these.
 
     @classmethod
     def of(cls, tokens: Vectors) -> Lookup:
-        return tokens if isinstance(tokens, Lookup) else cls.at(Table(tokens), range(len(tokens)))
+        return (
+            tokens if isinstance(tokens, Lookup) else cls.at(Embedding(tokens), range(len(tokens)))
+        )
 
     @classmethod
-    def at(cls, table: Table, rows: Any, weights: Any = 1.0) -> Lookup:
+    def at(cls, table: Embedding, rows: Any, weights: Any = 1.0) -> Lookup:
         """These rows of `table`, times their weights. A negative row gives a zero token."""
         rows = np.asarray(rows, dtype=np.int64)
         weights, kept = np.broadcast_to(np.asarray(weights, float), len(rows)), rows >= 0
@@ -120,6 +125,11 @@ class Lookup:
         both = zip(self.tables, parts, starts, strict=False)
         return Lookup(codes, tuple(table.select(rows - start) for table, rows, start in both))
 
+    def parts(self) -> Iterator[tuple[slice, Lookup]]:
+        """Yield a few tokens at a time, compacted, so that their vectors take little room."""
+        loads = np.maximum(np.diff(self.codes.indptr), 1) * self.shape[1] / _NUMBERS_HELD
+        return ((rows, self[rows].compacted()) for rows in cut(loads, 1.0, len(self)))
+
     def directions(self) -> FloatArray:
         """The rows of all tables but a one-hot one, each of length `depth`."""
         tables = self.tables[self.is_one_hot :]
@@ -132,8 +142,7 @@ class Lookup:
     def coordinates(self) -> FloatArray:
         """The dense tokens without their one-hot directions, of shape (tokens, depth)."""
         out = np.empty((len(self), self.depth))
-        for rows in row_parts(*out.shape, 2**20):
-            part = self[rows].compacted()
+        for rows, part in self.parts():
             out[rows] = part.codes[:, part.n_symbols :] @ part.directions()
         return out
 
@@ -155,7 +164,7 @@ def is_one_hot(tokens: Vectors) -> bool:
 def appended(tokens: Vectors, vectors: FloatArray, rows: Any = 0, weights: Any = 1.0) -> Vectors:
     """A copy with further coordinates: for each token a row of `vectors`, times its weight."""
     if isinstance(tokens, Lookup):
-        table = Table(vectors, tokens.depth)
+        table = Embedding(vectors, tokens.depth)
         return tokens + Lookup.at(table, np.broadcast_to(rows, len(tokens)), weights)
     extended = np.empty((len(tokens), (d := tokens.shape[1]) + vectors.shape[1]))
     extended[:, :d], extended[:, d:] = tokens, vectors[rows] * np.reshape(weights, (-1, 1))

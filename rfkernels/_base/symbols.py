@@ -17,7 +17,7 @@ from rfkernels._base.checks import (
     numeric_array,
     unwrap,
 )
-from rfkernels._base.lookup import Table
+from rfkernels._base.lookup import Embedding
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.parts import offsets_of, owners_of
 from rfkernels.exceptions import InputError
@@ -35,7 +35,8 @@ def is_text(X: Any) -> bool:
     first: Any = next((item for item in X if not is_missing(item)), None)
     if isinstance(first, str):
         return True
-    if getattr(first, "ndim", 1) != 1 or not isinstance((items_of(first) or [None])[0], str):
+    is_list = isinstance(first, list | tuple) or getattr(first, "ndim", 0) == 1
+    if not is_list or not isinstance(next(iter(first), None), str):
         return False
     try:
         np.array(list(chain.from_iterable(X)), dtype=float)
@@ -113,7 +114,7 @@ def bad_symbol(
     return InputError(message, argument=name, sample=sequence)
 
 
-def read_table(table: Any, name: str) -> Table:
+def read_embedding(table: Any, name: str) -> Embedding:
     """Copy an array, or a mapping or data frame whose keys name the rows."""
     symbols = None
     if isinstance(table, Mapping) or hasattr(table, "iloc"):
@@ -137,10 +138,10 @@ def read_table(table: Any, name: str) -> Table:
             raise bad_input(name, f"has several rows for {symbols[counts.argmax()].item()!r}.")
         vectors = vectors[rows]
     vectors.flags.writeable = False
-    return Table(vectors, 0, symbols)
+    return Embedding(vectors, 0, symbols)
 
 
-def rows_in(table: Table, symbols: NDArray[Any], offsets: IntArray, name: str) -> IntArray:
+def rows_in(table: Embedding, symbols: NDArray[Any], offsets: IntArray, name: str) -> IntArray:
     """The row of each token in a table of embeddings."""
     count, known = len(table.vectors), table.symbols
     if len(symbols) and (symbols.dtype.kind == "U") != (

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, IntArray, bad_input, items_of
 from rfkernels._base.ids import index_of
-from rfkernels._base.lookup import Lookup, Table
+from rfkernels._base.lookup import Embedding, Lookup
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.parts import along_samples, owners_of, positions_of
 from rfkernels._base.sequences import Sequences, with_ids, wrap_packed
-from rfkernels._base.symbols import read_symbols, read_table, rows_in, sequences_in
+from rfkernels._base.symbols import read_embedding, read_symbols, rows_in, sequences_in
 from rfkernels.exceptions import InputError
 
 
@@ -129,8 +129,8 @@ class Spelling(NamedTuple):
 
     symbols: NDArray[Any]  # (tokens,)
     places: IntArray  # (tokens,): the row of `positions` that each has, or -1 for none.
-    embeddings: Table | None = None
-    positions: Table | None = None
+    embeddings: Embedding | None = None
+    positions: Embedding | None = None
 
     @classmethod
     def of(cls, tokens: Sequences) -> Spelling:
@@ -147,7 +147,7 @@ class Spelling(NamedTuple):
         symbols, places, table, positions = self
         if table is None:
             alphabet, rows = np.unique(symbols, return_inverse=True)
-            table = Table(np.empty((len(alphabet), 0)), 0, alphabet)
+            table = Embedding(np.empty((len(alphabet), 0)), 0, alphabet)
         else:
             rows = rows_in(table, symbols, offsets, name)
         lookup = Lookup.at(table, rows)
@@ -172,10 +172,10 @@ def read_tokens(ids: object, name: str, embeddings: object = None, positions: An
     symbols, offsets = read_symbols(sequences_in(ids, name), name)
     spelling = Spelling.of(ids) if isinstance(ids, Tokens) else Spelling(symbols, symbols)
     if embeddings is not None:
-        spelling = spelling._replace(embeddings=read_table(embeddings, "embeddings"))
+        spelling = spelling._replace(embeddings=read_embedding(embeddings, "embeddings"))
     if positions is not None:
         positions = positions.to_numpy() if hasattr(positions, "iloc") else positions
-        spelling = spelling._replace(positions=read_table(positions, "positions"))
+        spelling = spelling._replace(positions=read_embedding(positions, "positions"))
     tokens = spelling._replace(places=positions_of(offsets)).tokens(offsets, name)
     return with_ids(tokens, ids._ids if isinstance(ids, Tokens) else index_of(ids))
 
@@ -205,7 +205,7 @@ def interleaved(
     return Spelling(symbols, places, a.embeddings, positions).tokens(offsets, "keys")
 
 
-def _are_equal(a: Table | None, b: Table | None) -> bool:
+def _are_equal(a: Embedding | None, b: Embedding | None) -> bool:
     if a is None or b is None:
         return a is b
     return np.array_equal(a.vectors, b.vectors) and np.array_equal(

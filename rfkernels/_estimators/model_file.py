@@ -18,7 +18,7 @@ from rfkernels._base.columns import Columns
 from rfkernels._base.parts import offsets_of
 from rfkernels._base.samples import unpacked
 from rfkernels._base.sequences import Sequences, from_packed
-from rfkernels._base.symbols import read_symbols, read_table
+from rfkernels._base.symbols import read_embedding, read_symbols
 from rfkernels._base.tokens import Spelling, Tokens
 from rfkernels._io.arrays import Arrays, read_arrays, write_arrays
 from rfkernels._io.files import PathLike
@@ -145,9 +145,9 @@ def decode_sequences(record: Record, count: int | None) -> Sequences:
             table = dict(
                 zip(record.take("vocabulary", "iU", len(table)).tolist(), table, strict=True)
             )
-        spelling = spelling._replace(embeddings=read_table(table, "its embeddings"))
+        spelling = spelling._replace(embeddings=read_embedding(table, "its embeddings"))
     if "positions" in record.arrays:
-        table = read_table(record.take("positions", "f", None, None), "its positions")
+        table = read_embedding(record.take("positions", "f", None, None), "its positions")
         spelling = spelling._replace(
             places=record.take("position_rows", "i", len(tokens)), positions=table
         )

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, bad_input, first_non_finite
-from rfkernels._base.lookup import Lookup, Table, Vectors, appended
+from rfkernels._base.lookup import Embedding, Lookup, Vectors, appended
 from rfkernels._base.samples import Samples, as_given, in_column_order, tokens_of
 from rfkernels._base.sequences import rows_of, wrap_packed
 from rfkernels._gram.batch import overflow
@@ -73,7 +73,7 @@ def _standardised(tokens: Vectors, centre: FloatArray | float, scale: FloatArray
         tokens = tokens.compacted()  # Each token has one row of the first table.
         centres = chain([centre], repeat(0.0))
         tables = (
-            Table(_standardised(each.vectors, next(centres), scale)) for each in tokens.tables
+            Embedding(_standardised(each.vectors, next(centres), scale)) for each in tokens.tables
         )
         return Lookup(tokens.codes, tuple(tables))
     with np.errstate(all="ignore"):

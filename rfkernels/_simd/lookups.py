@@ -6,7 +6,6 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.lookup import Lookup, Vectors, is_one_hot, jointly_dense
-from rfkernels._base.parts import row_parts
 from rfkernels._simd import products
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import padded_zeros
@@ -129,8 +128,7 @@ def normalise(tokens: Vectors) -> FloatArray:
         return products.normalise(tokens)
     with np.errstate(all="ignore"):  # The kernel reports overflow.
         norms, is_sound = np.empty(len(tokens)), True
-        for rows in row_parts(*tokens.shape, 2**20):
-            part = tokens[rows].compacted()
+        for rows, part in tokens.parts():
             ones, codes = part.codes[:, : part.n_symbols], part.codes[:, part.n_symbols :]
             directions = part.directions()
             norms[rows] = np.hypot(

@@ -138,12 +138,6 @@ def test_tokens_without_a_dot_product(other, found):
         rk.AttentionKernel()(["ab"], other)
 
 
-@pytest.mark.parametrize("ids", [np.ones((3, 4), int), [[1, 2], [3]]])
-def test_bare_ids_are_pointed_to_tokens(ids):
-    with pytest.raises(InputError, match=r"pass rk\.Tokens\(X\)"):
-        rk.AttentionKernel()(ids)
-
-
 def test_numbers_spelled_out_are_not_taken_for_words():
     with pytest.raises(InputError, match="holds text"):
         rk.AttentionKernel()([["0.5", "1"], ["2", "3e4"]])

@@ -11,6 +11,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import rfkernels as rk
+from rfkernels._gram.file import fingerprint_of
 from rfkernels.exceptions import InputError
 
 RNG = np.random.default_rng(0)
@@ -47,8 +48,10 @@ def test_solvers_and_saved_models_give_the_dense_solution(X, dense, solver, tmp_
 
 def test_the_primal_solver_takes_a_new_letter():
     kernel = rk.AttentionKernel().finite(1)
-    primal, direct = (rk.KernelRidge(kernel, alpha=0.1, solver=s) for s in ("primal", "direct"))
-    np.testing.assert_allclose(*(each.fit(TEXT, Y).predict(["ANGT"]) for each in (primal, direct)))
+    primal, dual = (rk.KernelRidge(kernel, alpha=0.1, solver=s) for s in ("auto", "cg"))
+    ours, theirs = (each.fit(TEXT, Y).predict(["ANGT"]) for each in (primal, dual))
+    assert primal.solver_ == "primal"
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
 def test_a_model_keeps_its_tables_once_and_applies_them(tmp_path):
@@ -151,8 +154,6 @@ def test_explanations_of_classes_and_their_plot():
 
 
 def test_a_gram_file_resumes_only_for_the_same_tokens(tmp_path):
-    from rfkernels._gram.file import fingerprint_of
-
     forms = [
         *(X for X, _ in FORMS.values()),
         rk.Tokens(IDS),
@@ -167,7 +168,7 @@ def test_a_gram_file_resumes_only_for_the_same_tokens(tmp_path):
 
 @every_form
 def test_dask(X, dense):
-    matrix = rk.distributed.gram(ALL, X, X[:3], chunk_size=70).compute(scheduler="synchronous")
+    matrix = rk.distributed.gram(ALL, X, X[:3], chunks=70).compute(scheduler="synchronous")
     np.testing.assert_allclose(matrix, ALL(dense, dense[:3]), rtol=1e-12)
 
 

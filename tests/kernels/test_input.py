@@ -96,7 +96,7 @@ def test_malformed_input(kernel, X):
     for bad, message in [
         (X + 0j, "Complex"),
         (X.astype(str), "text"),
-        (["a sentence", "another"], "text"),
+        ("a sentence", "text"),
         (None, "real numbers"),
         (X[0, 0], r"shape \(n, tokens, d\)"),
         (X[None], r"shape \(n, tokens, d\)"),
@@ -126,9 +126,9 @@ def test_a_matrix_is_ambiguous(kernel, X):
 
 def test_only_integers_are_asked_whether_they_are_token_ids(X):
     for table in (X[0], [X[0, 0], X[0, 0, :2]]):
-        with pytest.raises(ValueError, match=r"embeddings, as in np.eye\(k\)\[[Xx]\]"):
+        with pytest.raises(ValueError, match=r"pass rk\.Tokens\(X\)"):
             rk.AttentionKernel()([row.astype(int) for row in table])
-        with pytest.raises(ValueError, match=r"series of (?!.*embeddings)"):
+        with pytest.raises(ValueError, match=r"series of (?!.*Tokens)"):
             rk.AttentionKernel()(table)
 
 

@@ -30,6 +30,7 @@ Elementwise = Callable[[FloatArray], FloatArray]
 
 # That of a ReLU 6 deviations below zero. Beyond, a matrix is no longer semidefinite to 1e-9.
 _LEAST_TRUE_SIZE = 1e-4
+_COST_OF_SERIES = 300  # Multiply-adds in self-attention, over the cube of the length.
 _LARGEST_LOG_SCALE = 1e9  # Rounding then moves an entry by about a millionth.
 
 
@@ -85,7 +86,8 @@ class Activation(HeadRule, Summand):
 
     def entry_cost(self, tokens: QueriesAndKeys, pairs: float) -> float:
         """The multiply-adds of an entry by `prepare`, roughly, if a sample has this many pairs."""
-        return pairs**2 * (self.loop_cost + LOOKUP_COST)
+        by_series = _COST_OF_SERIES * pairs**1.5 if tokens.has_several_queries else np.inf
+        return float(min(pairs**2 * (self.loop_cost + LOOKUP_COST), by_series))
 
     def attention(self, scores: FloatArray) -> FloatArray:
         return np.asarray(self(scores) / scores.shape[-1])

@@ -56,7 +56,7 @@ class AttentionBase(Combinable):
             tokens, law = kernel._inputs(densified(samples), request.name)
             return sample_heads(tokens, law, rule, request.draw, request)
         activation = cast(Activation, rule)
-        tokens, law = kernel._inputs(in_cheapest_form(samples), request.name)
+        tokens, law = kernel._inputs(in_cheapest_form(samples, kernel.query == "all"), request.name)
         counted = count_pairs(activation, tokens, law, request)
         return counted or activation.prepare(tokens, law, request)
 

@@ -29,7 +29,7 @@ _MOST_PAIRS, _MOST_COMBINATIONS = 2**13, 2**16  # That occur, and of any query w
 _FEW_PAIRS = 1024  # Their table takes milliseconds, whatever else it saves.
 _TILE_SIDE = 512
 # In multiply-adds, as measured: a term of the table beyond its loop, and one of a sparse product.
-_COST_OF_A_TERM, _COST_OF_SPARSE = 100, 10
+_COST_OF_A_TERM, _COST_OF_SPARSE = 350, 10
 
 
 @dataclass

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import IntArray
-from rfkernels._base.lookup import Lookup, Table, Vectors, signatures
+from rfkernels._base.lookup import Embedding, Lookup, Vectors, signatures
 from rfkernels._base.samples import Samples, tokens_of, with_tokens
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.lookups import LOOKUP_COST
@@ -14,7 +14,7 @@ _HALF = np.uint64(32)
 _NEIGHBOURS = 2048  # Tokens of one panel, which share a table of dot products.
 
 
-def in_cheapest_form(samples: Samples) -> Samples:
+def in_cheapest_form(samples: Samples, self_attention: bool = False) -> Samples:
     """Narrow tokens are cheapest in an array, and wide ones that repeat in a `Lookup`."""
     tokens = tokens_of(samples)
     is_narrow = tokens.shape[1] < 2 * LOOKUP_COST
@@ -23,14 +23,12 @@ def in_cheapest_form(samples: Samples) -> Samples:
         return with_tokens(samples, tokens.coordinates()) if is_dense else samples
     if is_narrow or len(tokens) < _NEIGHBOURS // 4:
         return samples
-    few = first_places(tokens[:_NEIGHBOURS])
-    if (
-        few is None
-        or np.mean(few == np.arange(len(few))) ** 2 > 0.75 - 1.5 * LOOKUP_COST / tokens.shape[1]
-    ):
+    share = len(distinct(tokens[:_NEIGHBOURS])[0]) / min(len(tokens), _NEIGHBOURS)
+    cost = LOOKUP_COST * (3 if self_attention else 1)  # Its panels are smaller, and share less.
+    if share**2 + cost / tokens.shape[1] > 2 / 3:
         return samples
     firsts, rows = distinct(tokens)
-    return with_tokens(samples, Lookup.at(Table(tokens[firsts]), rows))
+    return with_tokens(samples, Lookup.at(Embedding(tokens[firsts]), rows))
 
 
 def distinct(tokens: Vectors) -> tuple[IntArray, IntArray]:

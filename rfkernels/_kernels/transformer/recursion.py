@@ -182,7 +182,9 @@ class TransformerBatch(TokenBatch):
     @classmethod
     def of(cls, network: Architecture, samples: Samples, request: Request) -> Self:
         recursion = Recursion.of(network, request.tangent)
-        offsets, places, tokens = network.read(in_cheapest_form(samples), request.name)
+        offsets, places, tokens = network.read(
+            in_cheapest_form(samples, self_attention=True), request.name
+        )
         longest = int(np.diff(offsets).max(initial=0))
         if longest > _TOKENS_AT_ONCE:
             threads = min(thread_count(None), len(samples))

@@ -60,9 +60,9 @@ def test_the_loops_take_no_dot_product_of_their_own(rng, monkeypatch):
     kernels, taken, between = kernels_of("first", 40), [], pair_loop.Cosines.between
     X = random_sequences(rng, None, [2, 5, 3], 40)
 
-    def at_right_angles(x, y):
+    def at_right_angles(x, y, dtype):
         taken.append(len(x.keys) * len(y.keys))
-        return between(x, y._replace(keys=0 * y.keys))
+        return between(x, y._replace(keys=0 * y.keys), dtype)
 
     monkeypatch.setattr(pair_loop.Cosines, "between", at_right_angles)
     assert not gram_matrix(bind_together(kernels, X)).any()  # Every term has a factor <k, k'>.

@@ -1,5 +1,8 @@
 """The kernel of ReLU attention with a mean added to the weights."""
 
+import math
+from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +14,6 @@ from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.activations import hermite
 from rfkernels._kernels.activations.biased_loop import (
-    SERIES_REACH,
     TABLE_TERMS,
     TANGENT_TERMS,
     add_biased_tangents,
@@ -26,6 +28,7 @@ from rfkernels._kernels.parameters import parameter
 from rfkernels.exceptions import ParameterError
 
 _MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
+_LENGTHS = np.maximum(np.arange(2.0**14), 1)  # Those of the series for self-attention.
 
 
 class ShiftedReLU(ReLU):
@@ -33,7 +36,7 @@ class ShiftedReLU(ReLU):
 
     loops, weigh = (add_biased_terms, add_biased_tangents), staticmethod(hermite.weigh_shifts)
     prepare = Activation.prepare  # The shortcut for self-attention needs a mean of 0.
-    series_reach, loop_cost = SERIES_REACH, 60
+    series_gap, loop_cost = 0.4, 120
     advice = ReLU.advice._replace(
         overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"
     )
@@ -53,11 +56,20 @@ class ShiftedReLU(ReLU):
         # Below zero, J(a, a, 1) falls as the normal density does.
         return np.asarray(np.exp(np.minimum(table[:, 0], 0) ** 2 / -4))
 
-    def series_length(self, table: RealArray) -> int:
-        return self.expanded_width
+    def series_tails(self, table: FloatArray) -> tuple[FloatArray, FloatArray]:
+        # The l a_l^2 are the squared coefficients of a step, whose series falls by at most
+        # exp(-a^2 / 2) arccos(rho) / 2 pi from 1 to rho. Take rho^(L - 1) = 0.28, for L > 1.
+        tails = (1 + self.tangent * _LENGTHS) / (2 * _LENGTHS * np.sqrt(_LENGTHS))
+        return np.sqrt(tails), np.exp(np.clip(table[:, hermite.SHIFT], 0, 20) ** 2 / -4)
 
-    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
-        return table[:, hermite.COEFFICIENTS :]
+    def coefficients(self, table: FloatArray) -> Iterator[FloatArray]:
+        yield from table[:, hermite.COEFFICIENTS : hermite.COEFFICIENTS + 2].T
+        shifts, previous = table[:, hermite.SHIFT].copy(), np.zeros(len(table))
+        current = table[:, hermite.DENSITY] / math.sqrt(2)
+        for n in count(3):
+            yield current * math.sqrt(n) if self.tangent else current
+            following = shifts * current + previous * ((n - 3) / math.sqrt(n - 1))
+            previous, current = current, following * (-1 / math.sqrt(n))
 
 
 class BoundedGram(NamedTuple):
@@ -94,8 +106,8 @@ class BiasedAttentionKernel(AttentionBase):
     offset : float
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`. "all" costs the third power of the length, or on
-        clustered tokens the fourth.
+        As for `AttentionKernel`. "all" costs the third power of the length, or the fourth if
+        most tokens are nearly parallel.
     causal : bool
         As for `AttentionKernel`.
 

@@ -36,7 +36,7 @@ from rfkernels._simd.vectors import (
 
 # The two ranges of |rho| overlap, so that most vectors lie wholly inside one.
 _BINS = 128
-SERIES_REACH = 90 / _BINS
+_SERIES_REACH = 90 / _BINS
 _ENDPOINT_REACH = 58 / _BINS
 _FLOAT64, _FLOAT32, _TANGENT = range(3)  # The variants of the loop.
 _TRUNCATION = (5e-14, 5e-7, 1e-12)
@@ -65,7 +65,7 @@ def _terms_needed(error: Callable[[float, int, bool], float], sizes: list[float]
 
 # By variant and by bin of |rho|, each bin judged at its worse end.
 _SERIES_TERMS = _terms_needed(
-    _series_error, [min((index + 1) / _BINS, SERIES_REACH) for index in range(_BINS + 1)]
+    _series_error, [min((index + 1) / _BINS, _SERIES_REACH) for index in range(_BINS + 1)]
 )
 _ENDPOINT_TERMS = _terms_needed(
     _endpoint_error, [max(index / _BINS, _ENDPOINT_REACH) for index in range(_BINS + 1)]
@@ -97,14 +97,14 @@ def _strip_sum(strip: Strip, query_cosines: Vector, variant: int) -> Vector:
     top = sums = filled(query_cosines, 0.0)
     for row in range(len(strip.weights)):
         size = absolute(load(strip.key_cosines, row, strip.column) * query_cosines)
-        top = maximum(top, where(size > SERIES_REACH, 0.0, size))
+        top = maximum(top, where(size > _SERIES_REACH, 0.0, size))
     series_terms = _SERIES_TERMS[variant, _bin(largest(top))]
 
     for row in range(len(strip.weights)):
         cosines = load(strip.key_cosines, row, strip.column)
         rho = cosines * query_cosines
         size = absolute(rho)
-        hard = size > SERIES_REACH
+        hard = size > _SERIES_REACH
         if not anywhere(hard):
             value = hermite_series(strip, row, rho, series_terms)
         else:

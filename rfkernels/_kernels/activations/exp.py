@@ -1,11 +1,13 @@
 """Attention with exp scores."""
 
 import math
+from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, RealArray, real_array
+from rfkernels._base.checks import FloatArray, real_array
 from rfkernels._base.messages import compose, worded
 from rfkernels._gram.batch import RESCALE
 from rfkernels._kernels.attention.activation import Activation
@@ -86,22 +88,22 @@ class Exp(Activation):
         reaches = np.hypot(1.0, sigmas) if self.tangent else None
         return PairWeights(sigmas * (scores.shifts + sigmas), table, reaches)
 
-    def series_length(self, table: RealArray) -> int:
-        """The terms needed. The squared coefficients are Poisson, of mean sigma^2."""
+    def series_tails(self, table: FloatArray) -> tuple[FloatArray, float]:
+        """The squared coefficients are Poisson, of mean sigma^2."""
         mean = float(table[:, 0].max(initial=0)) ** 2 / _LOG2_E
         if mean > _WIDEST_SERIES:
-            return 0
-        length, share = 0, math.exp(-mean)
-        while length <= mean or share * (1 + length) > 1e-13:
-            length, share = length + 1, share * mean / (length + 1)
-        return length
+            return np.empty(0), 1.0
+        counts = np.arange(1.0, 2 * _WIDEST_SERIES)  # The rest add up to less than 1e-50.
+        squares = np.cumprod(np.append(math.exp(-mean), mean / counts[:-1]))
+        tails = np.cumsum((squares * counts if self.tangent else squares)[::-1])[::-1]
+        # Terms at rho = 0 are exp(-mean) of the largest. Stopping early must not cost their digits.
+        return np.sqrt(np.where(tails > 1e-14, tails * math.exp(mean), tails)), 1.0
 
-    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
-        sigmas, terms = table[:, 0] / math.sqrt(_LOG2_E), np.empty((length, len(table)))
-        terms[0] = np.exp2(table[:, 1])
-        for degree in range(1, length):
-            np.multiply(terms[degree - 1], sigmas / math.sqrt(degree), out=terms[degree])
-        return terms.T * np.sqrt(1 + np.arange(length)) if self.tangent else terms.T
+    def coefficients(self, table: FloatArray) -> Iterator[FloatArray]:
+        sigmas, terms = table[:, 0] / math.sqrt(_LOG2_E), np.exp2(table[:, 1])
+        for n in count(1):
+            yield terms * math.sqrt(n) if self.tangent else terms
+            terms = terms * sigmas * (1 / math.sqrt(n))
 
     def heavy_tail(self, sigma: float, width: int, head_dim: int | None) -> str | None:
         remedy = "Scale the tokens down, or lower weight_variance or offset."

@@ -273,11 +273,13 @@ class Smooth(Activation):
         finer[:, COEFFICIENTS:-_BINS] *= changes[:, np.newaxis]
         return finer
 
-    def series_length(self, table: RealArray) -> int:
-        return self.at.terms
+    def series_tails(self, table: FloatArray) -> tuple[FloatArray, float]:
+        squares = np.maximum(table.max(axis=0), -table.min(axis=0))[COEFFICIENTS:-_BINS] ** 2
+        squares *= max(1e-12 / self.tol, 1)  # A tighter `tol` than usual must hold too.
+        return np.append(squares[::-1].cumsum()[::-1], 0.0) ** 0.5, 1.0
 
-    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
-        return table[:, COEFFICIENTS:-_BINS]
+    def coefficients(self, table: FloatArray) -> Iterator[FloatArray]:
+        return iter(table[:, COEFFICIENTS:-_BINS].T)
 
     def _tabulate(self, laws: Normals) -> FloatArray:
         at, remedy = self.at, "Raise tol, scale the tokens down, or pass fewer sequences."

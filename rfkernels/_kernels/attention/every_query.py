@@ -7,13 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from rfkernels._base.checks import BoolArray, FloatArray, FloatType
-from rfkernels._base.parts import Selection, cut, select_rows
-from rfkernels._kernels.attention.geometry import (
-    AllPairs,
-    Pairs,
-    QueriesAndKeys,
-)
+from rfkernels._base.checks import BoolArray, FloatArray, FloatType, IntArray
+from rfkernels._base.parts import Selection, cut, offsets_of, positions_of, row_parts, select_rows
+from rfkernels._kernels.attention.geometry import AllPairs, Pairs, QueriesAndKeys, relative_weights
 from rfkernels._kernels.attention.pair_batches import (
     PANEL_PAIRS,
     PairBatch,
@@ -21,20 +17,24 @@ from rfkernels._kernels.attention.pair_batches import (
     parts_of,
     working_type,
 )
-from rfkernels._kernels.attention.pair_loop import Factors
-from rfkernels._kernels.attention.products import Operands, Runs, beyond_reach, series_sums
+from rfkernels._kernels.attention.pair_loop import Cosines, Factors
+from rfkernels._kernels.attention.products import Operands, Runs, plan_series, series_sums
 from rfkernels._kernels.attention.terms import Extent, Output, Summand
 from rfkernels._kernels.base import FLOAT64
 from rfkernels._runtime.threads import checkpoint
 from rfkernels._simd.lookups import dot_products
 
 _SERIES_NUMBERS = 2**21  # The coefficients of one side that are held at once.
+_TRUNCATION = {4: 2e-7, 8: 2e-14}  # What a series may leave out, by the size of a number.
+_TINY = 1e-300  # Stands for the weight of a zero token.
 _SERIES_TOKENS = 512  # On one side of a tile, and of a panel.
 _SHORTEST_FOR_SERIES, _LONGEST_FOR_SERIES = 10, 2048  # Keys. Their cosines are held whole.
 # In multiply-adds of the loop over pairs, as measured:
-_COST_OF_PRODUCTS = 1.5  # One of a matrix product.
+_COST_OF_PRODUCTS = 1.0  # One of a matrix product.
 _COST_OF_ARRANGING = 100  # A coefficient.
 _COST_OF_PICKING = 3  # One in a pair of queries that is picked out from the others.
+_COST_OF_CALLING = 1e6  # The loop, for one query and those picked for it.
+_WORTH_PLANNING = 1500  # For each cosine. A cheaper series gains less than its plan costs.
 
 
 @dataclass
@@ -52,7 +52,8 @@ class EveryQuery(PairBatch):
         keys = geometry.tokens.keys
         few = keys[:: len(keys) // 64 + 1]
         cosines = np.abs(dot_products(few, few))[np.triu_indices(len(few), 1)]
-        near = cosines > sums[0].summand.series_reach + 1e-9
+        gap = sums[0].summand.series_gap / np.diff(geometry.bounds).max(initial=1)
+        near = cosines > 1 + 1e-9 - gap
         return cls(sums, geometry, bool(near.sum() <= len(near) / 4), scales, dtype=dtype)
 
     @property
@@ -85,10 +86,13 @@ class EveryQuery(PairBatch):
         longest = [np.diff(each.geometry.bounds).max(initial=0) for each in (self, other)]
         if min(longest) < _SHORTEST_FOR_SERIES or max(longest) > _LONGEST_FOR_SERIES:
             return super().block(other)
-        x, y = (Runs.of(each.geometry, slice(None)) for each in (self, other))
-        if y.cost_against(x) < x.cost_against(y):
+        if other._runs.cost_against(self._runs).sum() < self._runs.cost_against(other._runs).sum():
             return other._by_panels(self).T
         return self._by_panels(other)
+
+    @cached_property
+    def _runs(self) -> Runs:
+        return Runs.of(self.geometry, slice(None))
 
     def _by_panels(self, other: Self) -> FloatArray:
         """The entries, panel by panel, with the queries of `other` in the vector lanes."""
@@ -101,11 +105,15 @@ class EveryQuery(PairBatch):
         return out
 
     def _panels(self, summand: Summand) -> Iterator["_Panel"]:
-        geometry = self.geometry
-        numbers = np.diff(geometry.bounds) * max(summand.expanded_width, 32) / _SERIES_NUMBERS
-        # A query whose sequence is not that of the one before brings its own keys.
-        keys = np.diff(geometry.bounds) * (np.diff(geometry.starts, prepend=-1) != 0)
-        for queries in cut(np.maximum(numbers, keys / _LONGEST_FOR_SERIES), 1.0, _SERIES_TOKENS):
+        runs = self._runs
+        numbers = np.diff(self.geometry.bounds) * max(summand.expanded_width, 32)
+        loads, firsts = np.maximum(numbers / _SERIES_NUMBERS, 1 / _SERIES_TOKENS), runs.queries[:-1]
+        # A run's first query brings its keys, and the whole run if that fits in a panel.
+        totals = np.add.reduceat(loads, firsts)
+        brought = np.where(totals <= 1, totals, loads[firsts])
+        loads *= (totals > 1).repeat(np.diff(runs.queries))
+        loads[firsts] = np.maximum(brought, np.diff(runs.keys) / _LONGEST_FOR_SERIES)
+        for queries in cut(loads, 1.0, len(loads)):
             yield _Panel(self, queries, summand)
 
     def _between(self, start: int, stop: int) -> Side:
@@ -138,26 +146,23 @@ class _Panel:
     summand: Summand
 
     def add_terms(self, other: Self, out: FloatArray) -> None:
-        x, y, summand = self.runs, other.runs, self.summand
-        keys = dot_products(self._tokens.keys[x.rows], other._tokens.keys[y.rows])
-        queries = dot_products(
-            self._tokens.queries[self.queries], other._tokens.queries[other.queries]
-        )
-        hard = None
-        if summand.series_reach < 1:
-            hard = beyond_reach(x, y, queries, keys, summand.series_reach)
-        if not (length := self._series_length(other, 0.0 if hard is None else float(hard.mean()))):
+        x, y = self._tokens, other._tokens
+        keys = dot_products(x.keys[self.runs.rows], y.keys[other.runs.rows])
+        queries = dot_products(x.queries[self.queries], y.queries[other.queries])
+        if (plan := self._plan(other, Cosines(queries, keys))) is None:
             self.batch.add_pairs(self._pairs, other.batch, other._pairs, out[np.newaxis])
             return
-        operands = self._operands(length, False), other._operands(length, True)
-        sums = series_sums(*operands, queries, keys)
-        if hard is not None:
-            sums[hard] = 0
-            self._add_picked(other, hard, out)
+        lengths, hard = plan
+        widest = max(len(self._pairs), len(other._pairs))
+        parts = row_parts(lengths.max(), widest, _SERIES_NUMBERS // 2)
+        operands = zip(self._operands(parts, False), other._operands(parts, True), strict=True)
+        sums = series_sums(operands, lengths, queries, keys)
+        sums[hard] = 0
+        self._add_picked(other, hard, out)
         (x_pairs, x_factors), (y_pairs, y_factors) = self._side, other._side
         roots = np.outer(x_factors.roots, y_factors.roots)
         rows, columns = (np.flatnonzero(np.diff(p.owners, prepend=-1)) for p in (x_pairs, y_pairs))
-        totals = np.add.reduceat(np.add.reduceat(sums * roots * roots, rows), columns, axis=1)
+        totals = np.add.reduceat(np.add.reduceat(sums * roots * roots, columns, axis=1), rows)
         top, left = x_pairs.owners[0], y_pairs.owners[0]
         out[top : top + len(rows), left : left + len(columns)] += totals
 
@@ -180,23 +185,54 @@ class _Panel:
         factors = self.batch.sums[0].factors(pairs, sizes, FLOAT64, self.batch.scales[0])[0]
         return pairs, factors._replace(table=self.summand.expand(factors.table))
 
-    def _series_length(self, other: Self, hard_share: float) -> int:
-        """The number of terms of the series, or 0 if the loop over pairs is cheaper."""
-        sizes = len(self._pairs), len(other._pairs)
-        direct = sizes[0] * sizes[1] * (self.summand.loop_cost + self._tokens.keys.shape[1])
-        left = direct * (1 - _COST_OF_PICKING * hard_share)
-        products = _COST_OF_PRODUCTS * self.runs.cost_against(other.runs)
-        each = products + _COST_OF_ARRANGING * sum(sizes)
-        if left < each * max(self.summand.expanded_width, 8):  # Before any table is made.
-            return 0
-        lengths = [panel.summand.series_length(panel._side[1].table) for panel in (self, other)]
-        fits = max(lengths) * max(sizes) <= 4 * _SERIES_NUMBERS
-        return max(lengths) if all(lengths) and fits and each * max(lengths) < left else 0
+    @cached_property
+    def _tails(self) -> tuple[FloatArray, FloatArray | float]:
+        return self.summand.series_tails(self._side[1].table)
 
-    def _operands(self, length: int, in_lanes: bool) -> Operands:
+    @cached_property
+    def _shares(self) -> tuple[FloatArray, FloatArray]:
+        """Factors by query and by key that bound a pair's tail, as a share of its sample."""
+        (_, bounds, owners, _), (roots, weights, _) = self._side
+        samples, heights = owners - owners[0], weights * self._tails[1]
+        scales = relative_weights(2 * np.log(roots + _TINY), offsets_of(np.bincount(samples)))[0]
+        totals = np.bincount(samples, scales * np.add.reduceat(weights, bounds[:-1]))
+        peaks = np.maximum.reduceat(heights, bounds[:-1]) + _TINY
+        keys = positions_of(bounds) + self.runs.keys[:-1].repeat(self.runs.pairs)
+        by_key = np.zeros(len(self.runs.rows))
+        np.maximum.at(by_key, keys, heights / peaks.repeat(np.diff(bounds)))
+        return scales * peaks / np.maximum(totals, 1)[samples], by_key
+
+    def _plan(self, other: Self, cosines: Cosines) -> tuple[IntArray, BoolArray] | None:
+        """The series' lengths and the pairs of queries beyond them, unless the loop is cheaper."""
+        x, y, working = self.runs, other.runs, working_type(self.batch.sums, self.batch.dtype)
+        loop = np.outer(x.pairs, y.pairs) * (self.summand.loop_cost + self._tokens.keys.shape[1])
+        direct = loop.sum() * working.itemsize / 8
+        products = x.cost_against(y) * _COST_OF_PRODUCTS
+        arranging = _COST_OF_ARRANGING * (len(self._pairs) + len(other._pairs))
+        if direct < 8 * (products.sum() + arranging):  # Before any table is made.
+            return None
+        own, theirs = self._tails[0], other._tails[0]
+        tails = own[: len(theirs)] * theirs[: len(own)] / _TRUNCATION[working.itemsize]
+        whole = _COST_OF_PICKING * loop
+        enough = np.flatnonzero(tails[2:] <= 1)[:1] + 2  # The length that serves any rho.
+        if (enough * products.sum() < _WORTH_PLANNING * sum(map(np.size, cosines))).any():
+            lengths, hard = np.full(loop.shape, enough[0]), np.zeros(cosines.queries.shape, bool)
+        else:
+            pick = whole / np.outer(np.diff(x.queries), np.diff(y.queries)) + _COST_OF_CALLING
+            costs = np.array([products + arranging / loop.size, pick, whole])
+            shares = Cosines(*map(np.outer, self._shares, other._shares))
+            lengths, hard = plan_series(x, y, cosines, shares, tails, costs)
+        picking = whole.sum() * np.count_nonzero(hard) / hard.size
+        calling = _COST_OF_CALLING * hard.any(axis=1).sum()
+        cost = (products * lengths).sum() + arranging * lengths.max() + picking + calling
+        return (lengths, hard) if cost < direct else None
+
+    def _operands(self, parts: list[slice], in_lanes: bool) -> Iterator[Operands]:
         pairs, (_, weights, table) = self._side
-        terms = self.summand.coefficients(table, length)
-        return Operands.of(self.runs, pairs.bounds, weights, terms, in_lanes)
+        coefficients = self.summand.coefficients(table)
+        for part in parts:
+            terms = np.fromiter(coefficients, (float, (len(table),)), part.stop - part.start)
+            yield Operands.of(self.runs, pairs.bounds, weights, terms, in_lanes)
 
     def _add_picked(self, other: Self, hard: BoolArray, out: FloatArray) -> None:
         """Take the pairs of queries that are beyond the series through the loop."""

@@ -1,7 +1,7 @@
 """The law of each pair's score, and the term that an exact kernel sums over pairs of pairs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Self
 
@@ -87,7 +87,7 @@ class Summand(ABC):
     # that a pickle carries only their name, and a worker finds them in its own cache.
     loops: ClassVar[tuple[PairLoop, ...]]
     expanded_width = 0  # The most columns that `expand` gives.
-    series_reach = 1.0  # The largest |rho| at which `coefficients` will do.
+    series_gap = 0.0  # The series pays if most 1 - |cosine| exceed this over the number of keys.
     loop_cost = 14  # The loop's multiply-adds for a term, roughly, without its dot product.
 
     @property
@@ -119,11 +119,11 @@ class Summand(ABC):
         """Widen a part of the table just before the loop, if all of it would be too large."""
         return table
 
-    def series_length(self, table: RealArray) -> int:
-        """How many `coefficients` these pairs need within `series_reach`. With 0 there are none."""
-        return 0
+    def series_tails(self, table: FloatArray) -> tuple[FloatArray, FloatArray | float]:
+        """Bound the root of the sum of a_l^2 over l >= L, as factors by L and by pair (up to 1)."""
+        return np.empty(0), 1.0  # There is no series.
 
-    def coefficients(self, table: FloatArray, length: int) -> FloatArray:
+    def coefficients(self, table: FloatArray) -> Iterator[FloatArray]:
         """From an expanded table, the a_l for which the term is t times sum of a_l a'_l rho^l."""
         raise NotImplementedError
 

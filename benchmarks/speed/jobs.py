@@ -123,6 +123,10 @@ JOBS = {
     ),
     'Biased, `"all"`, 32 uniform tokens': (partial(gram, BIASED, 64, 32), 1e-11),
     'Biased, `"all"`, 32 clustered tokens': (partial(gram, BIASED, 24, 32, centre=2), 1e-11),
+    'Tokens: dense and clustered, 16 x 64, biased, `"all"`': (
+        partial(gram, BIASED, 16, 64, centre=2),
+        1e-12,
+    ),
     '`"mean"`, 300 tokens of 20 letters': (letters, 1e-11),
     'Tokens: 20 letters, 300 x 100, ReLU, `"all"`': (
         partial(peptides, rk.AttentionKernel(query="all")),
@@ -130,6 +134,10 @@ JOBS = {
     ),
     "Tokens: the same, biased, against a 4 x 4 corner": (partial(peptides, BIASED, 4), 1e-12),
     "Tokens: Zipf words with positions, 1,000 x 16, d = 384": (words, 1e-12),
+    "Tokens: dense, none repeated, 1,000 x 16, d = 384": (
+        lambda: partial(RELU, tokens(1000, 16, 384)[0]),
+        1e-12,
+    ),
     "ReLU, float32": (lambda: partial(RELU, *tokens(1024), dtype=np.float32), 1e-5),
     "ReLU, one thread": (lambda: partial(RELU, *tokens(1024), n_jobs=1), 1e-11),
     "ReLU, N = 500": lazily(rk.AttentionKernel, 32, 501),

@@ -35,7 +35,8 @@ class ShiftedReLU(ReLU):
     """ReLU, with the exact terms of weights that have a mean."""
 
     loops, weigh = (add_biased_terms, add_biased_tangents), staticmethod(hermite.weigh_shifts)
-    prepare = Activation.prepare  # The shortcut for self-attention needs a mean of 0.
+    # The shortcut for self-attention needs a mean of 0.
+    prepare, entry_cost = Activation.prepare, Activation.entry_cost
     series_gap, loop_cost = 0.4, 120
     advice = ReLU.advice._replace(
         overflow="scale the tokens down, or lower bias / sqrt(weight_variance)"

@@ -149,7 +149,7 @@ class _Panel:
         x, y = self._tokens, other._tokens
         keys = dot_products(x.keys[self.runs.rows], y.keys[other.runs.rows])
         queries = dot_products(x.queries[self.queries], y.queries[other.queries])
-        if (plan := self._plan(other, Cosines(queries, keys))) is None:
+        if (plan := self._plan(other, cosines := Cosines(queries, keys))) is None:
             self.batch.add_pairs(self._pairs, other.batch, other._pairs, out[np.newaxis])
             return
         lengths, hard = plan
@@ -158,7 +158,7 @@ class _Panel:
         operands = zip(self._operands(parts, False), other._operands(parts, True), strict=True)
         sums = series_sums(operands, lengths, queries, keys)
         sums[hard] = 0
-        self._add_picked(other, hard, out)
+        self._add_picked(other, hard, cosines, out)
         (x_pairs, x_factors), (y_pairs, y_factors) = self._side, other._side
         roots = np.outer(x_factors.roots, y_factors.roots)
         rows, columns = (np.flatnonzero(np.diff(p.owners, prepend=-1)) for p in (x_pairs, y_pairs))
@@ -183,7 +183,13 @@ class _Panel:
     def _side(self) -> tuple[Pairs, Factors]:
         pairs, sizes = self.batch.geometry.between(self._pairs.start, self._pairs.stop)
         factors = self.batch.sums[0].factors(pairs, sizes, FLOAT64, self.batch.scales[0])[0]
-        return pairs, factors._replace(table=self.summand.expand(factors.table))
+        table = self.summand.expand(factors.table)
+        return pairs.without_tokens(FLOAT64), factors._replace(table=table)
+
+    @cached_property
+    def _keys(self) -> IntArray:
+        """Each pair's key, as its place in the runs' rows."""
+        return positions_of(self._side[0].bounds) + self.runs.keys[:-1].repeat(self.runs.pairs)
 
     @cached_property
     def _tails(self) -> tuple[FloatArray, FloatArray | float]:
@@ -197,9 +203,8 @@ class _Panel:
         scales = relative_weights(2 * np.log(roots + _TINY), offsets_of(np.bincount(samples)))[0]
         totals = np.bincount(samples, scales * np.add.reduceat(weights, bounds[:-1]))
         peaks = np.maximum.reduceat(heights, bounds[:-1]) + _TINY
-        keys = positions_of(bounds) + self.runs.keys[:-1].repeat(self.runs.pairs)
         by_key = np.zeros(len(self.runs.rows))
-        np.maximum.at(by_key, keys, heights / peaks.repeat(np.diff(bounds)))
+        np.maximum.at(by_key, self._keys, heights / peaks.repeat(np.diff(bounds)))
         return scales * peaks / np.maximum(totals, 1)[samples], by_key
 
     def _plan(self, other: Self, cosines: Cosines) -> tuple[IntArray, BoolArray] | None:
@@ -234,15 +239,20 @@ class _Panel:
             terms = np.fromiter(coefficients, (float, (len(table),)), part.stop - part.start)
             yield Operands.of(self.runs, pairs.bounds, weights, terms, in_lanes)
 
-    def _add_picked(self, other: Self, hard: BoolArray, out: FloatArray) -> None:
+    def _add_picked(self, other: Self, hard: BoolArray, cosines: Cosines, out: FloatArray) -> None:
         """Take the pairs of queries that are beyond the series through the loop."""
         for query in np.flatnonzero(hard.any(axis=1)).tolist():
-            checkpoint()
-            columns = other._pick(np.flatnonzero(hard[query]))
-            self.summand.loop(*self._pick(slice(query, query + 1)), *columns, None, out)
+            own_keys, rows = self._pick(own := slice(query, query + 1))
+            picked, by_key = np.flatnonzero(hard[query]), cosines.keys[own_keys]
+            for part in row_parts(len(picked), len(own_keys) * np.diff(other.runs.keys).max()):
+                checkpoint()
+                their_keys, columns = other._pick(picked[part])
+                shared = cosines.queries[own].take(picked[part], 1), by_key.take(their_keys, 1)
+                self.summand.loop(*rows, *columns, Cosines(*shared), out)
 
-    def _pick(self, queries: Selection) -> tuple[Pairs, Factors]:
+    def _pick(self, queries: Selection) -> tuple[IntArray, tuple[Pairs, Factors]]:
+        """These queries' keys, and their side of a loop."""
         (units, all_bounds, owners, keys), (roots, weights, table) = self._side
         rows, bounds = select_rows(all_bounds, queries)
         pairs = Pairs(units[queries], bounds, owners[queries], keys[rows])
-        return pairs, Factors(roots[queries], weights[rows], table[rows])
+        return self._keys[rows], (pairs, Factors(roots[queries], weights[rows], table[rows]))

@@ -137,6 +137,11 @@ class Pairs(NamedTuple):
         queries, keys = self.queries.astype(dtype, copy=False), self.keys.astype(dtype, copy=False)
         return self._replace(queries=queries, keys=keys)
 
+    def without_tokens(self, dtype: FloatType) -> Self:
+        """For a loop that is given its cosines."""
+        queries, keys = (np.empty((len(each), 0), dtype) for each in (self.queries, self.keys))
+        return self._replace(queries=queries, keys=keys)
+
     @property
     def is_looked_up(self) -> bool:
         return isinstance(self.keys, Lookup)

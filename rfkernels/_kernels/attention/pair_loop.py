@@ -106,17 +106,12 @@ def pair_loop(strip_sum: Callable[[Strip, Vector], Vector]) -> PairLoop:
             if shared is None and dtype == np.float64 and (tabulated := tabulate(x.keys, y.keys)):
                 shared = Cosines(dot_products(x.queries, y.queries), np.empty((0, 0)))
             shared = shared or Cosines.between(x, y, dtype)
-            x, y = _without_tokens(x, dtype), _without_tokens(y, dtype)
+            x, y = x.without_tokens(dtype), y.without_tokens(dtype)
         multiply = multiply_address(dtype, x.keys.shape[1])
         strips = address_of(compiled, dtype, 2, 1, 2, 2, 2, 2)
         _add_panel(multiply, strips, x, own, y, theirs, shared, tabulated, out)
 
     return loop
-
-
-def _without_tokens(pairs: Pairs, dtype: FloatType) -> Pairs:
-    queries, keys = (np.empty((len(each), 0), dtype) for each in (pairs.queries, pairs.keys))
-    return pairs._replace(queries=queries, keys=keys)
 
 
 @jit

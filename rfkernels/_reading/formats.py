@@ -86,8 +86,8 @@ def _damage(kind: str) -> Iterator[None]:
         raise FileError(f"damaged or unusual {kind} ({str(error)[:150].strip()})") from None
 
 
-def _require_room(size: float) -> None:
-    require_memory(_COPIES * size, f"Reading {format_bytes(size)} of data", "Split it into parts.")
+def _require_room(size: float, what: str = "Reading {} of data") -> None:
+    require_memory(_COPIES * size, what.format(format_bytes(size)), "Split it into parts.")
 
 
 def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> bytes:
@@ -106,7 +106,7 @@ def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> bytes:
         return file.read()
     with openers[0](file) as stream, io.BytesIO() as data:
         while data.write(stream.read(_PIECE)) == _PIECE:  # The size is not stored, so foresee it.
-            _require_room(data.tell() * size / file.tell())
+            _require_room(data.tell() * size / file.tell(), "Unpacking an estimated {}")
         data.write(stream.read())
         return data.getvalue()
 

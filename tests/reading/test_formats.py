@@ -75,7 +75,7 @@ def test_compressed_tables(read, name):
 def test_what_unpacks_beyond_memory_is_refused_with_its_size(read, name, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 10**6)
     monkeypatch.setattr(formats, "_PIECE", 2**16)
-    with pytest.raises(MemoryError, match=r"Reading [\d.]+ [kM]B of data needs"):
+    with pytest.raises(MemoryError, match=r"(Reading|estimated) [\d.]+ [kM]B.* needs"):
         read(PACKERS[name](b"a,1\n" * 300_000), by=0)
 
 

@@ -52,7 +52,8 @@ def plain(column: Column) -> Column:
         return pa.chunked_array([texts], pa.large_string())
     if isinstance(column.type, pa.BaseExtensionType):  # Hugging Face's arrays are nested lists.
         return pa.chunked_array([chunk.storage for chunk in column.chunks])
-    return column.cast(pa.float64()) if pa.types.is_float16(column.type) else column
+    is_half = pa.types.is_float16(column.type)
+    return pa.chunked_array([np.asarray(column).astype(float)]) if is_half else column
 
 
 def is_text(column: Column) -> bool:

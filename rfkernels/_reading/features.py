@@ -73,8 +73,8 @@ def token_columns(
             return "an index"
         if contents[at] in ("numbers", "flags"):
             return leaks.find(table.to_numbers(at))
-        items = pc.list_flatten(table.columns[at]) if contents[at] == "lists" else None
-        return "not numbers" if items is None or cells.content_of(items) != "numbers" else ""
+        is_vector = contents[at] == "lists" and cells.content_of(_items(table, at)) == "numbers"
+        return "" if is_vector else "not numbers"
 
     objections = {at: objection(at) for at in contents}
     chosen = [at for at in contents if not objections[at]]
@@ -116,6 +116,10 @@ def _coordinates(table: Table, at: int) -> FloatArray:
     return real_array(vectors, table.names[at]).reshape(len(vectors), -1)
 
 
+def _items(table: Table, at: int) -> cells.Column:
+    return cells.plain(pc.list_flatten(table.columns[at]))
+
+
 def from_cells(table: Table, chosen: list[int]) -> Sequences:
     """The sequences of a table that has one in each row."""
     column, name = table.columns[at := chosen[0]], table.names[at]
@@ -123,7 +127,7 @@ def from_cells(table: Table, chosen: list[int]) -> Sequences:
         table.check(at, cells.matches(column, ""), "the cell is empty")
         return Tokens(cells.trimmed(column).to_pylist())
     lists = [table.to_lists(each, like=at) for each in chosen]
-    inner = cells.plain(pc.list_flatten(column))
+    inner = _items(table, at)
     if cells.is_text(inner) and cells.matches(inner, cells.PLAIN).all():  # Numbers in quotes.
         lists[0], inner = [item.astype(float) for item in lists[0]], inner.cast("double")
     are_symbols = len(chosen) == 1 and (name.lower() in _IDS or cells.is_text(inner))

@@ -179,9 +179,11 @@ def read_frame(frame: Any, request: ReadOptions) -> Reading:
                 return array  # The text of periods and intervals says more.
         return pa.array([_spelt(cell, request) for cell in column], mask=np.asarray(column.isna()))
 
-    levels = [name for name in frame.index.names if name not in (None, *frame)]
-    columns = [*(each for _, each in frame.items()), *map(frame.index.get_level_values, levels)]
-    arrow = pa.table([*map(converted, columns)], names=[*map(str, [*frame.columns, *levels])])
+    levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
+    levels = [each for each in levels if each.name not in frame]
+    levels = [each for each in levels if each.name is not None or each.dtype.kind == "M"]
+    columns = [*(each for _, each in frame.items()), *levels]
+    arrow = pa.table([*map(converted, columns)], names=[str(each.name) for each in columns])
     return read_table(_from_arrow(arrow, request, n_indexes=len(levels)), request)
 
 

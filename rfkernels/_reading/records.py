@@ -74,7 +74,8 @@ def _arff(data: bytes, request: ReadOptions) -> Records:
         rows.append(row)
     table = _table(rows)
     channels = [name for name in table.column_names if name not in kinds]
-    return table, {"label": label, "columns": channels or None}
+    has_labels = label and table[label].null_count < len(table)  # A test set may have only "?".
+    return table, {"label": label if has_labels else None, "columns": channels or None}
 
 
 def _channels(channels: Any) -> dict[str, Any]:

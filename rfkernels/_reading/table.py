@@ -79,7 +79,7 @@ class Table:
 
     def find(self, keys: Any, asker: str) -> list[int]:
         """The columns that a key, or a list of keys, names. A key may be "a,b", "a..b" or "2-9"."""
-        if keys is None or isinstance(keys, bool):
+        if keys is None or keys is False:
             return []
         if np.iterable(keys) and not isinstance(keys, str):
             return [at for key in keys for at in self.find(key, asker)]

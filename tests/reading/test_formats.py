@@ -236,6 +236,7 @@ def test_the_time_series_archives(read):
     assert read("@classLabel false\n@data\n1,2:3,4")[:2] == ([[[1, 3], [2, 4]]], None)
     assert read(RELATIONAL + "'1,3\\n2,4',a\n'5,?\\n6,?',b\n") == (VECTORS, ["a", "b"], [0, 1])
     assert read(f"{HEAD}{STEPS}{CLASSES}1,2,a\n3,?,b\n")[:2] == ([[[1], [2]], [[3]]], ["a", "b"])
+    assert read(f"{HEAD}{STEPS}{CLASSES}1,2,?\n")[:2] == ([[[1], [2]]], None)
 
 
 def test_other_arff_files_are_tables_or_bags(read):
@@ -257,7 +258,7 @@ def test_other_arff_files_are_tables_or_bags(read):
         (TS.replace("1,3", "x,3"), {}, r"\.ts file.*'x'"),
         (TS.replace("1,3", "1"), {}, "record 0.*not as long"),
         (TS + "1,2", {}, "record 2.*no label"),
-        (f"{HEAD}{STEPS}{CLASSES}1,2,?\n", {}, "no label"),
+        (f"{HEAD}{STEPS}{CLASSES}1,2,?\n1,2,a\n", {}, "no label"),
         (f"{HEAD}{STEPS}{CLASSES}1,2,c\n", {}, "ARFF file"),
     ],
 )

@@ -43,6 +43,11 @@ def test_typed_times_order_a_frame_even_from_its_index(column):
         assert rk.read_sequences(source, by="id").X[0].tolist() == [[1], [2], [3]]
 
 
+def test_dates_in_an_unnamed_index_order_the_rows():
+    frame = pd.DataFrame({"id": "a", "x": [3, 1, 2]}, DAYS)
+    assert rk.read_sequences(frame, by="id").X[0].tolist() == [[1], [2], [3]]
+
+
 @pytest.mark.parametrize(
     ("columns", "options", "expected"),
     [

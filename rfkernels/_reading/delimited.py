@@ -22,7 +22,7 @@ from rfkernels.exceptions import FileError
 
 # Of delimiters that do equally well, the first wins. Spaces also stand within cells.
 _DELIMITERS = {"\t": 1.5, ";": 1.5, ",": 1.5, "|": 1.5, " ": 1.0}
-_BLOCK = 2**22  # In bytes. The first decides the layout.
+_BLOCK = 2**20  # In bytes. The first four decide the layout.
 _is_number = re.compile(cells.NUMBER_LIKE).fullmatch
 _is_value = re.compile(f"{cells.NUMBER_LIKE}|(?i:[+-]?inf)|(?=.){cells.MISSING}").fullmatch
 
@@ -142,7 +142,7 @@ def _rows(data: bytes, delimiter: str, *, strict: bool) -> Iterator[_Row]:
 
 
 def _sample(data: bytes, delimiter: str, skip: int) -> list[_Row]:
-    rows = _rows(data[:_BLOCK], delimiter, strict=False)
+    rows = _rows(data[: 4 * _BLOCK], delimiter, strict=False)
     first = list(islice(rows, skip, 20))
     if (width := _usual_width(first)) > 20_000:
         raise FileError(f"it has {width:,} columns, and the limit is 20,000")

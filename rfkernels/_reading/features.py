@@ -103,9 +103,13 @@ def from_rows(table: Table, chosen: list[int], rows: IntArray, lengths: Any, nam
         symbols = table.to_numbers(at) if is_id else np.asarray(cells.trimmed(column))
         return Tokens(np.split(symbols[rows], np.cumsum(lengths)[:-1]))
     parts = [_coordinates(table, at) for at in chosen]
-    tokens = np.empty((len(rows), sum(part.shape[1] for part in parts)))
-    for block in row_parts(len(rows), tokens.shape[1], 2**16):  # Each stays in the cache.
-        np.concatenate([part.take(rows[block], 0) for part in parts], axis=1, out=tokens[block])
+    tokens = np.empty((len(column), sum(part.shape[1] for part in parts)))
+    places, overlap = np.arange(len(tokens)), len(rows) > len(tokens)  # Windows repeat rows.
+    if not overlap:
+        places[rows] = np.arange(len(rows))
+    for block in row_parts(len(tokens), tokens.shape[1], 2**16):  # Each stays in the cache.
+        tokens[places[block]] = np.concatenate([part[block] for part in parts], axis=1)
+    tokens = tokens[rows] if overlap else tokens
     return from_packed(tokens, lengths, "X", names if len(names) == tokens.shape[1] else None)
 
 

@@ -112,7 +112,8 @@ def _group(table: Table, by: list[int], is_one_series: bool) -> tuple[IntArray, 
     owners, keys = np.arange(len(table.numbers)) * (not by and not is_one_series), {}
     for at in by:
         values, codes = _names(table, at)
-        owners = cells.encoded(pa.chunked_array([owners * len(values) + codes]))[1]
+        pairs = pa.chunked_array([owners * len(values) + codes])
+        owners = cells.encoded(pairs)[1] if keys else codes
         keys["id" if len(by) == 1 else f"id_{table.title(at)}"] = values, codes
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(owners), prepend=-1))
     return owners, {name: values[codes[firsts]] for name, (values, codes) in keys.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import rfkernels as rk
@@ -41,6 +41,8 @@ def read(tmp_path_factory):
 def tables(draw):
     """Rows of an id, features and a label."""
     labels, d = draw(st.dictionaries(words, words, min_size=1, max_size=4)), draw(st.integers(1, 4))
+    for each in (labels, labels.values()):  # Words that differ only in their spaces are one.
+        assume(len({" ".join(word.split()) for word in each}) == len({*each}))
     owners = draw(st.lists(st.sampled_from(sorted(labels)), min_size=2, max_size=12))
     return [
         [each, *draw(st.lists(numbers, min_size=d, max_size=d)), labels[each]] for each in owners

@@ -1,4 +1,4 @@
-"""Tell antimicrobial peptides from others, with attention kernels and two classic baselines.
+"""Tell antimicrobial peptides from others, with attention kernels and classic baselines.
 
 The data are 2,600 peptides from the Antimicrobial Peptide Database (APD3; Wang, Li and Wang) and
 2,600 short proteins from UniProt, as Müller and Gabernet collected them for modlAMP. Only that
@@ -11,12 +11,14 @@ package's data file is read.
 
 import argparse
 import time
+from functools import partial
 from importlib import metadata
+from itertools import product
 
 import numpy as np
 import pandas as pd
-from sklearn.feature_extraction import DictVectorizer
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+from sklearn.metrics.pairwise import linear_kernel, rbf_kernel
 from sklearn.model_selection import train_test_split
 
 import rfkernels as rk
@@ -39,26 +41,29 @@ def spectrum(k):
     return TfidfVectorizer(analyzer="char", ngram_range=(1, k), use_idf=False, lowercase=False)
 
 
-def best_linear_model(choices, train, y, test):
-    """Predict with the best of some features, by the held-out error of ridge on their products."""
+def best_baseline(choices, train, y, test):
+    """Predict with the best of some features and kernels, by the held-out error of ridge."""
     fits = []
-    for vectorizer, read in choices:
-        features = vectorizer.fit_transform(map(read, train))
-        model = rk.KernelRidgeClassifier("precomputed").fit((features @ features.T).toarray(), y)
-        fits.append((model.loo_error_, model, vectorizer.transform(map(read, test)) @ features.T))
-    _, model, between = min(fits, key=lambda fit: fit[0])
-    return model.predict(between.toarray())
+    for vectorizer, kernel in choices:
+        features = vectorizer.fit_transform(train)
+        model = rk.KernelRidgeClassifier("precomputed").fit(kernel(features, features), y)
+        fits.append((model, kernel(vectorizer.transform(test), features)))
+    model, between = min(fits, key=lambda fit: fit[0].loo_error_)
+    return model.predict(between)
 
 
-def by_spectrum(train, y, test):
-    return best_linear_model([(spectrum(k), str) for k in (1, 2, 3, 4)], train, y, test)
+def by_spectrum(*data):
+    return best_baseline([(spectrum(k), linear_kernel) for k in (1, 2, 3, 4)], *data)
 
 
-def by_one_hot(train, y, test):
-    def letters_by_position(sequence):
-        return {f"{letter}{position}": 1 for position, letter in enumerate(sequence)}
+def by_spectrum_with_rbf(*data):
+    kernels = [partial(rbf_kernel, gamma=gamma) for gamma in (1.0, 4.0)]
+    return best_baseline(product(map(spectrum, (1, 2)), kernels), *data)
 
-    return best_linear_model([(DictVectorizer(), letters_by_position)], train, y, test)
+
+def by_one_hot(*data):
+    letters_by_position = CountVectorizer(analyzer=enumerate, dtype=float)
+    return best_baseline([(letters_by_position, linear_kernel)], *data)
 
 
 def by_default(train, y, test):
@@ -72,16 +77,10 @@ def by_self_attention(train, y, test):
     return rk.select_kernel(rk.KernelRidgeClassifier(), kernels, train, y).predict(test)
 
 
-def by_composition(train, y, test):
-    """The same readout without attention: on one-hot letters this set kernel sees only counts."""
-    kernels = [rk.SetKernel(20.0).normalized().readout(gamma) for gamma in (0.5, 1.0, 2.0, 4.0)]
-    return rk.select_kernel(rk.KernelRidgeClassifier(), kernels, train, y).predict(test)
-
-
 MODELS = {
     "k-mer spectrum, up to k = 4": by_spectrum,
+    "The spectrum, with an RBF": by_spectrum_with_rbf,
     "Linear on one-hot letters": by_one_hot,
-    "RBF on letter counts": by_composition,
     "The default fit": by_default,
     "Self-attention with a readout": by_self_attention,
 }

@@ -358,11 +358,8 @@ def with_tables_of(known: Samples, new: Samples) -> Samples:
     given, theirs = as_given(new), sequences_of(known)
     if not (isinstance(given.sequences, Tokens) and isinstance(theirs, Tokens)):
         return new
-    own, offsets, model = (
-        Spelling.of(given.sequences),
-        given.sequences.offsets,
-        Spelling.of(theirs[:1]),
-    )
+    own, model = Spelling.of(given.sequences), Spelling.of(theirs[:1])
+    offsets = given.sequences.offsets
     if model.positions and not own.positions:
         # Separate queries and keys each count from 0, and one of the two may have no positions.
         skips = 0 if given.n_queries is None else np.repeat(given.n_queries, np.diff(offsets))

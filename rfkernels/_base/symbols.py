@@ -86,15 +86,11 @@ def read_symbols(items: list[Any], name: str) -> tuple[NDArray[Any], IntArray]:
         fits = np.array([isinstance(symbol, str) for symbol in symbols])
     elif is_numeric:
         limit = _LARGEST_WHOLE_FLOAT if symbols.dtype.kind == "f" else 2**63
-        fits = (
-            (symbols >= 0) & (np.abs(symbols, dtype=float) < limit) & (np.floor(symbols) == symbols)
-        )
+        fits = (symbols >= 0) & (symbols * 1.0 < limit) & (np.floor(symbols) == symbols)
     else:
         fits = np.array([_is_id(symbol) for symbol in symbols])
     if not fits.all():
-        rule = (
-            "Tokens are all text, or all whole numbers from 0. For padding, see Tokens.from_padded"
-        )
+        rule = "Tokens are all text, or all whole numbers from 0. Tokens.from_padded drops padding"
         raise bad_symbol(symbols, offsets, int(fits.argmin()), name, rule)
     return symbols.astype(str if isinstance(symbols[0], str) else np.int64), offsets
 
@@ -125,11 +121,8 @@ def read_embedding(table: Any, name: str) -> Embedding:
     if vectors.ndim != 2 or 0 in vectors.shape:
         raise bad_input(name, f"must have shape (rows, d), got {vectors.shape}.")
     # A model's table is large, and float32 holds it exactly in half the room.
-    vectors = np.array(
-        vectors,
-        np.float32 if vectors.itemsize <= 4 and vectors.dtype.kind == "f" else np.float64,
-        order="C",
-    )
+    dtype = np.float32 if vectors.dtype in (np.float16, np.float32) else np.float64
+    vectors = np.array(vectors, dtype, order="C")
     if (place := first_non_finite(vectors)) is not None:
         raise bad_input(f"{name}{list(place)}", "is NaN or infinite; every value must be finite.")
     if symbols is not None:
@@ -144,9 +137,7 @@ def read_embedding(table: Any, name: str) -> Embedding:
 def rows_in(table: Embedding, symbols: NDArray[Any], offsets: IntArray, name: str) -> IntArray:
     """The row of each token in a table of embeddings."""
     count, known = len(table.vectors), table.symbols
-    if len(symbols) and (symbols.dtype.kind == "U") != (
-        known is not None and known.dtype.kind == "U"
-    ):
+    if len(symbols) and (symbols.dtype.kind == "U") != (np.asarray(known).dtype.kind == "U"):
         rule = "Text needs embeddings that map each symbol to its vector, and ids need an array"
         raise bad_symbol(symbols, offsets, 0, name, rule)
     rows = symbols if known is None else known.searchsorted(symbols)

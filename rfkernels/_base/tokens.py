@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rfkernels._base.checks import BoolArray, IntArray, bad_input, items_of
 from rfkernels._base.ids import index_of
 from rfkernels._base.lookup import Embedding, Lookup
-from rfkernels._base.messages import compose, sample_name
+from rfkernels._base.messages import sample_name
 from rfkernels._base.parts import along_samples, owners_of, positions_of
 from rfkernels._base.sequences import Sequences, with_ids, wrap_packed
 from rfkernels._base.symbols import read_embedding, read_symbols, rows_in, sequences_in
@@ -135,9 +135,8 @@ class Spelling(NamedTuple):
     @classmethod
     def of(cls, tokens: Sequences) -> Spelling:
         codes, (vocabulary, *others) = tokens._rows.codes, tokens._rows.tables
-        rows, lasts = (
-            codes.indices[at].astype(np.int64) for at in (codes.indptr[:-1], codes.indptr[1:] - 1)
-        )
+        # A token's first code is that of its symbol, and any second one that of its position.
+        rows, lasts = codes.indices[[codes.indptr[:-1], codes.indptr[1:] - 1]].astype(np.int64)
         symbols = rows if vocabulary.symbols is None else vocabulary.symbols[rows]
         places = np.maximum(lasts - len(vocabulary.vectors), -1)
         return cls(symbols, places, None if tokens._rows.is_one_hot else vocabulary, *others)
@@ -155,13 +154,10 @@ class Spelling(NamedTuple):
             if table.stop not in (0, positions.stop):
                 fault = f"must have the embeddings' width, {table.stop}, but has {positions.stop}."
                 raise bad_input("positions", fault)
-            if places.max(initial=0) >= len(positions.vectors):
-                longest = sample_name(
-                    owners_of(offsets, np.array(places.argmax())), name, "Sequence"
-                )
-                template = "{} has {} tokens, but positions has only {} rows."
-                message = compose(template, longest, places.max() + 1, len(positions.vectors))
-                raise InputError(message, argument="positions")
+            if places.max(initial=0) >= (count := len(positions.vectors)):
+                longest = int(owners_of(offsets, np.array(places.argmax())))
+                fault = f"has {places.max() + 1} tokens, but positions has only {count} rows."
+                raise bad_input(sample_name(longest, name, "Sequence"), fault, longest)
             lookup += Lookup.at(positions, places)
         return wrap_packed(lookup, offsets, kind=Tokens)
 
@@ -192,13 +188,11 @@ def interleaved(
         return None
     a, b = Spelling.of(queries), Spelling.of(keys)
     positions = a.positions or b.positions
-    if not (
-        _are_equal(a.embeddings, b.embeddings) and _are_equal(positions, b.positions or positions)
-    ):
+    if not _are_equal(positions, b.positions or positions):
         if a.embeddings is None:
-            raise InputError(
-                "One-hot queries and keys that both have positions need the same ones."
-            )
+            raise InputError("One-hot queries and keys cannot have different positions.")
+        return None
+    if not _are_equal(a.embeddings, b.embeddings):
         return None
     order = np.argsort(np.argsort(~is_query, kind="stable"))
     symbols, places = (np.concatenate(both)[order] for both in zip(a[:2], b[:2], strict=True))
@@ -208,17 +202,14 @@ def interleaved(
 def _are_equal(a: Embedding | None, b: Embedding | None) -> bool:
     if a is None or b is None:
         return a is b
-    return np.array_equal(a.vectors, b.vectors) and np.array_equal(
-        np.asarray(a.symbols), np.asarray(b.symbols)
-    )
+    same_symbols = np.array_equal(np.asarray(a.symbols), np.asarray(b.symbols))
+    return same_symbols and np.array_equal(a.vectors, b.vectors)
 
 
 def nature_of(sequences: Sequences, with_positions: bool = True) -> str:
     """Tokens of different natures have no dot product."""
     if not isinstance(sequences, Tokens) or not sequences._rows.is_one_hot:
         return "vectors"
-    is_text = sequences._rows.symbols.dtype.kind == "U"
-    depth = sequences._rows.depth * with_positions
-    return f"one-hot {'text' if is_text else 'ids'}" + f" with positions of width {depth}" * (
-        depth > 0
-    )
+    nature = "one-hot text" if sequences._rows.symbols.dtype.kind == "U" else "one-hot ids"
+    depth = sequences._rows.depth
+    return f"{nature} with positions of width {depth}" if depth and with_positions else nature

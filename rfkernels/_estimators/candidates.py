@@ -73,9 +73,8 @@ class Preprocessing:
             self._learn(given)
         elif not tokens.is_one_hot:
             count = math.ceil(len(given) * _NUMBERS_SEEN / math.prod(tokens.shape))
-            self._learn(
-                Sequences(given[np.sort(np.random.default_rng(0).permutation(len(given))[:count])])
-            )
+            rows = np.random.default_rng(0).permutation(len(given))[:count]
+            self._learn(Sequences(given[np.sort(rows)]))
 
     def _learn(self, everything: Sequences) -> None:
         sequences = everything

@@ -130,9 +130,8 @@ def _arrays_of(sequences: Sequences) -> dict[str, Any]:
 def decode_sequences(record: Record, count: int | None) -> Sequences:
     """The training sequences, which must be `count` if that is given."""
     is_dense = "symbols" not in record.arrays
-    tokens = (
-        record.take("tokens", "f", None, None) if is_dense else record.take("symbols", "iU", None)
-    )
+    form: Any = ("tokens", "f", None, None) if is_dense else ("symbols", "iU", None)
+    tokens = record.take(*form)
     lengths = record.take("lengths", "i", count)
     if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
         raise FileError("its lengths do not add up to its tokens")
@@ -142,15 +141,13 @@ def decode_sequences(record: Record, count: int | None) -> Sequences:
     if "embeddings" in record.arrays:
         table: Any = record.take("embeddings", "f", None, None)
         if "vocabulary" in record.arrays:
-            table = dict(
-                zip(record.take("vocabulary", "iU", len(table)).tolist(), table, strict=True)
-            )
+            symbols = record.take("vocabulary", "iU", len(table)).tolist()
+            table = dict(zip(symbols, table, strict=True))
         spelling = spelling._replace(embeddings=read_embedding(table, "its embeddings"))
     if "positions" in record.arrays:
         table = read_embedding(record.take("positions", "f", None, None), "its positions")
-        spelling = spelling._replace(
-            places=record.take("position_rows", "i", len(tokens)), positions=table
-        )
+        places = record.take("position_rows", "i", len(tokens))
+        spelling = spelling._replace(places=places, positions=table)
     return spelling.tokens(offsets_of(lengths), "its symbols")
 
 

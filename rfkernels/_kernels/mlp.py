@@ -49,23 +49,18 @@ class MLPKernel(Combinable):
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
         sequences, dtype, draw = sequences_of(samples), request.dtype, request.draw
-        n, length, _ = sequences.shape
-        tokens = rows_of(sequences)
+        (n, length, _), tokens = sequences.shape, rows_of(sequences)
         if draw is None and isinstance(tokens, Lookup):
-            lengths = np.column_stack(
-                [normalise(units := tokens.copy()).reshape(n, length), np.ones(n)]
-            )
-            norms = normalise(lengths)
-            units, constants = units.scaled(lengths[:, :-1].ravel()), lengths[:, -1]
+            shares = with_offset(normalise(units := tokens.copy()).reshape(n, length), 1.0)
+            norms = normalise(shares)
+            units, constants = units.scaled(shares[:, :-1].ravel()), shares[:, -1]
         else:
             units = with_offset(sequences.tokens.reshape(n, -1 if n else 0), 1.0)
-            size, variance = units.shape[1], 1 / (length + 1)
-            if draw is not None and request.tangent:
-                return TangentUnits(
-                    draw, HeadSizes(size + 1, size + 1, 2), units, variance, dtype=dtype
-                )
             if draw is not None:
-                return SampledUnits(draw, HeadSizes(size, size, 1), units, variance, dtype=dtype)
+                kind = TangentUnits if request.tangent else SampledUnits
+                size = units.shape[1] + request.tangent  # With the outgoing weight.
+                head = HeadSizes(size, size, 1 + request.tangent)
+                return kind(draw, head, units, 1 / (length + 1), dtype=dtype)
             norms, constants = normalise(units), units[:, -1].copy()
         sizes, scales = norms / np.sqrt(length + 1), None
         if request.rescalable:
@@ -91,9 +86,8 @@ class FlatSequences(Batch):
 
     def __getitem__(self, selection: Selection, /) -> Self:
         if isinstance(self.units, Lookup):
-            units: Vectors = self.units[
-                select_rows(np.arange(len(self) + 1) * self.length, selection)[0]
-            ]
+            rows, _ = select_rows(np.arange(len(self) + 1) * self.length, selection)
+            units: Vectors = self.units[rows]
         else:
             units = np.ascontiguousarray(self.units[selection])
         sizes = np.ascontiguousarray(self.sizes[selection])

@@ -1,7 +1,6 @@
 """The scaling and the position codes that a chosen kernel applies to raw tokens."""
 
 import json
-from itertools import chain, repeat
 
 import numpy as np
 
@@ -57,9 +56,8 @@ def preprocess(
         new = _standardised(new, centre, scale)
     if tokens in ("unit", "bounded"):
         lengths = normalise(new)
-        new = (
-            new if tokens == "unit" else appended(new, np.ones((1, 1)), 0, 1 / np.hypot(1, lengths))
-        )
+        if tokens == "bounded":
+            new = appended(new, np.ones((1, 1)), weights=1 / np.hypot(1, lengths))
     if positions:
         codes = position_codes(contexts.sequences.shape[1], _FREQUENCIES, wavelength)
         new = appended(new, positions * codes, contexts.positions())
@@ -70,11 +68,9 @@ def _standardised(tokens: Vectors, centre: FloatArray | float, scale: FloatArray
     if isinstance(tokens, Lookup):
         if tokens.is_one_hot:
             raise InputError("This kernel was chosen for vectors, and the Tokens are one-hot.")
-        tokens = tokens.compacted()  # Each token has one row of the first table.
-        centres = chain([centre], repeat(0.0))
-        tables = (
-            Embedding(_standardised(each.vectors, next(centres), scale)) for each in tokens.tables
-        )
+        tokens = tokens.compacted()  # Each token has one embedding, which takes the centre.
+        parts = zip(tokens.tables, (centre, 0.0), strict=False)
+        tables = (Embedding(_standardised(table.vectors, own, scale)) for table, own in parts)
         return Lookup(tokens.codes, tuple(tables))
     with np.errstate(all="ignore"):
         new = np.subtract(tokens, centre, dtype=np.float64)

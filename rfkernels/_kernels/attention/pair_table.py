@@ -23,7 +23,6 @@ from rfkernels._kernels.attention.repeats import distinct
 from rfkernels._kernels.attention.terms import WeightLaw
 from rfkernels._kernels.base import Request
 from rfkernels._simd.jit import jit
-from rfkernels.exceptions import NumericalError
 
 _MOST_PAIRS, _MOST_COMBINATIONS = 2**13, 2**16  # That occur, and of any query with any key.
 _FEW_PAIRS = 1024  # Their table takes milliseconds, whatever else it saves.
@@ -79,10 +78,9 @@ class CountedPairs(Batch):
         counts = _count(self.labels, self.labels.query_offsets, self.columns)
         used = np.flatnonzero(counts.any(axis=0))
         counts = counts if len(used) == counts.shape[1] else counts.take(used, axis=1)
-        is_sparse = (
-            _COST_OF_SPARSE * np.count_nonzero(counts) < counts.size and len(used) > _FEW_PAIRS
-        )
-        return sparse.csc_array(counts) if is_sparse else counts, self.pairs[used]
+        if len(used) > _FEW_PAIRS and _COST_OF_SPARSE * np.count_nonzero(counts) < counts.size:
+            return sparse.csc_array(counts), self.pairs[used]
+        return counts, self.pairs[used]
 
 
 def count_pairs(
@@ -107,7 +105,7 @@ def count_pairs(
     alone = QueriesAndKeys(vocabulary[0][rows], each, vocabulary[1][columns], each)
     try:
         pairs = activation.prepare(alone, law, request)
-    except NumericalError:  # The other route names the sample, if a mean overflows too.
+    except ValueError:  # This names a pair. The other route names a sample, if it fails too.
         return None
     if pairs.log_scales is not None and pairs.log_scales.any():
         return None
@@ -125,12 +123,11 @@ def _pays(labels: QueriesAndKeys, activation: Activation, n_keys: int, n_pairs: 
     pairs, side = keys * len(labels.queries) / n, min(n, _TILE_SIDE)
     if n_pairs > _MOST_PAIRS or n * pairs < 2 * n_pairs:
         return False
+    if n_pairs <= _FEW_PAIRS and n < _TILE_SIDE // 8 and n * pairs > 4 * n_pairs:
+        return True  # A small batch is likely to meet a large one, which has a table.
     table = n_pairs**2 * (activation.loop_cost + _COST_OF_A_TERM)
     products = side * (n_pairs + side) * min(n_pairs, _COST_OF_SPARSE * pairs)
-    direct = side**2 * activation.entry_cost(labels, pairs)
-    return table + products < direct or (
-        n_pairs <= _FEW_PAIRS and n < 64 and 4 * n_pairs < n * pairs
-    )
+    return table + products < side**2 * activation.entry_cost(labels, pairs)
 
 
 def _count(labels: QueriesAndKeys, offsets: IntArray, columns: IntArray) -> FloatArray:

@@ -154,6 +154,8 @@ def _restore(record: Record) -> Any:
     _RESTORERS[kind](step, record)
     if (held_zeros := record.header.get("held_zeros", True)) is not None:  # Old files refuse none.
         step._held_zeros = held_zeros
+    if isinstance(form := record.header.get("form"), str):
+        step._form = form
     d = getattr(step, "n_features_in_", None) or len(getattr(step, "_names_in", ()))
     if (names := record.columns(d)) is not None:
         step.feature_names_in_ = np.array(names, dtype=object)

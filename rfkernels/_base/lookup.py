@@ -149,7 +149,8 @@ class Lookup:
     def in_alphabet(self, alphabet: NDArray[Any]) -> sparse.csr_array:
         """The one-hot directions, with a column for each of these sorted symbols."""
         own = self.codes[:, : self.n_symbols].tocoo()
-        symbols = self.symbols[own.col]
+        kind = np.result_type(alphabet, self.symbols)  # Characters may meet words.
+        alphabet, symbols = alphabet.astype(kind), self.symbols[own.col].astype(kind)
         places = alphabet.searchsorted(symbols)
         known = np.flatnonzero(places < len(alphabet))
         known = known[alphabet[places[known]] == symbols[known]]

@@ -39,7 +39,7 @@ from rfkernels._base.sequences import (
     with_rows,
     wrap_packed,
 )
-from rfkernels._base.symbols import is_text
+from rfkernels._base.symbols import are_text, is_text, sequences_in
 from rfkernels._base.tokens import Spelling, Tokens, interleaved, nature_of, read_tokens
 from rfkernels.exceptions import InputError, PerformanceWarning
 
@@ -74,8 +74,8 @@ class CrossSequences:
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
-        queries = read_tokens(queries, "queries") if is_text(queries) else as_queries(queries)
         keys = _packed_sequences(keys, "keys")
+        queries = _queries_on(keys, queries)
         if len(queries) != len(keys):
             hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
             fault = f"has {len(queries)} samples, but keys has {len(keys)}."
@@ -147,6 +147,16 @@ class CrossSequences:
         whole = self._sequences
         parts = rows_of(whole)[rows], offsets_of(lengths), whole._columns, whole._ids
         return wrap_packed(*parts, kind=type(whole))
+
+
+def _queries_on(keys: Sequences, queries: object) -> Sequences:
+    symbols = Spelling.of(keys).symbols if isinstance(keys, Tokens) else np.zeros(0, int)
+    if isinstance(queries, Sequences) or not are_text(symbols) or getattr(queries, "ndim", 1) > 1:
+        return as_queries(queries)
+    items = sequences_in(queries, "queries")
+    if max(map(len, symbols)) > 1:  # Among words, a string is one word.
+        items = [[item] if isinstance(item, str) else item for item in items]
+    return with_ids(read_tokens(items, "queries"), index_of(queries))
 
 
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
@@ -311,7 +321,7 @@ def _packed(X: object, name: str = "X", rows_are_sequences: bool = False) -> Con
 
 
 def _packed_sequences(X: object, name: str, rows_are_sequences: bool = False) -> Sequences:
-    if not isinstance(X, Sequences) and is_text(X := unwrap_batch(X)):
+    if not isinstance(X, Sequences) and is_text(X := unwrap_batch(X), name):
         return read_tokens(X, name)
     return pack(X, name, rows_are_sequences=rows_are_sequences)
 
@@ -360,14 +370,15 @@ def with_tables_of(known: Samples, new: Samples) -> Samples:
         return new
     own, model = Spelling.of(given.sequences), Spelling.of(theirs[:1])
     offsets = given.sequences.offsets
-    if model.positions and not own.positions:
+    if model.positions:
         # Separate queries and keys each count from 0, and one of the two may have no positions.
         skips = 0 if given.n_queries is None else np.repeat(given.n_queries, np.diff(offsets))
-        places = positions_of(offsets)
-        is_key = places >= skips
-        places = np.where(model.places[-1 * is_key] < 0, -1, places - skips * is_key)
-        own = own._replace(places=places, positions=model.positions)
-    tokens = own._replace(embeddings=own.embeddings or model.embeddings).tokens(offsets, "X")
+        is_key = (places := positions_of(offsets)) >= skips
+        places = np.where(model.places[-1 * is_key] < 0, own.places, places - skips * is_key)
+        own = own._replace(places=places, positions=own.positions or model.positions)
+    if model.embeddings and not own.embeddings:
+        own = own._replace(embeddings=model.embeddings, columns=model.columns)
+    tokens = own.tokens(offsets, "X")
     return given._replace(sequences=with_ids(tokens, ids_of(given.sequences))).samples()
 
 
@@ -398,6 +409,10 @@ def by_rows(values: Any, X: object, name: str) -> Any:
     if not isinstance(X, PerToken) or not len(X) or (items := items_of(values)) is None:
         return values
     lengths = np.unique(X.groups, return_counts=True)[1]
+    if isinstance(sequences_of(X), Tokens) and len(items) != len(X):  # A label for each letter.
+        texts = zip(items, lengths, strict=False)
+        if all(isinstance(item, str) and len(item) == length for item, length in texts):
+            items = [list(item) for item in items]
     parts = [items_of(item) for item in items] if len(items) == len(lengths) else [None]
     # With one token a sequence, a table has a row for each either way.
     is_nested = all(part is not None and len(part) == 1 for part in parts)

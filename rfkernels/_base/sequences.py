@@ -257,12 +257,13 @@ def _dense(lookup: Lookup) -> FloatArray:
         return _read_only(lookup.coordinates())
     symbols = lookup.compacted().symbols
     codes = np.arange(_ONE_HOT_WIDTH, dtype=np.int32)
-    alphabet = codes.view("U1") if symbols.dtype.kind == "U" else codes
+    alphabet = codes if symbols.dtype.kind == "i" else codes.view("U1")
     if len(others := np.setdiff1d(symbols, alphabet)):
         raise UnsupportedError(
             "Sampled networks and the transformers of tokens need coordinates, which one-hot "
             f"Tokens have only for ASCII characters and ids below {_ONE_HOT_WIDTH}, and not for "
-            f"{others[0].item()!r}. Give Tokens embeddings, such as np.eye(k) for k ids."
+            f"{others.tolist()[0]!r}. Give Tokens embeddings, such as np.eye(k) for k ids, or "
+            "dict(zip(symbols, np.eye(k))) for text."
         )
     return _read_only(np.hstack([lookup.in_alphabet(alphabet).toarray(), lookup.coordinates()]))
 

@@ -26,17 +26,31 @@ _LARGEST_WHOLE_FLOAT = 2.0**53
 _FORMS = "an integer array of shape (n, tokens), or a list of strings, of ids or of words"
 
 
-def is_text(X: Any) -> bool:
-    """Whether X is a list of strings, or of lists of words that are not numbers spelled out."""
-    X = unwrap(X)
-    is_column = isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind in "UT"
-    if not (is_column or holds_objects(X)):
-        return False
-    first: Any = next((item for item in X if not is_missing(item)), None)
-    if isinstance(first, str):
+def is_text(X: Any, name: str = "X") -> bool:
+    """Whether X is strings or lists of words. Other text is likely a mistake, and is refused."""
+    if isinstance(X, Mapping):
+        return "input_ids" in X  # A tokenizer's output, whose error comes with its remedy.
+    X = first = unwrap(X)
+    for depth in range(3):
+        if isinstance(first, str | bytes):
+            break
+        items = np.asarray(first) if depth == 0 and hasattr(first, "columns") else first
+        may_be_text = isinstance(items, np.ndarray) and items.ndim and items.dtype.kind in "OSUT"
+        if depth == 2 or not (may_be_text or isinstance(items, list | tuple)):
+            return False
+        first = unwrap(next((item for item in items if not is_missing(item)), None))
+    if isinstance(first, str) and (depth == 1 or (depth and _are_words(X))):
         return True
-    is_list = isinstance(first, list | tuple) or getattr(first, "ndim", 0) == 1
-    if not is_list or not isinstance(next(iter(first), None), str):
+    raise bad_input(
+        name,
+        "holds text, but not as a flat list or column of strings, nor as lists of words. Decode "
+        f"bytes, convert numbers, or put one string in a list. Or else pass rk.Tokens({name}).",
+    )
+
+
+def _are_words(X: Any) -> bool:
+    """Lists of one string each are a column, and numbers spelled out are a table."""
+    if not holds_objects(X) or all(len(items_of(item) or "") == 1 for item in X):
         return False
     try:
         np.array(list(chain.from_iterable(X)), dtype=float)
@@ -50,7 +64,9 @@ def sequences_in(ids: object, name: str) -> list[Any]:
     if isinstance(ids, Mapping):
         remedy = 'write Tokens.from_padded(ids["input_ids"], ids["attention_mask"])'
         raise bad_input(name, f"is a mapping. If it is a tokenizer's output, {remedy}.")
-    if hasattr(ids, "columns") and getattr(ids, "shape", (0, 0))[1] == 1:
+    if np.ma.is_masked(ids):
+        raise bad_input(name, f"has masked entries. Write Tokens.from_padded({name}.data, mask).")
+    if tuple(getattr(ids, "shape", ()))[1:] == (1,) and np.asarray(unwrap(ids)).dtype.kind in "OU":
         raise bad_input(name, "is a table of one column. Pass the column itself.")
     if isinstance(ids := unwrap(ids), np.ndarray) and ids.ndim == 2:
         return list(ids)
@@ -69,7 +85,7 @@ def sequences_in(ids: object, name: str) -> list[Any]:
 
 
 def read_symbols(items: list[Any], name: str) -> tuple[NDArray[Any], IntArray]:
-    """All tokens end to end, as int64 or as text, and the offsets of the sequences."""
+    """All tokens end to end, as int64, characters or str objects, and the sequences' offsets."""
     offsets = offsets_of(lengths := np.array([len(item) for item in items], dtype=np.int64))
     if not lengths.all():
         raise bad_input(sample_name(int(lengths.argmin()), name, "Sequence"), "has no tokens.")
@@ -92,7 +108,11 @@ def read_symbols(items: list[Any], name: str) -> tuple[NDArray[Any], IntArray]:
     if not fits.all():
         rule = "Tokens are all text, or all whole numbers from 0. Tokens.from_padded drops padding"
         raise bad_symbol(symbols, offsets, int(fits.argmin()), name, rule)
-    return symbols.astype(str if isinstance(symbols[0], str) else np.int64), offsets
+    return symbols if isinstance(symbols[0], str) else symbols.astype(np.int64), offsets
+
+
+def are_text(symbols: NDArray[Any]) -> bool:
+    return symbols.dtype.kind != "i"
 
 
 def _is_id(symbol: object) -> bool:
@@ -115,20 +135,24 @@ def read_embedding(table: Any, name: str) -> Embedding:
     symbols = None
     if isinstance(table, Mapping) or hasattr(table, "iloc"):
         keys = list(table if isinstance(table, Mapping) else table.index)
-        symbols = read_symbols([np.array(keys, object)], f"the keys of {name}")[0]
-        table = list(table.values()) if isinstance(table, Mapping) else table
+        if not (all(isinstance(key, str) for key in keys) or all(map(_is_id, keys))):
+            raise bad_input(name, "must have only text, or only ids, as its keys or index.")
+        symbols = np.array(keys, object if keys and isinstance(keys[0], str) else np.int64)
+        table = [*map(unwrap, table.values())] if isinstance(table, Mapping) else table
+    else:
+        table = getattr(table, "weight", table)  # PyTorch's nn.Embedding.
     vectors = numeric_array(table, name)
     if vectors.ndim != 2 or 0 in vectors.shape:
         raise bad_input(name, f"must have shape (rows, d), got {vectors.shape}.")
-    # A model's table is large, and float32 holds it exactly in half the room.
-    dtype = np.float32 if vectors.dtype in (np.float16, np.float32) else np.float64
-    vectors = np.array(vectors, dtype, order="C")
+    with np.errstate(over="ignore"):  # A network's table is large, and float32 holds it exactly.
+        short = np.array(vectors, np.float32, order="C")
+    vectors = short if np.array_equal(short, vectors) else np.array(vectors, np.float64, order="C")
     if (place := first_non_finite(vectors)) is not None:
         raise bad_input(f"{name}{list(place)}", "is NaN or infinite; every value must be finite.")
     if symbols is not None:
         symbols, rows, counts = np.unique(symbols, return_index=True, return_counts=True)
         if counts.max() > 1:
-            raise bad_input(name, f"has several rows for {symbols[counts.argmax()].item()!r}.")
+            raise bad_input(name, f"has several rows for the symbol {symbols[counts.argmax()]}.")
         vectors = vectors[rows]
     vectors.flags.writeable = False
     return Embedding(vectors, 0, symbols)
@@ -137,10 +161,10 @@ def read_embedding(table: Any, name: str) -> Embedding:
 def rows_in(table: Embedding, symbols: NDArray[Any], offsets: IntArray, name: str) -> IntArray:
     """The row of each token in a table of embeddings."""
     count, known = len(table.vectors), table.symbols
-    if len(symbols) and (symbols.dtype.kind == "U") != (np.asarray(known).dtype.kind == "U"):
+    if len(symbols) and are_text(symbols) != (known is not None and are_text(known)):
         rule = "Text needs embeddings that map each symbol to its vector, and ids need an array"
         raise bad_symbol(symbols, offsets, 0, name, rule)
-    rows = symbols if known is None else known.searchsorted(symbols)
+    rows = symbols if known is None else known.searchsorted(symbols.astype(known.dtype))
     found = rows < count if known is None else known[np.minimum(rows, count - 1)] == symbols
     if not found.all():
         rule = f"The embeddings have {count:,} rows, and none for it"

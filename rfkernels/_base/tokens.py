@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import BoolArray, IntArray, bad_input, items_of
+from rfkernels._base.columns import Columns, columns_of
 from rfkernels._base.ids import index_of
 from rfkernels._base.lookup import Embedding, Lookup
 from rfkernels._base.messages import sample_name
+from rfkernels._base.padding import find_padding
 from rfkernels._base.parts import along_samples, owners_of, positions_of
 from rfkernels._base.sequences import Sequences, with_ids, wrap_packed
-from rfkernels._base.symbols import read_embedding, read_symbols, rows_in, sequences_in
+from rfkernels._base.symbols import are_text, read_embedding, read_symbols, rows_in, sequences_in
 from rfkernels.exceptions import InputError
 
 
@@ -28,7 +30,8 @@ class Tokens(Sequences):
     Parameters
     ----------
     ids : integer array of shape (n, tokens), or list of n strings, lists of ids or lists of words
-        Each character of a string is a token. Ids are any whole numbers from 0.
+        Each character of a string is a token. Ids are any whole numbers from 0. If they look
+        padded they are refused: see `from_padded`.
     embeddings : array of shape (vocabulary, d), or mapping from symbol to vector, optional
         Text needs a mapping, or a pandas frame with the symbols as its index. Without embeddings
         the tokens are one-hot, and each symbol has the same direction in every batch.
@@ -53,6 +56,8 @@ class Tokens(Sequences):
 
     def __init__(self, ids: object, embeddings: object = None, *, positions: object = None) -> None:
         vars(self).update(vars(read_tokens(ids, "ids", embeddings, positions)))
+        if not isinstance(ids, Tokens):
+            _refuse_padding(self)
 
     @classmethod
     def from_padded(
@@ -89,15 +94,16 @@ class Tokens(Sequences):
                 raise bad_input(f"mask[{i}]", fault, i)
             row = np.array(list(rows[i])) if isinstance(rows[i], str) else rows[i]
             rows[i] = row[flags.astype(bool)]
-        return with_ids(cls(rows, embeddings, positions=positions), index_of(ids))
+        return with_ids(read_tokens(rows, "ids", embeddings, positions), index_of(ids))
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape that the vectors would have if padded: (n, longest length, d).
 
-        For one-hot tokens, d counts the distinct symbols that the batch was made with.
+        For one-hot tokens, d counts the distinct symbols, and the width of any positions.
         """
-        return *super().shape[:2], self._rows.n_symbols + self._rows.depth
+        n_symbols = self._rows.used[0].searchsorted(self._rows.n_symbols)
+        return *super().shape[:2], int(n_symbols) + self._rows.depth
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         symbols = Spelling.of(self).symbols
@@ -111,8 +117,7 @@ class Tokens(Sequences):
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise InputError(
-            "Tokens are no array, and only kernels, their models and the transformers of tokens "
-            "take them. list(X) gives their symbols, and Sequences(X) their vectors."
+            "Tokens are no array. list(X) gives their symbols, and Sequences(X) their vectors."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -131,6 +136,7 @@ class Spelling(NamedTuple):
     places: IntArray  # (tokens,): the row of `positions` that each has, or -1 for none.
     embeddings: Embedding | None = None
     positions: Embedding | None = None
+    columns: Columns = None  # Of the embeddings.
 
     @classmethod
     def of(cls, tokens: Sequences) -> Spelling:
@@ -139,11 +145,12 @@ class Spelling(NamedTuple):
         rows, lasts = codes.indices[[codes.indptr[:-1], codes.indptr[1:] - 1]].astype(np.int64)
         symbols = rows if vocabulary.symbols is None else vocabulary.symbols[rows]
         places = np.maximum(lasts - len(vocabulary.vectors), -1)
-        return cls(symbols, places, None if tokens._rows.is_one_hot else vocabulary, *others)
+        embeddings = None if tokens._rows.is_one_hot else vocabulary
+        return cls(symbols, places, embeddings, others[0] if others else None, tokens._columns)
 
     def tokens(self, offsets: IntArray, name: str) -> Tokens:
         """Check that the tables serve every token, and make the batch."""
-        symbols, places, table, positions = self
+        symbols, places, table, positions, columns = self
         if table is None:
             alphabet, rows = np.unique(symbols, return_inverse=True)
             table = Embedding(np.empty((len(alphabet), 0)), 0, alphabet)
@@ -159,7 +166,7 @@ class Spelling(NamedTuple):
                 fault = f"has {places.max() + 1} tokens, but positions has only {count} rows."
                 raise bad_input(sample_name(longest, name, "Sequence"), fault, longest)
             lookup += Lookup.at(positions, places)
-        return wrap_packed(lookup, offsets, kind=Tokens)
+        return wrap_packed(lookup, offsets, columns, kind=Tokens)
 
 
 def read_tokens(ids: object, name: str, embeddings: object = None, positions: Any = None) -> Tokens:
@@ -168,12 +175,33 @@ def read_tokens(ids: object, name: str, embeddings: object = None, positions: An
     symbols, offsets = read_symbols(sequences_in(ids, name), name)
     spelling = Spelling.of(ids) if isinstance(ids, Tokens) else Spelling(symbols, symbols)
     if embeddings is not None:
-        spelling = spelling._replace(embeddings=read_embedding(embeddings, "embeddings"))
+        table = read_embedding(embeddings, "embeddings")
+        spelling = spelling._replace(embeddings=table, columns=columns_of(embeddings))
     if positions is not None:
         positions = positions.to_numpy() if hasattr(positions, "iloc") else positions
         spelling = spelling._replace(positions=read_embedding(positions, "positions"))
     tokens = spelling._replace(places=positions_of(offsets)).tokens(offsets, name)
     return with_ids(tokens, ids._ids if isinstance(ids, Tokens) else index_of(ids))
+
+
+def _refuse_padding(tokens: Tokens) -> None:
+    """Padding is one id in runs at one end, which a sorted sequence has too."""
+    symbols, _, embeddings, *_ = Spelling.of(tokens)
+    if are_text(symbols) or not len(tokens) or np.ptp(tokens.lengths):
+        return
+    ids, remedy = symbols.reshape(len(tokens), -1), "Write Tokens.from_padded(ids, mask)"
+    if embeddings and embeddings.vectors.shape == ids.shape and len(ids) > 1:
+        flags = embeddings.vectors
+        if np.isin(flags, (0, 1)).all() and (flags[:, 0].all() or flags[:, -1].all()):
+            raise bad_input("embeddings", f"looks like a mask of the ids. {remedy}.")
+    steps = np.diff(ids)
+    for end in () if (steps >= 0).all() or (steps <= 0).all() else (ids[:, 0], ids[:, -1]):
+        values, counts = np.unique(end, return_counts=True)
+        real = ids != (filler := values[counts.argmax()])
+        has_runs = counts.max() > 1 and np.sum(~real) > 1.5 * counts.max()  # Unlike a full stop.
+        if has_runs and (found := find_padding(1.0 * real[..., None], "ids")) and found.is_evident:
+            fault = f"looks padded with the id {filler}. {remedy}"
+            raise bad_input("ids", f"{fault}, with a mask that is true everywhere if it is real.")
 
 
 def _unpickled(spelling: Spelling, offsets: IntArray, ids: Any) -> Tokens:
@@ -196,7 +224,7 @@ def interleaved(
         return None
     order = np.argsort(np.argsort(~is_query, kind="stable"))
     symbols, places = (np.concatenate(both)[order] for both in zip(a[:2], b[:2], strict=True))
-    return Spelling(symbols, places, a.embeddings, positions).tokens(offsets, "keys")
+    return b._replace(symbols=symbols, places=places, positions=positions).tokens(offsets, "keys")
 
 
 def _are_equal(a: Embedding | None, b: Embedding | None) -> bool:
@@ -206,10 +234,18 @@ def _are_equal(a: Embedding | None, b: Embedding | None) -> bool:
     return same_symbols and np.array_equal(a.vectors, b.vectors)
 
 
+def form_of(sequences: Sequences) -> str:
+    """Which tables `Tokens` have."""
+    if not isinstance(sequences, Tokens):
+        return "vectors"
+    form = "one-hot Tokens" if sequences._rows.is_one_hot else "Tokens with embeddings"
+    return form + ", with positions" * (len(sequences._rows.tables) > 1)
+
+
 def nature_of(sequences: Sequences, with_positions: bool = True) -> str:
     """Tokens of different natures have no dot product."""
     if not isinstance(sequences, Tokens) or not sequences._rows.is_one_hot:
         return "vectors"
-    nature = "one-hot text" if sequences._rows.symbols.dtype.kind == "U" else "one-hot ids"
+    nature = "one-hot text" if are_text(sequences._rows.symbols) else "one-hot ids"
     depth = sequences._rows.depth
     return f"{nature} with positions of width {depth}" if depth and with_positions else nature

@@ -234,6 +234,7 @@ def _refuse_markers(classes: NDArray[Any], class_weight: object, per_token: bool
         text = name.decode("latin-1") if isinstance(name, bytes) else str(name)
         # -100 is PyTorch's label for a token to ignore, and "none" goes with "mild" and "severe".
         is_marker = text.strip().lower() in _SPELT_MISSING or (per_token and name == -100)
+        is_marker &= not (per_token and text.isspace())  # The next character may be a space.
         is_named = isinstance(class_weight, Mapping) and name in class_weight
         if is_marker and text != "none" and not is_named:
             keep = worded(f"rename it, or pass class_weight={{{name!r}: 1}}", "rename it")

@@ -1,5 +1,6 @@
 """What a fit keeps: its training samples, and the ridge function with its posterior variance."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
+from rfkernels._base.lookup import Vectors, is_one_hot
 from rfkernels._base.messages import compose, worded
 from rfkernels._base.parts import row_parts
 from rfkernels._base.samples import (
@@ -15,6 +17,7 @@ from rfkernels._base.samples import (
     gathering_order,
     in_column_order,
     sequences_of,
+    tokens_of,
     unpacked,
     with_tables_of,
 )
@@ -29,6 +32,7 @@ from rfkernels._solvers.arrays import LARGEST_EIGH, Scaling, inner_products
 from rfkernels._solvers.decomposition import Inverse, Inverses
 from rfkernels._solvers.primal import Design, NormalEquations
 from rfkernels._solvers.problem import Solution, by_ridge
+from rfkernels.exceptions import DataWarning
 
 _Inverses = list[tuple[Inverse, IntArray]]
 
@@ -73,6 +77,7 @@ class TrainingSet:
         if len(new):  # An empty list has no d, and is of no kind.
             new = with_tables_of(self.samples, new)
             check_match(self.kernel, new, self.samples, "the training data")
+            _warn_of_new_symbols(tokens_of(new), tokens_of(self.samples))
         known = column_names(sequences_of(self.samples))
         return in_column_order(new, known, "X", "the training data")
 
@@ -230,6 +235,16 @@ class Fitted:
             sums = design.sums(weights, np.empty((len(weights), 0)), heavy)
             self._primal = NormalEquations(sums, self.fit_intercept)
         return self._primal
+
+
+def _warn_of_new_symbols(new: Vectors, known: Vectors) -> None:
+    if is_one_hot(new) and (seen := new.in_alphabet(known.symbols).sum(axis=1)).mean() < 0.5:
+        example = new[[seen.argmin()]].compacted().symbols.tolist()[0]
+        message = (
+            f"Most tokens of X, such as {example!r}, were not in the training data. Check their "
+            "letter case, and that both are strings or both lists of words."
+        )
+        warnings.warn(DataWarning(message, argument="X"), stacklevel=6)
 
 
 def require_direct(solver: str, size: int) -> None:

@@ -18,7 +18,7 @@ from rfkernels._base.columns import Columns
 from rfkernels._base.parts import offsets_of
 from rfkernels._base.samples import unpacked
 from rfkernels._base.sequences import Sequences, from_packed
-from rfkernels._base.symbols import read_embedding, read_symbols
+from rfkernels._base.symbols import read_embedding, read_symbols, sequences_in
 from rfkernels._base.tokens import Spelling, Tokens
 from rfkernels._io.arrays import Arrays, read_arrays, write_arrays
 from rfkernels._io.files import PathLike
@@ -90,7 +90,7 @@ def record_of(estimator: Any) -> Record:
     """A fitted estimator's class, arguments and learned state."""
     state = vars(estimator)
     header: dict[str, Any] = {"estimator": type(estimator).__name__}
-    header["held_zeros"] = state.get("_held_zeros")
+    header |= {"held_zeros": state.get("_held_zeros"), "form": state.get("_form")}
     values = {name.strip("_"): state.get(name) for name in _LEARNED}
     values["names"], training = state.get("_names_in") or None, state.get("_training")
     if fitted := state.get("_fitted"):
@@ -120,29 +120,38 @@ def record_of(estimator: Any) -> Record:
 def _arrays_of(sequences: Sequences) -> dict[str, Any]:
     if not isinstance(sequences, Tokens):
         return {"tokens": sequences.tokens, "lengths": sequences.lengths}
-    symbols, places, embeddings, positions = Spelling.of(sequences)
-    arrays: dict[str, Any] = {"symbols": symbols, "lengths": sequences.lengths}
+    symbols, places, embeddings, positions, _ = Spelling.of(sequences)
+    # As JSON, since in an array of text every word would take the room of the longest.
+    arrays: dict[str, Any] = {"lengths": sequences.lengths}
+    arrays["symbols"] = json.dumps(symbols.tolist()).encode()
     if embeddings:
-        arrays |= {"embeddings": embeddings.vectors, "vocabulary": embeddings.symbols}
+        arrays["embeddings"] = embeddings.vectors
+        if embeddings.symbols is not None:
+            arrays["vocabulary"] = json.dumps(embeddings.symbols.tolist()).encode()
     return arrays | ({"positions": positions.vectors, "position_rows": places} if positions else {})
 
 
 def decode_sequences(record: Record, count: int | None) -> Sequences:
     """The training sequences, which must be `count` if that is given."""
+
+    def symbols_in(name: str) -> NDArray[Any]:
+        return read_symbols(sequences_in([json.loads(record.take(name, "S").item())], name), name)[
+            0
+        ]
+
     is_dense = "symbols" not in record.arrays
-    form: Any = ("tokens", "f", None, None) if is_dense else ("symbols", "iU", None)
-    tokens = record.take(*form)
+    tokens = record.take("tokens", "f", None, None) if is_dense else symbols_in("symbols")
     lengths = record.take("lengths", "i", count)
     if lengths.min() < 1 or lengths.max() > len(tokens) or lengths.sum() != len(tokens):
         raise FileError("its lengths do not add up to its tokens")
     if is_dense:
         return from_packed(tokens, lengths, "its tokens", record.columns(tokens.shape[1]))
-    spelling = Spelling(read_symbols([tokens], "its symbols")[0], np.full(len(tokens), -1))
+    spelling = Spelling(tokens, np.full(len(tokens), -1))
     if "embeddings" in record.arrays:
         table: Any = record.take("embeddings", "f", None, None)
+        spelling = spelling._replace(columns=record.columns(table.shape[1]))
         if "vocabulary" in record.arrays:
-            symbols = record.take("vocabulary", "iU", len(table)).tolist()
-            table = dict(zip(symbols, table, strict=True))
+            table = dict(zip(symbols_in("vocabulary").tolist(), table, strict=True))
         spelling = spelling._replace(embeddings=read_embedding(table, "its embeddings"))
     if "positions" in record.arrays:
         table = read_embedding(record.take("positions", "f", None, None), "its positions")

@@ -18,6 +18,7 @@ from rfkernels._base.checks import (
     check_real,
     first_non_finite,
 )
+from rfkernels._base.lookup import is_one_hot
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.padding import unpadded
 from rfkernels._base.parts import owners_of
@@ -29,9 +30,11 @@ from rfkernels._base.samples import (
     densified,
     in_column_order,
     sequences_of,
+    tokens_of,
     unpacked,
 )
 from rfkernels._base.sequences import column_names, from_packed, ids_of, remember_input, with_ids
+from rfkernels._base.tokens import form_of
 from rfkernels._kernels.preprocessed import SHORTEST_WAVELENGTH, position_codes
 from rfkernels._simd.products import normalise
 from rfkernels.exceptions import NumericalError
@@ -136,7 +139,13 @@ class _TokenTransformer(SequenceTransformer):
         ndarray of shape (n, tokens, new d), or a batch
             A 3-D ndarray gives another, a batch one of its own kind, and other input `Sequences`.
         """
-        samples = densified(as_samples(X, held_zeros=getattr(self, "_held_zeros", None)))
+        samples = as_samples(X, held_zeros=getattr(self, "_held_zeros", None))
+        fitted = getattr(self, "_form", form := form_of(sequences_of(samples)))
+        is_vectors = "vectors" in (form, fitted) and not is_one_hot(tokens_of(samples))
+        if form != fitted and not is_vectors:
+            fault = f"holds {form}, but {type(self).__name__} was fitted on {fitted}"
+            raise bad_input("X", f"{fault}. A transformer keeps no tables, so pass the same ones.")
+        samples = densified(samples)
         if not self._is_stateless:  # It has learned something of each column.
             known = tuple(getattr(self, "feature_names_in_", ())) or None
             samples = in_column_order(samples, known, "X", "the training data")
@@ -149,7 +158,8 @@ class _TokenTransformer(SequenceTransformer):
         return contexts._replace(sequences=with_ids(changed, ids_of(contexts.sequences))).samples()
 
     def _fit(self, X: object) -> None:
-        sequences = sequences_of(densified(as_samples(X)))
+        self._form = form_of(sequences := sequences_of(as_samples(X)))
+        sequences = sequences_of(densified(sequences))
         remember_input(self, sequences)
         numbered = (f"x{i}" for i in range(sequences.shape[2]))
         self._names_in = list(column_names(sequences) or numbered)
@@ -168,8 +178,8 @@ class _Scaler(_TokenTransformer):
     def _scale(self, centred: FloatArray) -> None: ...
 
     def _fit(self, X: object) -> None:
-        sequences = unpacked(densified(as_samples(X))).sequences
-        if len(sequences.tokens) == 0:
+        sequences = unpacked(as_samples(X)).sequences
+        if len(sequences) == 0:
             raise bad_input("X", "has no sequences to fit.")
         self._learn(sequences.tokens)
         super()._fit(sequences)

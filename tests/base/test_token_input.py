@@ -101,10 +101,14 @@ def test_no_sequences(kernel):
         ([pd.DataFrame({"peptide": ["AC"]})], "Pass the column itself"),
         ([[[0], [1, 4]], TABLE], "Token 1 of sequence 1 of ids is 4. The embeddings have 4 rows"),
         ([["AX"], {"A": [1.0]}], "Token 1 of sequence 0 of ids is 'X'"),
+        ([np.array([["AC"], ["GT"]])], "Pass the column itself"),
+        ([np.ma.masked_equal([[1, 2], [1, 0]], 0)], "masked entries"),
+        ([[[0, 1], [1, 0]], [[1, 1], [1, 0]]], "embeddings looks like a mask"),
+        ([["A"], {"A": [1], None: [2]}], "only text, or only ids"),
         ([["AC"], TABLE], "Text needs embeddings that map each symbol"),
         ([[[0]], TABLE[0]], r"embeddings must have shape \(rows, d\)"),
         ([[[0]], [[1.0], [np.inf]]], r"embeddings\[1, 0\] is NaN or infinite"),
-        ([["A"], pd.DataFrame(TABLE, list("ABCA"))], "several rows for 'A'"),
+        ([["A"], pd.DataFrame(TABLE, list("ABCA"))], "several rows for the symbol A"),
     ],
 )
 def test_bad_ids_and_embeddings(arguments, message):
@@ -138,6 +142,45 @@ def test_tokens_without_a_dot_product(other, found):
         rk.AttentionKernel()(["ab"], other)
 
 
-def test_numbers_spelled_out_are_not_taken_for_words():
-    with pytest.raises(InputError, match="holds text"):
-        rk.AttentionKernel()([["0.5", "1"], ["2", "3e4"]])
+@pytest.mark.parametrize(
+    "X",
+    [
+        [["0.5", "1"], ["2", "3e4"]],
+        [["ACGT"], ["GT"]],
+        "ACGT",
+        [b"AC", b"GT"],
+        pd.DataFrame({"name": ["a", "b"], "peptide": ["AC", "GT"]}),
+    ],
+)
+def test_text_that_is_likely_a_mistake(X):
+    with pytest.raises(InputError, match=r"holds text, but not as .* rk\.Tokens\(X\)"):
+        rk.AttentionKernel(query="mean")(X)
+
+
+def test_a_tokenizers_whole_output():
+    with pytest.raises(InputError, match=r"Tokens\.from_padded"):
+        rk.AttentionKernel()({"input_ids": [[1, 2]], "attention_mask": [[1, 1]]})
+
+
+@pytest.mark.parametrize("side", [slice(None), slice(None, None, -1)])
+def test_padded_ids_need_their_mask(side, rng):
+    ids, mask = rng.integers(20, size=(30, 9)), np.arange(9) < rng.integers(3, 10, (30, 1))
+    with pytest.raises(InputError, match="looks padded with the id 50256"):
+        rk.Tokens(padded := np.where(mask, ids, 50256)[:, side])
+    assert rk.Tokens.from_padded(padded, np.ones_like(mask)).lengths.min() == 9
+    for real in (np.sort(ids % 4)[:, side], np.column_stack([ids, [99] * 30])[:, side]):
+        assert spelled(rk.Tokens(real)) == real.tolist()
+
+
+def test_a_string_among_words_is_one_query():
+    assert spelled(rk.CrossSequences(["cat", "a"], [["the", "cat"], ["a"]]).queries) == [
+        ["cat"],
+        ["a"],
+    ]
+    assert spelled(rk.CrossSequences(["at", "a"], ["cat", "a"]).queries) == [["a", "t"], ["a"]]
+
+
+def test_room_follows_neither_the_longest_word_nor_a_wide_type():
+    assert len(pickle.dumps(rk.Tokens([["a"] * 1000, ["x" * 1000]]))) < 50_000
+    table = np.ones((1000, 10)) / 4  # As a float32 tensor arrives.
+    assert len(pickle.dumps(rk.Tokens([[0]], table))) < 0.6 * table.nbytes

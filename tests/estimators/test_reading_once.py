@@ -88,4 +88,4 @@ def test_a_table_is_read_once_for_all_kernels_and_keeps_its_names(scans):
 def test_separate_queries_and_keys(scans):
     cross = rk.CrossSequences(X[:, 0], X[:, 1:])
     rk.KernelRidge().fit(cross, Y).predict(cross)
-    assert scans == [12, 24]
+    assert scans == [24, 12]

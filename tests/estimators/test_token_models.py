@@ -81,9 +81,41 @@ def test_separate_queries_keep_their_own_positions(tmp_path):
 
 
 def test_a_new_symbol_is_a_new_direction():
-    ours = rk.KernelRidge(ALL, alpha=0.1).fit(TEXT, Y).predict(["ANNA", "-"])
+    ours = rk.KernelRidge(ALL, alpha=0.1).fit(TEXT, Y).predict(["ANNA", "T-"])
     theirs = rk.KernelRidge(ALL, alpha=0.1).fit(np.eye(6)[IDS], Y)
-    np.testing.assert_allclose(ours, theirs.predict([np.eye(6)[[0, 4, 4, 0]], np.eye(6)[[5]]]))
+    np.testing.assert_allclose(ours, theirs.predict([np.eye(6)[[0, 4, 4, 0]], np.eye(6)[[3, 5]]]))
+
+
+def test_a_model_warns_if_most_symbols_are_new():
+    with pytest.warns(rk.exceptions.DataWarning, match=r"such as 'g'.*letter case"):
+        rk.KernelRidge(ALL).fit(TEXT, Y).predict(["gattaca"])
+
+
+def test_words_and_named_columns_survive_a_file(tmp_path):
+    frame = pd.DataFrame(EMBEDDINGS[:4, :3], ["an", "b", "été", "d"], ["x", "y", "z"])
+    words = frame.index.to_numpy()[IDS].tolist()
+    model = rk.KernelRidge(ALL).fit(rk.Tokens(words, frame), Y)
+    model.save(tmp_path / "model.npz")
+    for X in (words, rk.Tokens(words, frame[["z", "x", "y"]])):
+        predicted = rk.load(tmp_path / "model.npz").predict(X)
+        np.testing.assert_allclose(predicted, model.predict(EMBEDDINGS[IDS, :3]), atol=1e-8)
+
+
+def test_a_transformer_keeps_no_tables_and_says_so(tmp_path):
+    X, dense = FORMS["embeddings"]
+    pipeline = make_pipeline(rk.preprocessing.UnitTokens(), rk.KernelRidge(ALL)).fit(X, Y)
+    rk.save(pipeline, tmp_path / "model.npz")
+    np.testing.assert_allclose(pipeline.predict(X), pipeline.predict(dense))
+    for lacking in (rk.Tokens(IDS), rk.Tokens(IDS, EMBEDDINGS)):
+        with pytest.raises(InputError, match="fitted on Tokens with embeddings, with positions"):
+            rk.load(tmp_path / "model.npz").predict(lacking)
+
+
+def test_strings_label_each_letter():
+    text = ["ab ab ab", "b ab a", " ab ab"] * 3
+    model = rk.KernelRidgeClassifier(rk.AttentionKernel(query="all", causal=True), alpha=1e-3)
+    model.fit(rk.PerToken([each[:-1] for each in text]), [each[1:] for each in text])
+    assert "".join(model.predict(rk.PerToken(["ab ab"]))) == "b ab "
 
 
 def test_the_default_fit_finds_positions_in_strings_only_if_they_matter():

@@ -96,7 +96,8 @@ class AttentionBase(Combinable):
         if np.ndim(self.bias) and is_one_hot(tokens_of(samples)):
             raise UnsupportedError(
                 "A matrix as bias needs coordinates, and one-hot Tokens do not say how many they "
-                "have. Give Tokens embeddings, such as np.eye(k) for k ids.",
+                "have. Give Tokens embeddings, such as np.eye(k) for k ids, or "
+                "dict(zip(symbols, np.eye(k))) for text.",
                 argument="bias",
             )
         law = self._law(tokens_of(samples).shape[1])

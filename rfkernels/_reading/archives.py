@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rfkernels._base.checks import real_array
 from rfkernels._base.ids import Ids
 from rfkernels._base.sequences import Sequences, pack, with_ids
-from rfkernels._base.tokens import Tokens
+from rfkernels._base.tokens import Tokens, read_tokens
 from rfkernels._io.arrays import UNNAMED, Arrays, Headers
 from rfkernels._reading.request import Reading, ReadOptions, listing, quote, refusal
 from rfkernels._runtime.memory import require_memory
@@ -161,7 +161,8 @@ def _from_batch(found: Arrays, request: ReadOptions) -> Sequences:
         if not is_padded:
             if lengths.sum() != longest:
                 raise FileError(f"lengths sum to {lengths.sum()}, but there are {longest} tokens")
-            return (Tokens if are_ids else Sequences)(np.split(tokens, lengths.cumsum()[:-1]))
+            parts = np.split(tokens, lengths.cumsum()[:-1])
+            return read_tokens(parts, "input_ids") if are_ids else Sequences(parts)
         if len(lengths) != len(tokens):
             raise FileError(f"there are {len(lengths)} lengths for {len(tokens)} sequences")
         mask = np.arange(longest) < lengths[:, np.newaxis]

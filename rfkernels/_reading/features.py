@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from rfkernels._base.checks import FloatArray, IntArray, numeric_array, real_array
 from rfkernels._base.parts import row_parts
 from rfkernels._base.sequences import Sequences, from_packed, pack
-from rfkernels._base.tokens import Tokens
+from rfkernels._base.tokens import read_tokens
 from rfkernels._reading import cells
 from rfkernels._reading.archives import NAMES, UNUSED, refuse_padded_ids
 from rfkernels._reading.inference import Leaks
@@ -101,7 +101,7 @@ def from_rows(table: Table, chosen: list[int], rows: IntArray, lengths: Any, nam
     if len(chosen) == 1 and (is_id or cells.content_of(column) == "text"):
         table.check(at, cells.matches(column, ""), "the cell is empty")
         symbols = table.to_numbers(at) if is_id else np.asarray(cells.trimmed(column))
-        return Tokens(np.split(symbols[rows], np.cumsum(lengths)[:-1]))
+        return read_tokens(np.split(symbols[rows], np.cumsum(lengths)[:-1]), "X")
     parts = [_coordinates(table, at) for at in chosen]
     tokens = np.empty((len(column), sum(part.shape[1] for part in parts)))
     places, overlap = np.arange(len(tokens)), len(rows) > len(tokens)  # Windows repeat rows.
@@ -129,7 +129,7 @@ def from_cells(table: Table, chosen: list[int]) -> Sequences:
     column, name = table.columns[at := chosen[0]], table.names[at]
     if len(chosen) == 1 and cells.is_text(column):
         table.check(at, cells.matches(column, ""), "the cell is empty")
-        return Tokens(cells.trimmed(column).to_pylist())
+        return read_tokens(cells.trimmed(column).to_pylist(), "X")
     lists = [table.to_lists(each, like=at) for each in chosen]
     inner = _items(table, at)
     if cells.is_text(inner) and cells.matches(inner, cells.PLAIN).all():  # Numbers in quotes.
@@ -141,11 +141,13 @@ def from_cells(table: Table, chosen: list[int]) -> Sequences:
         items = list(map(np.column_stack, parts))
     places = {name.lower(): place for place, name in enumerate(table.names)}
     places = {name: at for name, at in places.items() if table.columns[at].type.num_fields}
-    for place in (places[name] for name in NAMES["mask"] if name in places):
-        masks = table.to_lists(place, like=at)
-        items = [item[mask != 0] for item, mask in zip(items, masks, strict=True)]
-        return Tokens(items) if are_symbols else Sequences(items)
-    if "input_ids" in places and len({*map(len, items)}) == 1:
-        refuse_padded_ids(_coordinates(table, places["input_ids"]))
+    masks = [table.to_lists(places[name], like=at) for name in NAMES["mask"] if name in places]
+    if masks:
+        items = [item[mask != 0] for item, mask in zip(items, masks[0], strict=True)]
+    elif len({*map(len, items)}) == 1:
+        for place in (places[name] for name in _IDS if name in places):
+            refuse_padded_ids(_coordinates(table, place))
+    if are_symbols:
+        return read_tokens(items, "X")
     # `pack` refuses embeddings that look padded. In a series of numbers, zeros are data.
-    return Tokens(items) if are_symbols else (pack if inner.type.num_fields else Sequences)(items)
+    return pack(items) if inner.type.num_fields and not masks else Sequences(items)

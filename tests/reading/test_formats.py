@@ -190,6 +190,13 @@ def test_a_fault_in_lists_is_named(read, columns, options, message):
         read(json_lines(columns), **options)
 
 
+def test_a_full_mask_keeps_what_looks_like_padding(read):
+    ids = [[5, 9, 7] + [6, 8][: i % 3] + [0] * (4 - i % 3) for i in range(30)]
+    with pytest.raises(ValueError, match="attention_mask"):
+        read(json_lines({"input_ids": ids}))
+    assert read(json_lines({"input_ids": ids, "attention_mask": [[1] * 7] * 30}))[0] == ids
+
+
 def test_json_lines_may_have_comments(read):
     assert read('```json\n{"u": [1]}\n// more\n{"u": [2]}\n```\n')[0] == [[[1]], [[2]]]
 

@@ -109,7 +109,8 @@ def _without_empty_rows(table: Table) -> Table:
 
 def _group(table: Table, by: list[int], is_one_series: bool) -> tuple[IntArray, dict[str, Any]]:
     """The sequence of each row, in order of first appearance, and the columns of their ids."""
-    owners, keys = np.arange(len(table.numbers)) * (not by and not is_one_series), {}
+    owners = np.arange(len(table.numbers)) * (not by and not is_one_series)
+    keys: dict[str, Any] = {}
     for at in by:
         values, codes = _names(table, at)
         pairs = pa.chunked_array([owners * len(values) + codes])

@@ -2,7 +2,7 @@
 
     python benchmarks/reading.py    # writes up to 0.7 GB to a temporary folder
 
-Needs Linux, for its memory readings, and pandas.
+Needs Linux, for its memory readings.
 """
 
 import argparse
@@ -55,6 +55,7 @@ def with_pandas(path, form):
 
 
 def measure(read, path, form):
+    rk.read_sequences(pd.DataFrame({"name": ["a"], "x": [0.5]}), by="name")  # To time no import.
     start = time.perf_counter()
     tokens = read(path, form)
     seconds = time.perf_counter() - start

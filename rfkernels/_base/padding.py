@@ -1,10 +1,10 @@
-"""Tell padding with zeros from zero tokens that are data."""
+"""Tell padding, with zeros or with an id, from tokens that are data."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import BoolArray, FloatArray
+from rfkernels._base.checks import BoolArray, FloatArray, RealArray
 from rfkernels._base.messages import compose, worded
 from rfkernels.exceptions import InputError
 
@@ -69,3 +69,21 @@ def _at_one_end(real: BoolArray) -> int:
     """The number of zero tokens at one end, if that is nearly all of them, and else 0."""
     count = max(np.sum(~np.logical_or.accumulate(each, axis=1)) for each in (real, real[:, ::-1]))
     return int(count) if count > _SHARE_AT_ONE_END * np.count_nonzero(~real) else 0
+
+
+def padding_id(ids: RealArray, *, if_evident: bool = False) -> int | None:
+    """The id that stands in runs at one end of the rows of an array, and hardly elsewhere."""
+    steps = np.diff(ids)
+    if not ids.size or (if_evident and ((steps >= 0).all() or (steps <= 0).all())):
+        return None  # Sorted rows have such runs too.
+    for each in ids, ids[:, ::-1]:
+        ends, counts = np.unique(each[:, 0], return_counts=True)
+        is_pad = each == (pad := ends[counts.argmax()])
+        runs = np.logical_and.accumulate(is_pad, axis=1).sum(axis=1)
+        is_likely = runs.max() > 1 or pad == 0 == runs.min()  # Unlike a full stop.
+        is_evident = np.ptp(runs) > 0 and np.sum(runs > 1) > 2
+        if (
+            is_evident if if_evident else is_likely
+        ) and runs.sum() > _SHARE_AT_ONE_END * is_pad.sum():
+            return int(pad)
+    return None

@@ -14,7 +14,7 @@ from rfkernels._base.columns import Columns, columns_of
 from rfkernels._base.ids import index_of
 from rfkernels._base.lookup import Embedding, Lookup
 from rfkernels._base.messages import sample_name
-from rfkernels._base.padding import find_padding
+from rfkernels._base.padding import padding_id
 from rfkernels._base.parts import along_samples, owners_of, positions_of
 from rfkernels._base.sequences import Sequences, with_ids, wrap_packed
 from rfkernels._base.symbols import are_text, read_embedding, read_symbols, rows_in, sequences_in
@@ -185,7 +185,6 @@ def read_tokens(ids: object, name: str, embeddings: object = None, positions: An
 
 
 def _refuse_padding(tokens: Tokens) -> None:
-    """Padding is one id in runs at one end, which a sorted sequence has too."""
     symbols, _, embeddings, *_ = Spelling.of(tokens)
     if are_text(symbols) or not len(tokens) or np.ptp(tokens.lengths):
         return
@@ -194,14 +193,9 @@ def _refuse_padding(tokens: Tokens) -> None:
         flags = embeddings.vectors
         if np.isin(flags, (0, 1)).all() and (flags[:, 0].all() or flags[:, -1].all()):
             raise bad_input("embeddings", f"looks like a mask of the ids. {remedy}.")
-    steps = np.diff(ids)
-    for end in () if (steps >= 0).all() or (steps <= 0).all() else (ids[:, 0], ids[:, -1]):
-        values, counts = np.unique(end, return_counts=True)
-        real = ids != (filler := values[counts.argmax()])
-        has_runs = counts.max() > 1 and np.sum(~real) > 1.5 * counts.max()  # Unlike a full stop.
-        if has_runs and (found := find_padding(1.0 * real[..., None], "ids")) and found.is_evident:
-            fault = f"looks padded with the id {filler}. {remedy}"
-            raise bad_input("ids", f"{fault}, with a mask that is true everywhere if it is real.")
+    if (pad := padding_id(ids, if_evident=True)) is not None:
+        fault = f"looks padded with the id {pad}. {remedy}"
+        raise bad_input("ids", f"{fault}, with a mask that is true everywhere if it is real.")
 
 
 def _unpickled(spelling: Spelling, offsets: IntArray, ids: Any) -> Tokens:

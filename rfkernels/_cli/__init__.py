@@ -191,7 +191,7 @@ def _add_table_options(parser: argparse.ArgumentParser, label_help: str) -> None
     option("--no-order", dest="order", action="store_const", const=False, help="keep their order")
     option("--window", type=int, metavar="ROWS", help="cut windows, labelled by their last row")
     option("--query-rows", metavar="COLUMN", help="1 or true at queries; the other rows are keys")
-    option("--dayfirst", action=argparse.BooleanOptionalAction, help="01/02/2024 is in February")
+    option("--dayfirst", action=argparse.BooleanOptionalAction, help="whether days precede months")
     about = "whether a row names the columns"
     option("--header", action=argparse.BooleanOptionalAction, help=about)
     option("--delimiter", metavar="CHARACTER", help="between cells; or the word tab or space")

@@ -154,5 +154,5 @@ def _describe_error(model: RidgeBase) -> str:
         root, constant = np.sqrt([squared, model.baseline_error_ or 0.0])
         margin = model.loo_standard_error_ / (2 * root) if 0 < root < np.inf else root
         error = f"{root:.3g} +/- {margin:.2g} root mean square, against {constant:.3g} for the mean"
-    method = "a hold-out" if model.loo_error_ is None else "leave-one-out"
+    method = "a hold-out" if model.loo_error_ is None else "leaving out each sequence, or group"
     return f"{error}\n{'':10}Estimated by {method}, with one standard error."

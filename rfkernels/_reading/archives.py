@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rfkernels._base.checks import real_array
 from rfkernels._base.ids import Ids
+from rfkernels._base.padding import padding_id
 from rfkernels._base.sequences import Sequences, pack, with_ids
 from rfkernels._base.tokens import Tokens, read_tokens
 from rfkernels._io.arrays import UNNAMED, Arrays, Headers
@@ -34,6 +35,7 @@ UNUSED = (
     *("token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping"),
     *("pooler_output", "sentence_embedding"),
 )
+COMPANIONS = (*UNUSED, *NAMES["mask"])  # Of a column of sequences.
 
 
 def check_sizes(headers: Headers) -> None:
@@ -170,9 +172,11 @@ def _from_batch(found: Arrays, request: ReadOptions) -> Sequences:
         mask = max(mask, mask[:, ::-1], key=lambda real: _blankness(marks[~real]))
     if mask is not None:
         return (Tokens if are_ids else Sequences).from_padded(tokens, mask)
-    if ids is not None and ids.ndim == 2 and ids.size:
+    if ids is not None and ids.ndim == 2:
         refuse_padded_ids(ids)
-    return Tokens(tokens) if are_ids else pack(tokens, "tokens", rows_are_sequences=request.flat)
+    if are_ids:
+        return read_tokens(tokens, "input_ids")
+    return pack(tokens, "tokens", rows_are_sequences=request.flat)
 
 
 def _blankness(values: NDArray[Any]) -> tuple[bool, bool]:
@@ -181,16 +185,11 @@ def _blankness(values: NDArray[Any]) -> tuple[bool, bool]:
 
 
 def refuse_padded_ids(ids: NDArray[Any]) -> None:
-    """Padding is an id that stands in runs at one end of the sequences, and hardly elsewhere."""
-    for each in ids, ids[:, ::-1]:
-        ends, counts = np.unique(each[:, 0], return_counts=True)
-        is_pad = each == (pad := ends[counts.argmax()])
-        runs = np.logical_and.accumulate(is_pad, axis=1).sum(axis=1)
-        if (runs.max() > 1 or pad == 0 == runs.min()) and runs.sum() > 0.9 * is_pad.sum():
-            raise FileError(
-                f"the input_ids look padded with {int(pad)}. Save the 'attention_mask' with them, "
-                "which is 1 at real tokens"
-            )
+    if (pad := padding_id(ids)) is not None:
+        raise FileError(
+            f"the input_ids look padded with {pad}. Save the 'attention_mask' with them, which is "
+            "1 at real tokens"
+        )
 
 
 def _one_each(found: Arrays, role: str, n: int) -> Any:

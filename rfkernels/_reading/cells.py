@@ -1,9 +1,11 @@
 """What the cells of an Arrow column hold: numbers, dates or names."""
 
+import ast
 import re
 import unicodedata
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 import dateutil.parser
@@ -13,7 +15,7 @@ import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.ids import id_key
-from rfkernels._reading.request import quote, said
+from rfkernels._reading.request import quote, refusal, said
 
 Column = Any  # A pyarrow.ChunkedArray.
 
@@ -25,7 +27,7 @@ _EITHER = r"[+-]?[1-9]\d{0,2},\d{3}"  # A thousand and more, or a few with three
 NUMBER_LIKE = rf"[-+−]?[.,]?\d([\d.,]|[{_SPACES}]\d\d\d)*([eE][+-]?\d+)?"
 MISSING = r"(?i:|n/?a|[+-]?nan|null|none|missing|<na>|#n/a|#[a-z/0]+[!?]|[-?.])"
 CLOCK = r"\d\d?:\d\d[\d:.,]*(?i: ?[ap]m)?"
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*"
+_MONTH = f"(?i:{'|'.join(chain(*dateutil.parser.parserinfo.MONTHS))})"
 _DAY = r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d-[01]\d"
 _DATE = rf"({_DAY})([ T,].*)?|(\w+,? )?(\d+\S*[ -])?{_MONTH}[-., ]+\d.*|{CLOCK}"
 
@@ -54,6 +56,24 @@ def plain(column: Column) -> Column:
         return pa.chunked_array([chunk.storage for chunk in column.chunks])
     is_half = pa.types.is_float16(column.type)
     return pa.chunked_array([np.asarray(column).astype(float)]) if is_half else column
+
+
+def with_lists(column: Column) -> Column:
+    """Text as lists, if that is what it spells: pandas writes lists and arrays to CSV so."""
+    if not (is_text(column) and matches(column[:100], r"""\[[\s\[]*[-\d'"](?s:.*)\]""").all()):
+        return column
+    texts = trimmed(column).to_pylist()
+    texts = [
+        x if "," in x else re.sub(r"""(?<=[\d.'"\]])\s+(?=[-\d'"\[])""", ",", x) for x in texts
+    ]
+    try:
+        return pa.chunked_array([[ast.literal_eval(text) if text else None for text in texts]])
+    except (SyntaxError, ValueError, pa.ArrowException, RecursionError):
+        if not matches(column[:100], r"(?s:.*)[,\s](?s:.*)").any():  # As in SMILES: [13C].[2H]
+            return column
+        raise refusal(
+            "a column of lists has one that is damaged or abridged. Save it as Parquet"
+        ) from None
 
 
 def is_text(column: Column) -> bool:
@@ -127,6 +147,8 @@ def to_times(column: Column, dayfirst: bool | None) -> list[FloatArray]:
     tried = [way for way in ways if ways[way] or not any(ways.values())]
 
     def seconds(text: str, dayfirst: bool) -> Any:
+        text = re.sub(r"^([A-Za-z]+-\d\d)$", r"1-\1", text)  # Excel's Jan-24 has no day.
+        text = re.sub(r"(?<=\d{4})[- ]?Q(?=[1-4]$)", "-0", text)  # Quarters sort as months do.
         dayfirst &= not text[:4].isdigit()
         with suppress(ValueError, OverflowError):  # Times without a zone are read as UTC.
             return dateutil.parser.parse(

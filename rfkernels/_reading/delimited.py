@@ -91,12 +91,16 @@ def _parse_tidy(data: bytes, delimiter: str, start: int, table: Table, floats: s
 
 def _parse_untidy(rows: Iterator[_Row], start: int, table: Table, delimiter: str) -> None:
     """Fill `table` row by row, without comments and the headers of files that were joined."""
-    width, numbers, blocks = len(table.names), [], []
+    width, numbers, blocks, doubts = len(table.names), [], [], dict[str, int]()
 
     def data() -> Iterator[list[str]]:
         for number, row, is_comment in rows:
+            if number >= start and is_comment and len(row) == width > 1:
+                doubts.setdefault("Row {} is skipped as a comment. To keep it, quote it.", number)
             if number < start or is_comment or row[:width] == table.names:
                 continue
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row):
+                doubts.setdefault("A quotation mark joins row {} with those below it.", number)
             if len(row) >= width and not any(row[width:]):
                 numbers.append(number)
                 yield row[:width]
@@ -111,8 +115,10 @@ def _parse_untidy(rows: Iterator[_Row], start: int, table: Table, delimiter: str
         blocks.append([pa.array(each, pa.large_string()) for each in zip(*block, strict=True)])
     table.columns = list(map(pa.chunked_array, zip(*blocks, strict=True)))
     table.numbers = np.array(numbers)
-    if blocks and 0 < (hashed := cells.matches(table.columns[0], "#.*")).sum() < len(numbers):
-        warn("Row {} is read as data. A comment starts with '# '.", numbers[hashed.argmax()])
+    if blocks and 0 < (hashed := cells.matches(table.columns[0], r"#\S.*")).sum() < len(numbers):
+        doubts["Row {} is read as data. A comment starts with '# '."] = numbers[hashed.argmax()]
+    for template, number in doubts.items():
+        warn(template, number)
 
 
 def _rows(data: bytes, delimiter: str, *, strict: bool) -> Iterator[_Row]:
@@ -208,7 +214,7 @@ def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tupl
         words = [row for row in above if fits(row) and not values(row)] if numeric else [first]
         header = (words or [row for row in above if fits(row)] or [first])[-1]
         if not (words or has_header is not None):
-            _refuse_if_header(first, numeric, [at for at in range(width) if not recurs(first, at)])
+            _refuse_if_header(first, full, numeric)
         has_header = bool(words) if has_header is None else has_header
     if has_header is not False:
         for row in [row for row in rows[: rows.index(header)] if values(row) > 1][:1]:
@@ -219,7 +225,7 @@ def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tupl
     return None, rows[start:]
 
 
-def _refuse_if_header(row: _Row, numeric: list[int], unique: list[int]) -> None:
+def _refuse_if_header(row: _Row, full: list[_Row], numeric: list[int]) -> None:
     """Columns may be named by numbers: by their places, or by years or wavelengths."""
     words = {at for at, cell in enumerate(row.cells) if cell and not _is_value(cell)}
     texts = [cell.replace(",", ".") for cell in row.cells]
@@ -228,6 +234,9 @@ def _refuse_if_header(row: _Row, numeric: list[int], unique: list[int]) -> None:
     is_steady = len(steps) > 1 and 0 < steps.max() <= 1.001 * steps.min()
     is_steady |= len(steps) > 7 and abs(np.sign(steps).sum()) == len(steps)
     counts = len(steps) and [*filter(_is_number, texts)] == [*map(str, range(len(numbers)))]
-    if words & {*numeric} or counts or (is_steady and words and words <= {*unique}):
+    below = {at: [each.cells[at] for each in full if each.cells != row.cells] for at in words}
+    are_new = words and all(row.cells[at] not in below[at] for at in words)
+    repeat = sum(2 * len({*each}) <= len(each) for each in below.values())  # As ids and classes do.
+    if words & {*numeric} or counts or (are_new and (is_steady or repeat > 1)):
         template = "row {} may be a header or data. Say `header=True` or `header=False`"
         raise refusal(template, row.number, kind=FileError)

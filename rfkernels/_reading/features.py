@@ -11,14 +11,16 @@ from rfkernels._base.parts import row_parts
 from rfkernels._base.sequences import Sequences, from_packed, pack
 from rfkernels._base.tokens import read_tokens
 from rfkernels._reading import cells
-from rfkernels._reading.archives import NAMES, UNUSED, refuse_padded_ids
-from rfkernels._reading.inference import Leaks
+from rfkernels._reading.archives import COMPANIONS, NAMES, refuse_padded_ids
+from rfkernels._reading.leaks import Leaks
 from rfkernels._reading.request import ReadOptions, listing, quote, refusal, warn
 from rfkernels._reading.table import Table
 
 _IDS = ("input_ids", "token_ids", "token_id")
 _TEXTS = ("sequence", "seq", "text", "sentence", "smiles")
-_PREFERRED = ("embeddings", "last_hidden_state", "token_embeddings", *_IDS, "tokens", *_TEXTS)
+_VECTORS = ("embeddings", "embedding", "last_hidden_state", "token_embeddings")
+_PREFERRED = (*_VECTORS, *_IDS, "tokens", *_TEXTS)
+_KEY = re.compile(r"(?i)(.*[_ .])?id|date|time.?stamp")  # Often issued class by class.
 _INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|rownames")  # Of pandas and R.
 _UNNAMED = re.compile(r"column \d+ of \d+")
 
@@ -47,7 +49,7 @@ def sequence_column(table: Table, contents: dict[int, str], request: ReadOptions
     """The column that holds a whole sequence in each cell, if there is one."""
     names = {at: table.names[at].lower() for at in contents}
     lists = [at for at in names if contents[at] == "lists"]
-    lists = [at for at in lists if names[at] not in (*UNUSED, *NAMES["mask"])]
+    lists = [at for at in lists if names[at] not in COMPANIONS]
     texts = [at for at in names if contents[at] == "text" and not request.flat]
     if request.by is None:  # Text that most rows repeat is an id, which `by` should name.
         texts = [at for at in texts if 2 * len(table.columns[at].unique()) > len(table.numbers)]
@@ -71,10 +73,15 @@ def token_columns(
             return "a time or step"
         if at >= len(table.names) - table.n_indexes or _INDEX.fullmatch(table.names[at]):
             return "an index"
+        if _KEY.fullmatch(name := table.names[at]) and name.lower() not in _IDS:
+            return "an id or a date"
         if contents[at] in ("numbers", "flags"):
             return leaks.find(table.to_numbers(at))
-        is_vector = contents[at] == "lists" and cells.content_of(_items(table, at)) == "numbers"
-        return "" if is_vector else "not numbers"
+        if contents[at] != "lists" or cells.content_of(_items(table, at)) != "numbers":
+            return "not numbers"
+        vectors = _coordinates(table, at)  # They may be the label, one-hot.
+        is_code = np.isin(vectors, (0, 1)).all() and all(map(leaks.find, vectors.T[:20]))
+        return "unclear" if is_code else ""
 
     objections = {at: objection(at) for at in contents}
     chosen = [at for at in contents if not objections[at]]
@@ -87,7 +94,7 @@ def token_columns(
         )
     words = [at for at in contents if (contents[at], objections[at]) == ("text", "not numbers")]
     if not chosen and (len(words) != 1 or table.names[words[0]].lower() in _TEXTS):
-        template = "there is no column of numbers. Name a column of words in `columns`. {}"
+        template = "there is no column of numbers left to be a feature. Name one in `columns`. {}"
         raise refusal(template, table.offer())
     # Nobody expects a date, or the nothing after a trailing delimiter, to be a feature.
     blank = [at for at in contents if objections[at] == "empty" and table.title(at) == at]

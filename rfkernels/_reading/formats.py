@@ -46,7 +46,7 @@ _OTHER_FORMATS = {
     "SQLite": rb"SQLite format",
     "tar": rb"(?s).{257}ustar",
     "XML or HTML": rb"\s*<(\?xml|!DOCTYPE|\w+[^>]*>\s*<)",
-    "JSON without one object to a line": rb"\s*\[\s*[\[{]",
+    "JSON without one object to a line": rb'\s*\[\s*[\[{]|\{"[^"]*":\{"0":',
     "FASTQ": rb"@.*\n[A-Za-z]+\r?\n\+",
     "GenBank or PDB": rb"LOCUS {7}|HEADER {4}",
     "LIBSVM": rb"\S+( \d+:[-\d.e]+){2}\s",
@@ -143,7 +143,7 @@ def _sheet_as_csv(file: IO[bytes], request: ReadOptions) -> bytes:
         warn("Only the first sheet, {}, is read.", quote(sheet.title))
     width = max(map(len, rows), default=0)
     require_memory(_BYTES_A_CELL * len(rows) * width, "Reading this sheet", "Split it into parts.")
-    writer = csv.writer(text := io.StringIO())
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_ALL)  # So none is a comment.
     for row in rows:
         texts = ["" if cell is None else _spelt(cell, request) for cell in row]
         writer.writerow(texts + [""] * (width - len(row)))

@@ -14,18 +14,21 @@ from rfkernels._base.parts import offsets_of, positions_of
 from rfkernels._base.samples import crossed
 from rfkernels._base.sequences import with_ids
 from rfkernels._reading import cells, features
-from rfkernels._reading.inference import Leaks, find_order
+from rfkernels._reading.archives import COMPANIONS
+from rfkernels._reading.leaks import Leaks
+from rfkernels._reading.order import Order
 from rfkernels._reading.request import Reading, ReadOptions, joined, quote, refusal, said, warn
 from rfkernels._reading.table import Table
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import ParameterError
 
-_TOTALS = r"(?i:(grand )?totals?|sum|mean|average):?"
+_TOTALS = r"(?i:(.* )?totals?( .*)?|sum|summe|gesamt|all|mean|average):?"
 _MIXED = said("it is no number, as the other labels are. For classes, say `task=classification`")
 
 
 def read_table(table: Table, request: ReadOptions) -> Reading:
     table = _without_empty_rows(table)
+    table.columns = [*map(cells.with_lists, table.columns)]
     by, label, groups, query, named = _roles(table, request)
     free = sorted({*range(len(table.names))} - {*by, *label, *groups, *query})
     contents = {at: cells.content_of(table.columns[at]) for at in free}
@@ -44,7 +47,7 @@ def read_table(table: Table, request: ReadOptions) -> Reading:
     is_total = cells.matches(table.columns[(by or [0])[0]][-3:], _TOTALS)
     for row in [] if whole else table.numbers[-3:][is_total & (lengths[owners[-3:]] == 1)]:
         raise refusal("{} looks like a row of totals. Delete it", table.row.format(row))
-    order, times, rows = find_order(table, request, contents, owners)
+    order, times, rows = Order(table, request, owners).find(contents)
 
     # Each row has a label if windows are cut, and otherwise each sequence has one.
     samples, names = (np.arange(len(rows)), None) if request.window else (owners, keys)
@@ -54,12 +57,15 @@ def read_table(table: Table, request: ReadOptions) -> Reading:
     for at in groups:
         related = _one_each(table, at, *_names(table, at), samples, names)
     chosen = named or whole
-    left_out = {at: "unused" for at in free if not named and contents[at] != "lists"}
+    expected = (*COMPANIONS, "input_ids")  # Beside a model's output.
+    left_out = {at: "unused" for at in free if not (named or table.names[at].lower() in expected)}
     if not chosen:
         leaks = Leaks(rows, owners, None if y is None else y[samples], keys)
         chosen, left_out = features.token_columns(table, contents, times, leaks)
 
     if request.window:
+        is_short = lengths[owners] < request.window
+        table.check((by or chosen)[0], is_short, said("its series has fewer rows than `window`"))
         rows = _windows(rows, lengths, request.window, len(chosen))
         ends, lengths = rows[:, -1], np.full(len(rows), request.window)
         ids = {name: each[owners[ends]] for name, each in ids.items()}
@@ -75,6 +81,8 @@ def read_table(table: Table, request: ReadOptions) -> Reading:
     X = with_ids(X, Ids(joined(ids))) if by else X
     recipe = {"known_columns": columns, "rows_are_tokens": not whole, "window": request.window}
     recipe |= {"order": order or False, "query_rows": request.query_rows}
+    recipe |= {"decimal": request.decimal, "dayfirst": request.dayfirst}
+    recipe |= {"known_by": [table.names[at] for at in by] if table.has_header else None}
     notes = [f"{table.title(at)!r} ({why})" for at, why in left_out.items() if at not in chosen]
     ids = ids or {"id": np.arange(len(X))}
     return Reading(crossed(X, n_queries) if query else X, y, ids, related, notes, recipe)
@@ -84,6 +92,8 @@ def _roles(table: Table, request: ReadOptions) -> list[list[int]]:
     """The columns of the ids, the labels, the groups, the marks of queries and the features."""
     names = ("by", "label", "groups", "query_rows")
     by, label, groups, query = (table.find(getattr(request, name), f"`{name}`") for name in names)
+    if request.by is None and request.window:  # Without it, several series would run together.
+        by = table.find(request.known_by, "the model")
     named = features.named_features(table, request)
     if max(map(len, (label, groups, query))) > 1:
         raise refusal("only `by`, `order` and `columns` take several columns", kind=ParameterError)
@@ -123,7 +133,7 @@ def _group(table: Table, by: list[int], is_one_series: bool) -> tuple[IntArray, 
 def _names(table: Table, at: int) -> tuple[NDArray[Any], IntArray]:
     """The distinct values of a column of ids, and the place among them of each row's."""
     distinct, codes = table.encoded(at)
-    table.check(at, cells.matches(distinct, "")[codes], "the cell is empty")
+    table.check(at, cells.matches(distinct, "")[codes], "the cell is empty, or merged with another")
     if (is_missing := cells.matches(distinct, cells.MISSING)).any():
         name = quote(distinct[int(is_missing.argmax())])
         warn("The rows whose id is {} are read as one sequence. It may mean 'missing'.", name)
@@ -189,8 +199,6 @@ def _one_each(table: Table, at: int, values: Any, codes: IntArray, owners: Any, 
 def _windows(rows: IntArray, lengths: IntArray, length: int, width: int) -> Any:
     """The rows of every window that lies within one sequence."""
     ends = np.flatnonzero(positions_of(offsets_of(lengths)) >= length - 1)
-    if short := np.count_nonzero(lengths < length):
-        raise refusal("{} of the series have fewer rows than `window`, {}", short, length)
     require_memory(16 * len(ends) * length * (width + 1), "Cutting windows", "Use shorter ones.")
     return rows[ends[:, np.newaxis] + np.arange(1 - length, 1)]
 

@@ -29,8 +29,10 @@ def _fasta(data: bytes, request: ReadOptions) -> Records:
         if odd := re.search(r"[^A-Z*.-]", letters):
             raise FileError(f"the sequence {name!r:.40} holds {odd[0]!r}, which is no residue")
         row = {"id": name, "description": "".join(rest), "sequence": letters}
-        fields = {f"field_{i}": part for i, part in enumerate(title.split("|")) if "|" in title}
-        rows.append(row | fields | dict(re.findall(r"(\w+)=([^\s|;,\]]+)", title)) | row)
+        parts = title.rstrip().split("|") if "|" in "".join(rest) else name.split("|")
+        fields = {f"field_{i}": part for i, part in enumerate(parts) if "|" in title}
+        pairs = re.findall(r"(\w+)=(.+?)(?=[\s,\[]+\w+=|\s*[|;\]]|\s*$)", title)
+        rows.append(row | fields | dict(pairs) | row)
     has_ids = len({row["id"] for row in rows}) == len(rows) and request.label != "id"
     defaults = {"by": "id" if has_ids else None, "columns": "sequence", "rows_are_tokens": False}
     return _table(rows), defaults

@@ -40,6 +40,7 @@ class ReadOptions(NamedTuple):
     window: int | None = None
     flat: bool = False  # Whether the kernel takes a row of numbers as a sample.
     known_columns: Columns = None  # The features of the data that these must match.
+    known_by: Any = None  # And their columns of ids.
     rows_are_tokens: bool | None = None
 
 

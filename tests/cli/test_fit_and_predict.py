@@ -339,10 +339,33 @@ def test_windows(run, by):
     starts = [*range(20, 36), *range(16)] if by else range(36)
     windows = [series[i : i + 5, :1] for i in starts]
     model = rk.KernelRidge(rk.AttentionKernel()).fit(windows, series[np.add(starts, 4), 1])
-    found = parsed(run(f"predict model.npz train.csv {by}").out)
+    found = parsed(run("predict model.npz train.csv").out)
     np.testing.assert_array_equal(found.prediction, model.predict(windows))
     assert list(found.row) == [41 - (i + 4) for i in starts]
     assert "fewer rows than --window" in run(f"predict model.npz train.csv {by} --window 41", 1).err
+
+
+@pytest.mark.parametrize("leak", [np.arange(90) // 30, np.cumsum(rng.random(90))])
+def test_windows_of_a_few_long_runs_hide_no_leak(run, leak):
+    states = np.repeat(["sit", "walk", "run"], 30)
+    pd.DataFrame({"x": rng.normal(size=90), "other": leak, "y": states}).to_csv(
+        "t.csv", index=False
+    )
+    assert "'other' goes with the labels" in run("fit t.csv --label y --window 5 -o m.npz", 1).err
+
+
+def test_a_rising_feature_may_predict_a_number(run):
+    frame = pd.DataFrame({"x": np.cumsum(rng.random(60))})
+    frame.assign(y=frame.x + rng.normal(size=60)).to_csv("t.csv", index=False)
+    for options in ("--kernel mlp", "--kernel attention --window 3"):
+        assert "standardised: 'x'" in run(f"fit t.csv --label y {options} -o m.npz").out
+
+
+def test_predict_keeps_the_decimal_mark_of_the_fit(run):
+    rows = [f"{i};{1 + 4 * (i % 2)},{100 + 7 * i};{'ab'[i % 2]}" for i in range(20) for _ in "ab"]
+    Path("t.csv").write_text("\n".join(["id;x;y", *rows]))
+    run("fit t.csv --by id --label y --columns x --decimal . --kernel attention -o m.npz")
+    assert list(parsed(run("predict m.npz t.csv --by id").out).prediction) == [*"ab" * 10]
 
 
 @pytest.mark.parametrize("kernel", ["attention", "auto"])

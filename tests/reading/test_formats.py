@@ -221,6 +221,9 @@ def test_fasta(read, end):
         [1, 0],
         [*"pq"],
     )
+    uniprot = f">sp|P1|HBA_HUMAN Hemoglobin OS=Homo sapiens OX=9606 [gene=thr L]{end}AC"
+    labels = [read(uniprot, label=name)[1][0] for name in ("OS", "gene", "field_2")]
+    assert labels == ["Homo sapiens", "thr L", "HBA_HUMAN"]
     assert read(f">p very toxic{end}AC", label="description")[1] == ["very toxic"]
     assert read(f">pos{end}AC{end}>pos{end}G", label="id") == (
         [[*"AC"], ["G"]],
@@ -298,3 +301,29 @@ def feather():
 def test_another_format_is_named(read, content, name, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         read(content, name, by=0)
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+def test_lists_that_pandas_wrote_to_csv(form, tmp_path):
+    frame = pd.DataFrame({"input_ids": [form([101, 7, 102]), form([5])], "y": ["p", "q"]})
+    frame.to_csv(path := tmp_path / "t.csv", index=False)
+    assert [x.tolist() for x in rk.read_sequences(path, label="y").X] == [[101, 7, 102], [5]]
+    pd.DataFrame({"id": "a", "vec": [form([1.0, -2.0]), form([3e-9, 4.0])]}).to_csv(
+        path, index=False
+    )
+    assert rk.read_sequences(path, by="id").X[0].tolist() == [[1, -2], [3e-9, 4]]
+    pd.DataFrame({"id": ["a"], "vec": [np.zeros(2000)]}).to_csv(path, index=False)
+    with pytest.raises(ValueError, match="abridged"):
+        rk.read_sequences(path, by="id")
+
+
+def test_no_row_of_a_workbook_is_a_comment(tmp_path):
+    texts = ["hello", "# heading", "% of people", "bye"]
+    pd.DataFrame({"text": texts, "y": [*"pqpq"]}).to_excel(tmp_path / "t.xlsx", index=False)
+    assert ["".join(x) for x in rk.read_sequences(tmp_path / "t.xlsx", label="y").X] == texts
+
+
+def test_a_quotation_mark_that_joins_rows_gets_a_warning(tmp_path):
+    (tmp_path / "t").write_text('text\ty\n"Great\t1\nplain\t0\nloved it"\t1\nbad\t0\n')
+    with pytest.warns(UserWarning, match="joins row 2"):
+        rk.read_sequences(tmp_path / "t", label="y")

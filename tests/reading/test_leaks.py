@@ -61,8 +61,21 @@ def test_a_count_within_each_sequence_is_left_out():
         (TARGET + static(rng.normal(size=N) / 2), "numbers"),
         (np.cumsum(rng.integers(2, 9, N * T)), "words"),
         (np.cumsum(rng.random(N * T)), "thirds"),
+        (CLASS ^ (ROW == 5), "words"),
+        (CLASS * (ROW % T == T - 1), "words"),
+        (list(np.eye(2)[CLASS]), "words"),
     ],
-    ids=["outcome", "score", "subclass", "second target", "key with gaps", "clock"],
+    ids=[
+        "outcome",
+        "score",
+        "subclass",
+        "second target",
+        "key with gaps",
+        "clock",
+        "stray cell",
+        "event",
+        "one-hot",
+    ],
 )
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_what_may_be_either_is_asked_about(column, labels, shuffle):
@@ -95,3 +108,26 @@ def test_a_table_that_is_sorted_by_a_measurement_keeps_it():
     frame = NOISE.assign(id=rng.permutation(NUMBER)).sort_values("x")
     X = rk.read_sequences(frame.assign(y=frame.id % 2), by="id", label="y").X
     np.testing.assert_array_equal(np.sort(X.tokens[:, 0]), frame.x)
+
+
+def test_a_few_ages_are_no_counter():
+    ages = rng.permutation(np.delete(np.arange(30, 55), [3, 8, 12, 17, 21]))
+    frame = NOISE[: 20 * T].assign(age=static(ages))
+    assert rk.read_sequences(frame, by="id").X.shape == (20, T, 2)
+
+
+def test_a_few_sequences_cannot_hide_a_second_outcome():
+    frame = NOISE[: 8 * T].assign(y=static([0, 1] * 4), days=static([3, 40, 9, 55, 4, 31, 7, 62]))
+    for table in (frame, frame.assign(days=frame.y)[: 4 * T]):
+        with pytest.raises(ValueError, match="'days' goes with the labels"):
+            rk.read_sequences(table, by="id", label="y")
+
+
+@pytest.mark.parametrize("name", ["patient_id", "ID", "timestamp"])
+def test_a_key_that_was_issued_class_by_class_is_no_feature(name):
+    frame = pd.DataFrame({name: 9 * ROW + ROW % 5, "x": NOISE.x, "y": CLASS})
+    with pytest.warns(UserWarning, match="an id or a date"):
+        data = rk.read_sequences(
+            frame.sample(frac=1, random_state=0).assign(n=ROW), by="n", label="y"
+        )
+    assert data.X.shape == (N * T, 1, 1)

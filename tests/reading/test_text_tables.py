@@ -57,7 +57,7 @@ SAME = {
     "padded title": "name,,,\n,,,\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n\n"),
     "comments": "# run 3\n# " + CLEAN.replace("\nb", "\n# checked\nb"),
-    "commented row": CLEAN.replace("\nb", "\n# b,9,9,b\n#note\n% c,1,1,a\nb"),
+    "comments between rows": CLEAN.replace("\nb", "\n# next\n#note\n% later\nb"),
     "title with the names": "# class by name too\n# name x y class\n"
     + HEADERLESS.replace(",", " "),
     "preamble": "name,Batch 7\nclass,B\n\n" + CLEAN,
@@ -82,6 +82,7 @@ def test_an_untidy_table_gives_what_the_clean_one_does(read, name):
     ("content", "message"),
     [
         (CLEAN.encode("cp1252"), "read as Windows-1252"),
+        (CLEAN.replace("\nb", "\n# b,9,9,b\n% c,1,1,a\nb"), "Row 3 is skipped as a comment"),
         (CLEAN.replace(",", ",word,", 1).replace("É,", "É,p,").replace("\nb,", "\nb,q,"), "'word'"),
         (",name,x,y,class\n0,É,1.5,-2,a\n1,b,0.25,300,b\n2,É,1200.5,4,a", r"0 \(an index"),
         (
@@ -161,6 +162,7 @@ def test_options_settle_what_is_ambiguous(read):
             "row 1 may be a header.*`header=True`",
         ),
         ("id,400,410\n1,5,6\n2,7,8\n3,1,1", {"by": 0, "label": None}, "may be a header"),
+        ("s,400,410,y\na,5,6,p\na,7,1,p", {"by": 0, "label": 3}, "may be a header"),
         ("s,400,410,420\na,5,6,1\nb,7,1,8", {"by": 0, "label": None}, "may be a header"),
         ("a,NaN,p\na,1,p\nb,3,q\n", {"by": 0, "label": 2}, "row 1, column 1: .* missing"),
         ("a,NA,NA,p\na,1,2,p\nb,3,4,q\n", {"by": 0, "label": 3}, "row 1, column 1"),
@@ -245,7 +247,7 @@ def test_models_match_columns_by_name_in_any_case(read):
 def test_a_late_fault_has_its_row_after_cells_that_span_blocks(read, monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK", 60)
     table = "name,x,class\n" + "a,1.5,0\n" * 10 + '"b\n\nc",2,1\n\n' * 20
-    assert read(table).X.lengths.tolist() == [10, 20]
+    assert read(table, columns="x").X.lengths.tolist() == [10, 20]
     with pytest.raises(ValueError, match="row 92, column 'x'"):
         read(table + "d,oops,1")
 

@@ -1,6 +1,7 @@
 """Tell from its values whether a column would leak the labels."""
 
 import re
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -30,7 +31,7 @@ class Leaks:
         rows, starts, some = self._rows, self._starts, self._starts[:100]
         head = column[rows[: some[-1] + 1]]  # It clears most features, and quickly.
         is_suspect = _are_whole(head) or _are_apart(head, some) or _is_monotone(column[:1000])
-        is_suspect |= self._is_series
+        is_suspect |= self._is_series or 3 * np.sum(np.diff(head) == 0) > len(head)
         if len(rows) < _LEAST or not is_suspect or np.ptp(column) == 0:
             return ""
         values, places = column[rows], positions_of(np.append(starts, len(rows)))
@@ -47,28 +48,30 @@ class Leaks:
 
     def _against_labels(self, column: FloatArray, is_static: bool) -> str:
         values, starts, y = column[self._rows], self._starts, cast(NDArray[Any], self._y)
-        codes = np.unique(y, return_inverse=True)[1]
-        has_classes = y.dtype.kind not in "iuf" or codes.max() < min(len(y) / 2 + 1, 20)
+        has_classes = self._has_classes
         has_rows = len(starts) < len(values)  # Otherwise every feature is constant in a sample.
         if self._is_series and has_classes and (np.diff(values)[self._within] > 0).all():
             return "unclear"  # A clock tells the class, since classes come in runs.
-        is_flag = has_rows and np.isin(values, (0, 1)).all()
-        if not (is_flag or _is_monotone(column) or _are_apart(values, starts)):
-            return ""
-        peaks = np.maximum.reduceat(values, starts)
-        if is_flag and not is_static:  # It may mark an outcome in one row, or have a stray one.
-            usual = np.add.reduceat(values, starts) > np.diff(starts, append=len(values)) / 2
-            verdicts = (
-                _compare(each, y, codes, has_classes) for each in (peaks, usual.astype(float))
-            )
-            return "unclear" if any(map(all, verdicts)) else ""
-        is_copy, is_related = _compare(peaks, y, codes, has_classes)
+        lows, peaks = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        if not (_is_monotone(column) or _are_apart(values, starts)):
+            # An outcome may have a stray cell, or be a flag in one row.
+            if (is_constant := lows == peaks).mean() > 0.9:
+                is_outcome = _compare(peaks[is_constant], y[is_constant], has_classes)[1]
+                return "unclear" if is_outcome else ""
+            is_flag = np.isin(values, (0, 1)).all()
+            return "unclear" if is_flag and all(_compare(peaks, y, has_classes)) else ""
+        is_copy, is_related = _compare(peaks, y, has_classes)
         if is_copy and is_static:
             return "the label" if is_related else "unclear"
         # A measurement may rise through a table, and predict a number that rises with it.
         is_running = _is_monotone(column) and (has_classes or is_copy)
         is_outcome = has_rows and (has_classes or not self._is_series)
         return "unclear" if is_related and (is_running or is_outcome) else ""
+
+    @cached_property
+    def _has_classes(self) -> bool:
+        y = cast(NDArray[Any], self._y)
+        return y.dtype.kind not in "iuf" or len(np.unique(y)) <= min(len(y) / 2 + 1, 20)
 
 
 def _are_apart(values: FloatArray, starts: IntArray) -> bool:
@@ -78,10 +81,11 @@ def _are_apart(values: FloatArray, starts: IntArray) -> bool:
     return bool((highs[ranked][:-1] <= lows[ranked][1:]).all())
 
 
-def _compare(values: FloatArray, y: Any, codes: IntArray, has_classes: bool) -> tuple[bool, bool]:
+def _compare(values: FloatArray, y: NDArray[Any], has_classes: bool) -> tuple[bool, bool]:
     """Whether the values follow from the labels, and whether they go with them beyond chance."""
     from scipy.stats import contingency  # It is slow to load, and seldom needed.
 
+    codes = np.unique(y, return_inverse=True)[1]
     ranked = values[np.argsort(codes)]
     is_copy = not np.diff(ranked)[np.diff(np.sort(codes)) == 0].any()
     is_copy &= has_classes or _is_monotone(ranked)

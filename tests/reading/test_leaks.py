@@ -62,6 +62,7 @@ def test_a_count_within_each_sequence_is_left_out():
         (np.cumsum(rng.integers(2, 9, N * T)), "words"),
         (np.cumsum(rng.random(N * T)), "thirds"),
         (CLASS ^ (ROW == 5), "words"),
+        (CLASS + static(rng.normal(size=N) / 2) + (ROW == 5), "words"),
         (CLASS * (ROW % T == T - 1), "words"),
         (list(np.eye(2)[CLASS]), "words"),
     ],
@@ -72,7 +73,8 @@ def test_a_count_within_each_sequence_is_left_out():
         "second target",
         "key with gaps",
         "clock",
-        "stray cell",
+        "stray flag",
+        "stray score",
         "event",
         "one-hot",
     ],
@@ -96,8 +98,9 @@ def test_what_may_be_either_is_asked_about(column, labels, shuffle):
         rng.integers(0, 5, N * T),
         3 * CLASS + rng.normal(size=N * T),
         np.ones(N * T),
+        1.0 * np.isin(ROW, [130, 171, 202, 239]),
     ],
-    ids=["age", "income", "sex", "sorted", "counts", "strong", "constant"],
+    ids=["age", "income", "sex", "sorted", "counts", "strong", "constant", "rare events"],
 )
 @pytest.mark.parametrize("labels", LABELS)
 def test_a_real_feature_stays(column, labels):

@@ -91,7 +91,7 @@ def test_an_untidy_table_gives_what_the_clean_one_does(read, name):
         ),
         ("limits,0,10,\n" + CLEAN, "Skipped row 1"),
     ],
-    ids=["cp1252", "text", "pandas", "R", "numbers above"],
+    ids=["cp1252", "commented row", "text", "pandas", "R", "numbers above"],
 )
 def test_what_is_assumed_or_left_out_is_reported(read, content, message):
     with pytest.warns(UserWarning, match=message):

@@ -10,7 +10,7 @@ from .cases import Bench
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
 TIMED += ("default_fit", "large_default_fit")
-PARTS = (*TIMED, "transformer", "crossover", "start_up", "growth")
+PARTS = (*TIMED, "transformer", "crossover", "start_up", "growth", "vocabulary")
 KERNELS = (
     "AttentionKernel",
     "BiasedAttentionKernel",
@@ -95,6 +95,9 @@ def main():
         print("", *footprint.start_up(KERNELS[-1:] if arguments.tiny else KERNELS), sep="\n")
     if "growth" in arguments.only:
         print("", *footprint.growth([(9, 4, 3)] if arguments.tiny else SHAPES), sep="\n")
+    if "vocabulary" in arguments.only:
+        shape = (9, 4, 3, 20) if arguments.tiny else (2000, 63, 768, 50_257)
+        print("", *footprint.growth([shape]), sep="\n")
 
 
 main()

@@ -17,14 +17,14 @@ print(imported - start, time.perf_counter() - imported)
 
 # The resident size is read from Linux; writing 5 to clear_refs resets its high-water mark.
 GROWTH = """
-import pathlib, time, rfkernels as rk
+import pathlib, time, numpy as np, rfkernels as rk
 def megabytes(field):
     return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024e-6
-X, kernel = rk.datasets.sphere_sequences({n}, {n_keys}, {d}), rk.AttentionKernel()
-kernel(X[:1, :2])
+X, kernel = {data}, rk.AttentionKernel()
+kernel({batch}[:2])
 pathlib.Path("/proc/self/clear_refs").write_text("5")
 before, start = megabytes("VmRSS:"), time.perf_counter()
-gram = kernel(X)
+gram = kernel({batch})
 print(time.perf_counter() - start, X.nbytes / 1e6, gram.nbytes / 1e6, megabytes("VmHWM:") - before)
 """
 
@@ -45,10 +45,16 @@ def start_up(names):
 
 
 def growth(shapes):
+    """A shape with a fourth number is `Tokens`, drawn evenly from a vocabulary of that size."""
     yield "| n | N | d | Time | Input | Result | Peak memory, less the result |"
     yield "| --- | --- | --- | --- | --- | --- | --- |"
-    for n, n_keys, d in shapes:
-        time, tokens, result, peak = run(GROWTH.format(n=n, n_keys=n_keys, d=d))
+    for n, n_keys, d, *vocabulary in shapes:
+        data, batch = f"rk.datasets.sphere_sequences({n}, {n_keys}, {d})", "X"
+        for size in vocabulary:
+            data = f"np.random.default_rng(0).normal(size=({size}, {d}))"
+            ids = f"np.random.default_rng(1).integers({size}, size=({n}, {n_keys + 1}))"
+            batch = f"rk.Tokens({ids}, X)"
+        time, tokens, result, peak = run(GROWTH.format(data=data, batch=batch))
         yield (
             f"| {n:,} | {n_keys:,} | {d} | {time:.2f} s | {tokens:.3g} MB | {result:.3g} MB "
             f"| {peak - result:.0f} MB |"

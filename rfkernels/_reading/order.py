@@ -32,7 +32,8 @@ class Order:
         order = times = table.find(self._request.order, "`order`")
         if self._request.order is None and self._within.any():
             times = [at for at in contents if self._is_time(at, contents[at])]
-            order = self._calendar(contents) or self._choose(times)
+            parts = self._calendar(contents)
+            order = parts if parts and {*times} <= {*parts} else self._choose(times)
         readings = [self._keys(at) for at in order]
         if self._request.order is None and len(order) == 1 and all(map(self._rises, readings[0])):
             return [table.names[order[0]]], times, self._rows
@@ -80,7 +81,9 @@ class Order:
         is_named = _TIME.fullmatch(name)
         if content == "dates" or (is_named and content == "text"):
             varies = np.diff(self._table.encoded(at)[1][self._rows])[self._within].any()
-            return bool(varies and (content == "dates" or cells.matches(column, r".*\d.*").any()))
+            return bool(
+                varies and (content == "dates" or cells.matches(column, r".*\d\D+\d.*").any())
+            )
         if content != "numbers" or not (is_named or _STEP.fullmatch(name)):
             return False
         steps = self._steps(key := self._keys(at)[0])

@@ -62,7 +62,7 @@ def test_a_count_within_each_sequence_is_left_out():
         (np.cumsum(rng.integers(2, 9, N * T)), "words"),
         (np.cumsum(rng.random(N * T)), "thirds"),
         (CLASS ^ (ROW == 5), "words"),
-        (CLASS + static(rng.normal(size=N) / 2) + (ROW == 5), "words"),
+        (CLASS + static(np.sin(np.arange(N))) + (ROW == 5), "words"),
         (CLASS * (ROW % T == T - 1), "words"),
         (list(np.eye(2)[CLASS]), "words"),
     ],

@@ -81,10 +81,11 @@ def test_dates_in_an_unnamed_index_order_the_rows():
             [1, 2, 3],
         ),
         ({"date": "2024-01-01", "hour": [14, 9, 10]}, {}, [1, 2, 3]),
+        ({"year": 1990, "month": 5, "step": [3, 1, 2]}, {}, [1, 2, 3]),
         ({"visit_date": [20240213, 20231203, 20240102]}, {}, [1, 2, 3]),
         ({"T": [300, 280, 290], "position": [17, 2, 6]}, {}, [3, 1, 2]),
         (
-            {"time": ["pre", "post", "late"], "product": ["Marker 3", "Marker 1", "Marker 2"]},
+            {"time": ["pre", "week 1", "late"], "product": ["Marker 3", "Marker 1", "Marker 2"]},
             {},
             [3, 1, 2],
         ),

@@ -61,7 +61,7 @@ def main():
     libraries = {"NumPy", "SciPy"}
     if arguments.baseline:
         arguments.only = ()
-    elif not arguments.tiny:
+    elif not (arguments.tiny or {*arguments.only} <= {"start_up", "growth", "vocabulary"}):
         if not all(importlib.util.find_spec(module) for module in ("jax", "pykeops", "torch")):
             parser.error('the peers need JAX, KeOps and PyTorch: pip install ".[bench,plot]"')
         libraries |= {"JAX", "KeOps", "PyTorch"}

@@ -130,11 +130,11 @@ class Lookup:
         loads = np.maximum(np.diff(self.codes.indptr), 1) * self.shape[1] / _NUMBERS_HELD
         return ((rows, self[rows].compacted()) for rows in cut(loads, 1.0, len(self)))
 
-    def directions(self) -> FloatArray:
-        """The rows of all tables but a one-hot one, each of length `depth`."""
+    def directions(self, lanes: int = 1) -> FloatArray:
+        """The rows of all tables but a one-hot one, of length `depth` padded to whole `lanes`."""
         tables = self.tables[self.is_one_hot :]
         starts = offsets_of(np.array([len(table.vectors) for table in tables], np.int64))
-        rows = np.zeros((starts[-1], self.depth))
+        rows = np.zeros((starts[-1], -(-self.depth // lanes) * lanes))
         for table, top in zip(tables, starts, strict=False):
             rows[top : top + len(table.vectors), table.start : table.stop] = table.vectors
         return rows

@@ -145,8 +145,8 @@ def read_embedding(table: Any, name: str) -> Embedding:
     if vectors.ndim != 2 or 0 in vectors.shape:
         raise bad_input(name, f"must have shape (rows, d), got {vectors.shape}.")
     with np.errstate(over="ignore"):  # A network's table is large, and float32 holds it exactly.
-        short = np.array(vectors, np.float32, order="C")
-    vectors = short if np.array_equal(short, vectors) else np.array(vectors, np.float64, order="C")
+        is_short = all((row.astype(np.float32) == row).all() for row in (vectors[0], vectors))
+    vectors = np.array(vectors, np.float32 if is_short else np.float64, order="C")
     if (place := first_non_finite(vectors)) is not None:
         raise bad_input(f"{name}{list(place)}", "is NaN or infinite; every value must be finite.")
     if symbols is not None:

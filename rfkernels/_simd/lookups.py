@@ -9,7 +9,7 @@ from rfkernels._base.lookup import Lookup, Vectors, is_one_hot, jointly_dense
 from rfkernels._simd import products
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import padded_zeros
-from rfkernels._simd.vectors import LANES, filled, fma, load, store
+from rfkernels._simd.vectors import LANES, filled, fma, load, store, total
 
 LOOKUP_COST = 32  # Of a looked-up dot product, in multiply-adds of a matrix product.
 _MOST_CANCELLATION = 4.0  # A dot product from tables loses the square of this in accuracy.
@@ -116,10 +116,10 @@ def combine_rows(codes: _Codes, top: int, bottom: int, matrix: FloatArray, out: 
     for row in range(top, bottom):
         entries = range(np.uint64(bounds[row]), np.uint64(bounds[row + 1]))
         for at in range(0, matrix.shape[1], LANES):
-            total = filled(matrix, 0.0)
+            sums = filled(matrix, 0.0)
             for entry in entries:
-                total = fma(load(matrix, columns[entry], at), weights[entry], total)
-            store(out, row - top, at, total)
+                sums = fma(load(matrix, columns[entry], at), weights[entry], sums)
+            store(out, row - top, at, sums)
 
 
 def normalise(tokens: Vectors) -> FloatArray:
@@ -130,13 +130,13 @@ def normalise(tokens: Vectors) -> FloatArray:
         norms, is_sound = np.empty(len(tokens)), True
         for rows, part in tokens.parts():
             ones, codes = part.codes[:, : part.n_symbols], part.codes[:, part.n_symbols :]
-            directions = part.directions()
-            norms[rows] = np.hypot(
-                products.normalise(codes @ directions), (ones * ones).sum(1) ** 0.5
-            )
+            directions = part.directions(LANES)
             sizes = products.normalise(directions)
+            codes.data *= sizes[codes.indices]
+            _write_norms(_Codes.of(codes), directions, norms[rows])
+            norms[rows] = np.hypot(norms[rows], (ones * ones).sum(axis=1) ** 0.5)
             is_sound &= bool((np.abs(np.log10(sizes[sizes > 0])) < 100).all())
-            is_sound &= bool((abs(codes) @ sizes <= _MOST_CANCELLATION * norms[rows]).all())
+            is_sound &= bool((abs(codes).sum(axis=1) <= _MOST_CANCELLATION * norms[rows]).all())
         if is_sound or tokens.is_one_hot:
             units = tokens.scaled(1 / np.where(norms, norms, np.inf))
         else:  # Each token becomes a row of its own.
@@ -144,3 +144,19 @@ def normalise(tokens: Vectors) -> FloatArray:
             units = Lookup.of(dense)
     tokens.__dict__ = vars(units)
     return norms
+
+
+@jit
+def _write_norms(codes: _Codes, units: FloatArray, out: FloatArray) -> None:
+    """Those of the rows of ``codes @ units``, whose squares may be out of range."""
+    bounds, columns, weights = codes
+    for row in range(len(out)):
+        entries, peak, squares = range(bounds[row], bounds[row + 1]), 1e-300, filled(out, 0.0)
+        for entry in entries:
+            peak = max(peak, abs(weights[entry]))
+        for at in range(0, units.shape[1], LANES):
+            sums = filled(out, 0.0)
+            for entry in entries:
+                sums = fma(load(units, columns[entry], at), weights[entry] * (1 / peak), sums)
+            squares = fma(sums, sums, squares)
+        out[row] = peak * np.sqrt(total(squares))

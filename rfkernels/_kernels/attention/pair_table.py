@@ -4,6 +4,7 @@ With a row of A for each sample and a column for each distinct pair, the kernel 
 F is the same kernel between single pairs, so the cost does not depend on the sequences' length.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -87,13 +88,13 @@ def count_pairs(
     activation: Activation, tokens: QueriesAndKeys, law: WeightLaw, request: Request
 ) -> CountedPairs | None:
     """The batch with a table, if tokens repeat enough for that to be the cheapest route."""
-    key_firsts, keys = distinct(tokens.keys)
-    if 2 * len(key_firsts) > len(keys) or not 0 < len(key_firsts) <= _MOST_PAIRS:
+    query_firsts, queries = distinct(tokens.queries)
+    if len(query_firsts) == len(queries) and not tokens.shares_keys:  # No two samples share a pair.
         return None
     is_both = tokens.queries is tokens.keys
-    query_firsts, queries = (key_firsts, keys) if is_both else distinct(tokens.queries)
+    key_firsts, keys = (query_firsts, queries) if is_both else distinct(tokens.keys)
     shape = len(query_firsts), len(key_firsts)
-    if shape[0] * shape[1] > _MOST_COMBINATIONS:
+    if shape[1] > min(len(keys) / 2, _MOST_PAIRS) or not 0 < math.prod(shape) <= _MOST_COMBINATIONS:
         return None
     labels, everything = tokens._replace(queries=queries, keys=keys), np.array([0, len(queries)])
     occurs = _count(labels, everything, np.arange(shape[0] * shape[1]).reshape(shape))[0] > 0

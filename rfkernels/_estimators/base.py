@@ -15,12 +15,12 @@ from sklearn.exceptions import NotFittedError
 from sklearn.metrics import r2_score
 
 from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed, items_of
+from rfkernels._base.labels import by_rows
 from rfkernels._base.messages import compose, restated, worded
 from rfkernels._base.samples import (
     CrossSequences,
     PerToken,
     Samples,
-    by_rows,
     is_cross,
     sequences_of,
     unpacked,

@@ -21,8 +21,8 @@ from rfkernels._base.checks import (
     check_real,
     must_be,
 )
+from rfkernels._base.labels import by_rows
 from rfkernels._base.messages import compose, worded
-from rfkernels._base.samples import by_rows
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
 from rfkernels._estimators.fitting import Task, blas_threads

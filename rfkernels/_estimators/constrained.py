@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
-from rfkernels._base.samples import by_rows
+from rfkernels._base.labels import by_rows
 from rfkernels._estimators.base import Regressor, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.inputs import read_samples, read_targets, require_y

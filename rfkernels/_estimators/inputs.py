@@ -27,8 +27,9 @@ from rfkernels._base.checks import (
     unwrap_batch,
 )
 from rfkernels._base.ids import index_of
+from rfkernels._base.labels import by_rows
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import PerToken, Samples, as_samples, by_rows, sequences_of
+from rfkernels._base.samples import PerToken, Samples, as_samples, sequences_of
 from rfkernels._base.sequences import from_packed, remember_input, with_ids
 from rfkernels._base.symbols import is_text
 from rfkernels._kernels.activations.relu import AttentionKernel

@@ -19,7 +19,7 @@ from rfkernels._base.checks import (
     numeric_array,
     real_array,
 )
-from rfkernels._base.samples import by_rows
+from rfkernels._base.labels import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
 from rfkernels._solvers.arrays import (

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rfkernels._base.checks import FloatArray, bad_input, numeric_array, real_array
+from rfkernels._base.labels import by_rows
 from rfkernels._base.parts import row_parts
-from rfkernels._base.samples import by_rows
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against

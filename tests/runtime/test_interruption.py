@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 def test_ctrl_c_stops_even_a_single_endless_entry_and_leaves_the_process_usable(tmp_path):
     source = """
-        import signal, threading, traceback
+        import gc, signal, threading, traceback
         from entry_points import *
 
         long = np.random.default_rng(0).normal(size=(2, 1_000_000, 1)) / 10
@@ -42,6 +42,7 @@ def test_ctrl_c_stops_even_a_single_endless_entry_and_leaves_the_process_usable(
 
         stopped = 0
         for job in jobs:
+            gc.collect()  # Python drops a Ctrl-C that lands in the finaliser of an earlier thread.
             finger = threading.Thread(target=press_ctrl_c_once_work_has_begun)
             finger.start()
             try:

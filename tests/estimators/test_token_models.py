@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import ridge_twin as twin
+from matplotlib.figure import Figure
 from probes import small_cluster
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -180,7 +181,7 @@ def test_explanations_of_classes_and_their_plot():
     np.testing.assert_allclose(
         shares.sum() + model.intercept_, model.decision_function(["GATTAN"])[0]
     )
-    ax = rk.plot.explanation(shares["high"])
+    ax = rk.plot.explanation(shares["high"], ax=Figure().subplots())
     assert "GATTAN".endswith("".join(label.get_text() for label in ax.get_xticklabels()))
     assert len(ax.get_xticklabels()) >= 5
 

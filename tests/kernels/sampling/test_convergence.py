@@ -50,6 +50,7 @@ def X():
     return rk.datasets.sphere_sequences(7, n_keys=3, d=3)
 
 
+@pytest.mark.slow
 @every_kernel
 def test_width_100_000_is_within_five_standard_errors(kernel, X):
     largest = 1.0 if isinstance(naive.plain(kernel), rk.ExpAttentionKernel) else 2.0

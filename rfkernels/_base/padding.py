@@ -73,17 +73,16 @@ def _at_one_end(real: BoolArray) -> int:
 
 def padding_id(ids: RealArray, *, if_evident: bool = False) -> int | None:
     """The id that stands in runs at one end of the rows of an array, and hardly elsewhere."""
-    steps = np.diff(ids)
-    if not ids.size or (if_evident and ((steps >= 0).all() or (steps <= 0).all())):
+    if not ids.size or (if_evident and any((np.diff(x) >= 0).all() for x in (ids, ids[:, ::-1]))):
         return None  # Sorted rows have such runs too.
     for each in ids, ids[:, ::-1]:
         ends, counts = np.unique(each[:, 0], return_counts=True)
         is_pad = each == (pad := ends[counts.argmax()])
         runs = np.logical_and.accumulate(is_pad, axis=1).sum(axis=1)
-        is_likely = runs.max() > 1 or pad == 0 == runs.min()  # Unlike a full stop.
-        is_evident = np.ptp(runs) > 0 and np.sum(runs > 1) > 2
-        if (
-            is_evident if if_evident else is_likely
-        ) and runs.sum() > _SHARE_AT_ONE_END * is_pad.sum():
+        if if_evident:
+            has_runs = np.ptp(runs) > 0 and np.sum(runs > 1) > 2
+        else:
+            has_runs = runs.max() > 1 or pad == 0 == runs.min()  # Unlike a full stop.
+        if has_runs and runs.sum() > _SHARE_AT_ONE_END * is_pad.sum():
             return int(pad)
     return None

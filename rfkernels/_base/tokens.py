@@ -16,7 +16,7 @@ from rfkernels._base.lookup import Embedding, Lookup
 from rfkernels._base.messages import sample_name
 from rfkernels._base.padding import padding_id
 from rfkernels._base.parts import along_samples, owners_of, positions_of
-from rfkernels._base.sequences import Sequences, with_ids, wrap_packed
+from rfkernels._base.sequences import Sequences, ids_of, with_ids, wrap_packed
 from rfkernels._base.symbols import are_text, read_embedding, read_symbols, rows_in, sequences_in
 from rfkernels.exceptions import InputError
 
@@ -24,7 +24,7 @@ from rfkernels.exceptions import InputError
 class Tokens(Sequences):
     """An immutable batch of sequences of symbols: ids, letters or words. It goes wherever X does.
 
-    Exact kernels give what they would on the dense vectors, without ever making those. An integer
+    Exact kernels give what they would on the dense vectors, without holding wide ones. An integer
     index gives one sequence's symbols, and a slice, list or mask gives `Tokens`.
 
     Parameters
@@ -170,18 +170,20 @@ class Spelling(NamedTuple):
 
 
 def read_tokens(ids: object, name: str, embeddings: object = None, positions: Any = None) -> Tokens:
-    if isinstance(ids, Sequences) and not isinstance(ids, Tokens):
+    if isinstance(ids, Tokens):
+        spelling, offsets = Spelling.of(ids)._replace(places=positions_of(ids.offsets)), ids.offsets
+    elif isinstance(ids, Sequences):
         raise bad_input(name, "holds vectors already, and no ids.")
-    symbols, offsets = read_symbols(sequences_in(ids, name), name)
-    spelling = Spelling.of(ids) if isinstance(ids, Tokens) else Spelling(symbols, symbols)
+    else:
+        symbols, offsets = read_symbols(sequences_in(ids, name), name)
+        spelling = Spelling(symbols, positions_of(offsets))
     if embeddings is not None:
         table = read_embedding(embeddings, "embeddings")
         spelling = spelling._replace(embeddings=table, columns=columns_of(embeddings))
     if positions is not None:
         positions = positions.to_numpy() if hasattr(positions, "iloc") else positions
         spelling = spelling._replace(positions=read_embedding(positions, "positions"))
-    tokens = spelling._replace(places=positions_of(offsets)).tokens(offsets, name)
-    return with_ids(tokens, ids._ids if isinstance(ids, Tokens) else index_of(ids))
+    return with_ids(spelling.tokens(offsets, name), ids_of(ids))
 
 
 def _refuse_padding(tokens: Tokens) -> None:

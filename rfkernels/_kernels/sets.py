@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Self
 
 import numpy as np
@@ -87,29 +86,30 @@ class TokenSets(Batch):
 
     def block(self, other: Self) -> FloatArray:
         out = np.zeros((len(self.offsets) - 1, len(other.offsets) - 1))
-        for x, y in product(self._panels(), other._panels()):
-            checkpoint()
-            self._add_panel(*x, *y, out)
+        columns = other._panels()
+        for x, x_weights in self._panels():
+            self._add_rows(x, x_weights, columns, out)
         return out[np.ix_(self.sets, other.sets)]
 
-    def _add_panel(
-        self, x: Pairs, x_weights: FloatArray, y: Pairs, y_weights: FloatArray, out: FloatArray
+    def _add_rows(
+        self, x: Pairs, weights: FloatArray, panels: list[tuple[Pairs, FloatArray]], out: FloatArray
     ) -> None:
         centre = None
-        if not (x.is_looked_up or y.is_looked_up):
+        if not (x.is_looked_up or any(y.is_looked_up for y, _ in panels)):
             # Only differences count, and about their middle the tokens' squares are least.
             with np.errstate(over="ignore"):  # `_centred` then declines.
                 centre = np.median(x.keys[:: len(x.keys) // 32 + 1], axis=0)
-        rows = self._centred(centre, x, x_weights)
-        if rows and (columns := self._centred(centre, y, y_weights)):
-            add_set_terms(*rows, *columns, None, out)
-        elif centre is None:
-            own, theirs = jointly_dense(x.keys, y.keys)
-            self._add_panel(
-                x._replace(keys=own), x_weights, y._replace(keys=theirs), y_weights, out
-            )
-        else:
-            _add_by_differences(x, x_weights, y, y_weights, self.gamma, out)
+        rows = self._centred(centre, x, weights)
+        for y, y_weights in panels:
+            checkpoint()
+            if rows and (columns := self._centred(centre, y, y_weights)):
+                add_set_terms(*rows, *columns, None, out)
+            elif centre is None:
+                own, theirs = jointly_dense(x.keys, y.keys)
+                dense = [(y._replace(keys=theirs), y_weights)]
+                self._add_rows(x._replace(keys=own), weights, dense, out)
+            else:
+                _add_by_differences(x, weights, y, y_weights, self.gamma, out)
 
     def _panels(self) -> list[tuple[Pairs, FloatArray]]:
         panels, side = [], min(PANEL_PAIRS, max(PANEL_NUMBERS // max(self.tokens.shape[1], 1), 32))

@@ -2,6 +2,7 @@ from . import bounds as bounds
 from . import datasets as datasets
 from . import distributed as distributed
 from . import exceptions as exceptions
+from . import layers as layers
 from . import plot as plot
 from . import preprocessing as preprocessing
 from . import targets as targets
@@ -19,10 +20,11 @@ from ._kernels.activations.relu import AttentionKernel as AttentionKernel
 from ._kernels.activations.smooth import SmoothAttentionKernel as SmoothAttentionKernel
 from ._kernels.activations.softmax import SoftmaxAttentionKernel as SoftmaxAttentionKernel
 from ._kernels.mlp import MLPKernel as MLPKernel
+from ._kernels.network.kernel import NetworkKernel as NetworkKernel
+from ._kernels.network.kernel import TransformerKernel as TransformerKernel
 from ._kernels.sampling.convergence import convergence as convergence
 from ._kernels.sets import SetKernel as SetKernel
 from ._kernels.several import grams as grams
-from ._kernels.transformer.kernel import TransformerKernel as TransformerKernel
 from ._reading.sources import read_sequences as read_sequences
 from ._saving import load as load
 from ._saving import save as save

@@ -20,10 +20,10 @@ from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.attention.geometry import split_tokens
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.combined import Combinable, wrap
+from rfkernels._kernels.network.kernel import TransformerKernel
 from rfkernels._kernels.operations import PREPROCESSED
 from rfkernels._kernels.preprocessed import SHORTEST_WAVELENGTH, preprocess
 from rfkernels._kernels.sets import SetKernel
-from rfkernels._kernels.transformer.kernel import TransformerKernel
 from rfkernels._preprocessing.tokens import StandardTokens
 from rfkernels._solvers.arrays import column_dots
 

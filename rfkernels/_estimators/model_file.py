@@ -26,7 +26,7 @@ from rfkernels._kernels import class_named
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.combined import Wrapper, assemble
 from rfkernels._kernels.operations import OPERATIONS
-from rfkernels._kernels.parameters import step_of, walk
+from rfkernels._kernels.parameters import Parametrised, are_layers, step_of, walk
 from rfkernels._runtime.memory import require_memory
 from rfkernels.exceptions import FileError, UnsupportedError
 
@@ -235,6 +235,8 @@ def encode(value: object, name: str, arrays: Arrays) -> object:
             f"A model file holds no code, so a kernel whose {name.rpartition('.')[2]} is a "
             "function of your own cannot be saved. Name a built-in one, or use pickle."
         )
+    if are_layers(value):
+        return {"layers": [_encode_step(v, f"{name}.{i}", arrays) for i, v in enumerate(value)]}
     if not isinstance(value, Kernel):
         arrays[name] = real_array(value, name)
         return {"array": name}
@@ -243,10 +245,12 @@ def encode(value: object, name: str, arrays: Arrays) -> object:
     return steps[0] if len(steps) == 1 else {"postfix": steps}
 
 
-def _encode_step(kernel: Kernel, prefix: str, arrays: Arrays) -> object:
+def _encode_step(kernel: Parametrised, prefix: str, arrays: Arrays) -> object:
     name, settings = step_of(kernel)
     if not isinstance(kernel, Wrapper) and type(kernel) is not class_named(name):
-        raise UnsupportedError(f"Only the built-in kernels can be saved, not {name}. Use pickle.")
+        raise UnsupportedError(
+            f"Only the built-in kernels and layers can be saved, not {name}. Use pickle."
+        )
     return {"kernel": name, "params": encode_all(settings, prefix, arrays)}
 
 
@@ -262,6 +266,8 @@ def decode(value: object, arrays: Arrays) -> Any:
             return real_array(arrays[name], name)
         case {"items": list(items)} if all(map(_is_plain_pair, items)):
             return dict(items)
+        case {"layers": list(steps)}:
+            return [_decode_step(step, arrays) for step in steps]
         case {"postfix": list(steps)}:
             return assemble(_decode_step(step, arrays) for step in steps)
     return assemble([_decode_step(value, arrays)])

@@ -20,12 +20,19 @@ NAMED = {
     "softmax": "activations.softmax:SoftmaxAttentionKernel",
     "set": "sets:SetKernel",
     "mlp": "mlp:MLPKernel",
-    "transformer": "transformer.kernel:TransformerKernel",
+    "transformer": "network.kernel:TransformerKernel",
 }
+# A model file may hold these too.
+_UNNAMED = (
+    "network.kernel:NetworkKernel",
+    "network.attention:Attention",
+    "network.mlp:MLP",
+    "network.layer:Norm",
+)
 
 
 def class_named(name: str) -> type[Kernel] | None:
-    homes = (home for home in NAMED.values() if home.partition(":")[2] == name)
+    homes = (home for home in (*NAMED.values(), *_UNNAMED) if home.partition(":")[2] == name)
     return next(map(resolve, homes), None)
 
 

@@ -29,7 +29,7 @@ from rfkernels._base.tokens import nature_of
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.file import write_gram
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
-from rfkernels._kernels.parameters import Parametrised, brief, step_of, walk
+from rfkernels._kernels.parameters import Parametrised, are_layers, brief, step_of, walk
 from rfkernels._kernels.sampling.seeds import Draw
 from rfkernels._runtime.progress import check_progress
 from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
@@ -65,6 +65,7 @@ class Request(NamedTuple):
     tangent: bool = False
     draw: Draw | None = None  # For a finite width.
     resolution: tuple[int, ...] = ()  # That of a fitted model's training batch.
+    by_layer: bool = False  # The batch has an output for a network's input, and for each layer.
     rescalable: bool = False  # The batch may divide samples by factors, given in its `log_scales`.
 
 
@@ -201,10 +202,14 @@ def traits_of(kernel: object) -> Traits:
     return kernel.traits if isinstance(kernel, Kernel) else Traits()
 
 
-def identity_of(kernel: Kernel) -> list[object]:
+def identity_of(kernel: Parametrised) -> list[object]:
     """The names and parameters that define `kernel`, as one flat list for a fingerprint."""
-    steps = map(step_of, walk(kernel))
-    return [item for name, values in steps for item in chain([name], *sorted(values.items()))]
+    items: list[object] = []
+    for name, values in map(step_of, walk(kernel)):
+        items.append(name)
+        for key, value in sorted(values.items()):
+            items += [key, *chain(*map(identity_of, value))] if are_layers(value) else [key, value]
+    return items
 
 
 def bind(
@@ -225,6 +230,16 @@ def bind(
         raise ParameterError(f"The resolution {resolution} does not fit {kernel!r}.")
     issue_warnings(batch)
     return batch
+
+
+def grams_by_layer(
+    kernel: Kernel, X: object, Y: object, n_jobs: int | None = None, progress: bool | str = "auto"
+) -> FloatArray:
+    check_progress(progress)
+    rows, columns = read_both(kernel, X, Y)
+    x = kernel.prepare(rows, Request("X", by_layer=True))
+    y = None if columns is None else kernel.prepare(columns, Request("Y", by_layer=True))
+    return gram_matrix(x, y, n_jobs=n_jobs, progress=progress)
 
 
 def issue_warnings(batch: Batch) -> None:
@@ -297,7 +312,7 @@ def _check_kind(kernel: Kernel, samples: Samples, name: str) -> None:
         if not traits.per_token:
             template = (
                 "{} is a PerToken, but {} has no output for each token. Use an attention kernel "
-                "with {}, or a TransformerKernel."
+                "with {}, a TransformerKernel or a NetworkKernel."
             )
             message = compose(template, name, brief(kernel), option("query", "all"))
             raise UnsupportedError(message, argument=name)

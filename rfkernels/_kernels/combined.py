@@ -9,9 +9,10 @@ from functools import partial
 from numbers import Real
 from typing import Any, cast
 
+from rfkernels._base.checks import FloatArray
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
-from rfkernels._kernels.base import Kernel, Request, Term, Traits
+from rfkernels._kernels.base import Kernel, Request, Term, Traits, grams_by_layer
 from rfkernels._kernels.operations import (
     FINITE,
     NORMALIZED,
@@ -227,6 +228,19 @@ class Wrapper(Combinable):
             finite = self._checked_parts()["kernel"].finite(width, **options)
             return cast(SampledWrapper, finite.ntk())
         return super().finite(width, **options)
+
+    def by_layer(self, X: object, Y: object = None, **options: Any) -> FloatArray:
+        """For the tangent kernel of a network, as `NetworkKernel.by_layer`."""
+        part = self._parts().get("kernel")
+        if (
+            self.operation is not TANGENT
+            or not hasattr(part, "by_layer")
+            or isinstance(part, Wrapper)
+        ):
+            raise UnsupportedError(
+                f"by_layer is for the exact kernel of a network and its ntk(), not {brief(self)}."
+            )
+        return grams_by_layer(self, X, Y, **options)
 
     def __repr__(self) -> str:
         def text_of(node: Kernel, parts: dict[str, tuple[str, int]]) -> tuple[str, int]:

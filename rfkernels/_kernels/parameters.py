@@ -6,10 +6,11 @@ The walks use no recursion, since ``sum(kernels)`` nests as deeply as it is long
 import copy
 import dataclasses
 import inspect
+import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar, cast, dataclass_transform
 
 import numpy as np
 
@@ -44,7 +45,8 @@ class Parameter(NamedTuple):
 def parameter(*, default: Any, check: Check, largest_saved: int | None = None) -> Any:
     """Declare an argument in a kernel's class body, as `dataclasses.field` does."""
     return dataclasses.field(
-        default=default, metadata={"check": check, "largest_saved": largest_saved}
+        default=dataclasses.MISSING if default is NO_DEFAULT else default,
+        metadata={"check": check, "largest_saved": largest_saved},
     )
 
 
@@ -75,7 +77,8 @@ class Parametrised:
         Parameters
         ----------
         deep : bool
-            Add those of the kernels that this one holds, under names such as ``kernel__bias``.
+            Add those of the kernels that this one holds, under names such as ``kernel__bias``, and
+            those of its layers, as in ``layers__0__scale``.
 
         Returns
         -------
@@ -88,7 +91,7 @@ class Parametrised:
         while waiting:
             prefix, kernel = waiting.pop()
             params |= {prefix + name: value for name, value in kernel.get_params(False).items()}
-            parts = reversed(kernel._parts().items())
+            parts = reversed((kernel._parts() | kernel._layers()).items())
             waiting += [(f"{prefix}{name}__", part) for name, part in parts]
         return params
 
@@ -107,10 +110,10 @@ class Parametrised:
         """
         # Short paths go first, so that `kernel__bias` reaches a `kernel` set in the same call.
         for key in sorted(params, key=lambda key: key.count("__")):
-            *path, name = key.split("__")
-            holder: Self | None = self
+            *path, name = re.split(r"__(?!\d)", key)
+            holder: Parametrised | None = self
             for step in path:
-                holder = holder and holder._parts().get(step)
+                holder = holder and (holder._parts().get(step) or holder._own_layer(step))
             if holder is None or name not in holder.get_params(deep=False):
                 known = brief(sorted(self.get_params(), key=lambda key: (key.count("__"), key)))
                 message = f"{self._name} has no parameter {key!r}; its parameters are {known}."
@@ -132,6 +135,19 @@ class Parametrised:
         values = self.get_params(deep=False)
         return {name: value for name, value in values.items() if isinstance(value, Parametrised)}
 
+    def _layers(self) -> dict[str, Any]:
+        """The layers in its lists, under names such as ``layers__0``."""
+        lists = (item for item in self.get_params(deep=False).items() if are_layers(item[1]))
+        return {f"{name}__{i}": each for name, layers in lists for i, each in enumerate(layers)}
+
+    def _own_layer(self, key: str) -> "Parametrised | None":
+        """Put a copy in a layer's place and return it, since ``[layer] * 2`` holds one twice."""
+        if (layer := copy.copy(self._layers().get(key))) is not None:
+            name, place = key.split("__")
+            setattr(self, name, layers := list(getattr(self, name)))
+            layers[int(place)] = layer
+        return layer
+
     def _changed(self, values: dict[str, Any]) -> dict[str, str]:
         """The text of each of these values that is not its parameter's default."""
         defaults = {each.name: repr(each.default) for each in self.parameters}
@@ -149,6 +165,11 @@ class Parametrised:
         for name, declared in self._declared.items():
             setattr(twin, name, declared["check"](getattr(self, name), name))
         return twin
+
+
+def are_layers(value: object) -> TypeGuard[Sequence[Parametrised]]:
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(isinstance(each, Parametrised) for each in cast(list[object], value))
 
 
 def brief(value: object) -> str:

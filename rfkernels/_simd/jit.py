@@ -16,7 +16,7 @@ import numpy as np
 from numba.core import caching, codegen, compiler, cpu, serialize, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.extending import is_jitted
+from numba.extending import is_jitted, overload, register_jitable
 
 from rfkernels._simd.vectors import DEFINITIONS, register
 
@@ -26,6 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _UNCOUNTED = {"_nrt": False} if hasattr(getattr(cpu, "CPUTargetOptions", None), "_nrt") else {}
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _PIECE_FLAGS = {"no_compile": True, "no_cpython_wrapper": True, "forceinline": True, "nrt": False}
+_TWINS: dict[object, object] = {}  # What compiled code calls in place of a Python function.
 _LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
 
 
@@ -65,6 +66,22 @@ def inlined(function: Function) -> Function:
 
     register(function, lambda *kinds: translate(*kinds).signature.return_type, emit)
     return function
+
+
+def either(function: Function) -> Function:
+    """Mark a function that compiled code may call, and that Python runs as it is."""
+    return cast(Function, register_jitable(error_model="numpy")(function))
+
+
+def compiled_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Mark a Python function, in whose place compiled code calls `twin`."""
+
+    def mark(function: Function) -> Function:
+        _TWINS[function] = twin
+        overload(function)(lambda *arguments: lambda *arguments: twin(*arguments))
+        return function
+
+    return mark
 
 
 @cache
@@ -166,6 +183,8 @@ def _describe(value: Any, seen: dict[object, int]) -> Iterator[object]:
     parts: Any = ()
     if is_jitted(value):
         parts = [value.py_func, *value.targetoptions.items()]
+    elif isinstance(value, FunctionType) and value in _TWINS:
+        parts = [_TWINS[value]]
     elif isinstance(value, FunctionType | type):
         if value in seen:
             yield seen[value]

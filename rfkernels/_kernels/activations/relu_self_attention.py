@@ -13,6 +13,7 @@ from rfkernels._kernels.attention.geometry import QueriesAndKeys
 from rfkernels._kernels.base import Request
 from rfkernels._kernels.tokenwise import sums
 from rfkernels._kernels.tokenwise.batch import (
+    Part,
     Stack,
     TokenBatch,
     aligned_empty,
@@ -124,7 +125,12 @@ class ReLUSelfAttention(TokenBatch):
             out[:, stack.members] = entries[:, : len(stack.members)]
         return out
 
-    def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
+    def _matrices(self, other: Self, stack: Stack) -> Iterator[Part]:
+        by_row, by_slot = self._token_scales(), stack.gather(other._token_scales())
+        for top, rows in self._sums(other, stack):
+            yield Part(top, rows[np.newaxis], by_row[top : top + len(rows)], by_slot)
+
+    def _sums(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
         stacked, squares = stack.gather(other.units), stack.gather(other.norms**2)
 
         def cosines_and_values(rows: slice) -> tuple[FloatArray, FloatArray]:

@@ -27,7 +27,7 @@ def _density(x: FloatArray) -> FloatArray:
 
 
 # Each function, and its derivative.
-_NAMED: dict[str, tuple[Elementwise, Elementwise]] = {
+ACTIVATIONS: dict[str, tuple[Elementwise, Elementwise]] = {
     "gelu": (
         lambda x: x * scipy.special.ndtr(x),
         lambda x: scipy.special.ndtr(x) + x * _density(x),
@@ -42,7 +42,7 @@ _NAMED: dict[str, tuple[Elementwise, Elementwise]] = {
 
 def _named(name: str, derivative: int, scores: FloatArray) -> FloatArray:
     """Apply a named function or its derivative. Unlike a lambda, a partial of this pickles."""
-    return _NAMED[name][derivative](scores)
+    return ACTIVATIONS[name][derivative](scores)
 
 
 def _apply_checked(function: Callable[..., object], scores: FloatArray) -> FloatArray:
@@ -71,9 +71,9 @@ def _apply_checked(function: Callable[..., object], scores: FloatArray) -> Float
 
 
 def _check_activation(value: object, name: str) -> object:
-    if not (callable(value) or (isinstance(value, str) and value in _NAMED)):
+    if not (callable(value) or (isinstance(value, str) and value in ACTIVATIONS)):
         raise ParameterError(
-            f"{name} must be a function or one of {', '.join(map(repr, _NAMED))}, got "
+            f"{name} must be a function or one of {', '.join(map(repr, ACTIVATIONS))}, got "
             f"{value!r}. ReLU, exp and softmax have kernels of their own.",
             argument=name,
         )

@@ -105,7 +105,7 @@ def expand(act: Elementwise, laws: Normals, at: Resolution, tangent: bool) -> Ex
     return Expansion(norms, samples, coefficients)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def _hermite_functions(at: Resolution) -> FloatArray:
     z = at.nodes
     functions = np.empty((at.terms, len(z)))

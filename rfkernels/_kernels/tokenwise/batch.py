@@ -149,6 +149,16 @@ class Pooling(NamedTuple):
         return type(self)(self.samples[slots >= 0], slots[slots >= 0], self.weights[slots >= 0])
 
 
+class Part(NamedTuple):
+    """Some rows of a token matrix: the sum of `terms`, times a factor for each row and slot."""
+
+    top: int  # Its first row.
+    terms: FloatArray  # (k, rows, slots)
+    by_row: FloatArray
+    by_slot: FloatArray
+    output: int = 0
+
+
 @dataclass
 class PackedBatch(Batch):
     """Samples that are read from packed sequences, of which a subclass holds the tokens."""
@@ -177,12 +187,8 @@ class TokenBatch(PackedBatch):
     units: Vectors  # The packed tokens' directions.
 
     @abstractmethod
-    def _matrices(self, other: Self, stack: Stack) -> Iterator[tuple[int, FloatArray]]:
-        """Yield the token matrix against a stack of `other` in parts, each with its first row."""
-
-    def _token_scales(self) -> FloatArray:
-        """What each token's row or column of those matrices is multiplied by."""
-        return np.ones(len(self.units))
+    def _matrices(self, other: Self, stack: Stack) -> Iterator[Part]:
+        """Yield the token matrix against a stack of `other`, for every output."""
 
     @property
     def loads(self) -> FloatArray:
@@ -208,7 +214,7 @@ class TokenBatch(PackedBatch):
     def block(self, other: Self) -> FloatArray:
         own, theirs = stacks_of(self.offsets), stacks_of(other.offsets)
         if _n_slots(own) * len(other.units) < _n_slots(theirs) * len(self.units):
-            return other._against(self, own).T
+            return other._against(self, own).swapaxes(-2, -1)
         return self._against(other, theirs)
 
     def _order(self) -> IntArray | None:
@@ -223,14 +229,16 @@ class TokenBatch(PackedBatch):
 
     def _against(self, other: Self, stacks: list[Stack]) -> FloatArray:
         """The block with `other` in the columns, laid out in these stacks."""
-        out, rows, columns = np.zeros((len(self), len(other))), self._pooling(), other._pooling()
+        out = np.zeros((math.prod(self.outputs), len(self), len(other)))
+        rows, columns = self._pooling(), other._pooling()
         for stack in stacks:
             slots = columns.in_stack(stack, len(other.units))
             sums = aligned_empty(len(stack.tokens))
-            for top, matrix in self._matrices(other, stack):
-                _add_to_entries(matrix, rows.between(top, top + len(matrix)), slots, sums, out)
-                del matrix  # So that the next can take its place.
-        return out
+            for top, terms, by_row, by_slot, output in self._matrices(other, stack):
+                own = rows.between(top, top + len(by_row))
+                _add_to_entries(terms, by_row, by_slot, own, slots, sums, out[output])
+                del terms  # So that the next can take its place.
+        return out.reshape(*self.outputs, *out.shape[1:])
 
     def _panels(self, stack: Stack) -> list[slice]:
         """Runs of sequences whose matrices against `stack` stay in cache together."""
@@ -239,11 +247,10 @@ class TokenBatch(PackedBatch):
     def _pooling(self) -> Pooling:
         if self.places is not None:
             samples = np.argsort(self.places, kind="stable")
-            tokens = self.places[samples]
-            return Pooling(samples, tokens, self._token_scales()[tokens])
+            return Pooling(samples, self.places[samples], np.ones(len(samples)))
         lengths = np.diff(self.offsets)
         samples = np.repeat(np.arange(len(lengths)), lengths)
-        return Pooling(samples, np.arange(len(samples)), self._token_scales() / lengths[samples])
+        return Pooling(samples, np.arange(len(samples)), 1 / lengths[samples])
 
 
 def visible_counts(offsets: IntArray, causal: bool) -> IntArray:
@@ -264,16 +271,26 @@ def _n_slots(stacks: list[Stack]) -> int:
 
 @jit
 def _add_to_entries(
-    matrix: FloatArray, rows: Pooling, columns: Pooling, sums: FloatArray, out: FloatArray
+    terms: FloatArray,
+    by_row: FloatArray,
+    by_slot: FloatArray,
+    rows: Pooling,
+    columns: Pooling,
+    sums: FloatArray,
+    out: FloatArray,
 ) -> None:
-    """Add a token matrix's share to the entries in `out`. `sums` is room for one row."""
+    """Add a `Part`'s share to the entries in `out`. `sums` is room for one row."""
     clear(sums)
     for term in range(len(rows.samples)):
-        sample, row, weight = rows.samples[term], rows.tokens[term], rows.weights[term]
-        for slot in range(0, len(sums), LANES):
-            store(sums, slot, fma(load(matrix, row, slot), weight, load(sums, slot)))
+        sample, row = rows.samples[term], rows.tokens[term]
+        weight = rows.weights[term] * by_row[row]
+        for k in range(len(terms)):
+            for slot in range(0, len(sums), LANES):
+                store(sums, slot, fma(load(terms, k, row, slot), weight, load(sums, slot)))
         if term + 1 < len(rows.samples) and rows.samples[term + 1] == sample:
             continue
+        for slot in range(0, len(sums), LANES):
+            store(sums, slot, load(sums, slot) * load(by_slot, slot))
         entries = out[sample]
         for k in range(len(columns.samples)):  # Unsigned, to skip the test for a negative index.
             share = columns.weights[k] * sums[np.uint64(columns.tokens[k])]

@@ -127,17 +127,31 @@ def attend(
     `out` starts at the row bounds[0], and `work` is from `PowerSum.workspace`.
     """
     for i in range(len(bounds) - 1):
-        c, v = cosines[bounds[i] : bounds[i + 1]], values[bounds[i] : bounds[i + 1]]
-        top, below_one = largest_cosines(c) if series.doubling else (1.0, 1.0)
-        terms, own = truncated(series, top * below_one), out[bounds[i] - bounds[0] :]
-        spare = work[: terms.size * LANES]
-        sums = work[len(spare) :][: terms.size * (c.shape[1] if causal else LANES)]
-        clear(sums)
-        if causal:
-            write_causal(c, v, terms, series.doubling, is_split, sums, spare, own)
-        else:
-            add_totals(c, v, series.doubling, sums, spare)
-            write_unmasked(c, terms, series.doubling, is_split, sums, spare, own)
+        rows, own = slice(bounds[i], bounds[i + 1]), out[bounds[i] - bounds[0] :]
+        attend_one(cosines[rows], values[rows], series, causal, is_split, work, own)
+
+
+@jit
+def attend_one(
+    cosines: FloatArray,
+    values: FloatArray,
+    series: PowerSum,
+    causal: bool,
+    is_split: bool,
+    work: FloatArray,
+    out: FloatArray,
+) -> None:
+    """As `attend`, for the rows of one sequence."""
+    top, below_one = largest_cosines(cosines) if series.doubling else (1.0, 1.0)
+    terms = truncated(series, top * below_one)
+    spare = work[: terms.size * LANES]
+    sums = work[len(spare) :][: terms.size * (cosines.shape[1] if causal else LANES)]
+    clear(sums)
+    if causal:
+        write_causal(cosines, values, terms, series.doubling, is_split, sums, spare, out)
+    else:
+        add_totals(cosines, values, series.doubling, sums, spare)
+        write_unmasked(cosines, terms, series.doubling, is_split, sums, spare, out)
 
 
 @jit

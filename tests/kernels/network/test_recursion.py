@@ -11,8 +11,8 @@ import pytest
 from naive import assert_close
 
 import rfkernels as rk
+from rfkernels._kernels.network import recursion as exact
 from rfkernels._kernels.tokenwise import batch
-from rfkernels._kernels.transformer import recursion as exact
 
 REFERENCE = Path(__file__).parents[2] / "reference"
 SUMMED, PEER = (
@@ -141,7 +141,7 @@ def test_every_layout_and_every_way_of_caching_block_weights(attention, causal, 
     stacked, pooled = kernel(tokens), kernel(X)
     last = twin.gram(kernel, X[5:6], X[-2:], per_token=True)
     assert_close(stacked[15:21, -73:], last, 1e-12)
-    monkeypatch.setattr(exact, "_NUMBERS_CACHED", 0)
+    monkeypatch.setattr(exact, "_NUMBERS_KEPT", 0)
     assert_close(kernel(tokens), stacked, 1e-12)
     monkeypatch.setattr(batch, "_LONGEST_STACKED", 0)
     assert_close(kernel(tokens), stacked, 1e-12)

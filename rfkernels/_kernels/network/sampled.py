@@ -1,4 +1,4 @@
-"""The batches of a sampled transformer: its last hidden layer, and its gradients."""
+"""The batches of a sampled network: its last hidden layer, and its gradients."""
 
 import math
 from abc import abstractmethod
@@ -14,10 +14,11 @@ from rfkernels._base.parts import Selection, owners_of, row_parts, select_rows
 from rfkernels._base.samples import Samples, densified
 from rfkernels._gram.batch import Features, Route, RowBatch, overflow
 from rfkernels._kernels.base import Request
+from rfkernels._kernels.network.architecture import Architecture
+from rfkernels._kernels.network.attention import head_shape
+from rfkernels._kernels.network.finite import Network, Tape
 from rfkernels._kernels.sampling.seeds import Draw
 from rfkernels._kernels.tokenwise.batch import PackedBatch
-from rfkernels._kernels.transformer.architecture import Architecture
-from rfkernels._kernels.transformer.network import Blueprint, Network, Tape, network_for
 from rfkernels._runtime.memory import allocate, require_memory
 from rfkernels._runtime.progress import Progress, progress_bar
 from rfkernels._runtime.threads import checkpoint, run_tasks
@@ -38,7 +39,7 @@ class _Group(NamedTuple):
 
 @dataclass
 class _NetworkBatch(PackedBatch):
-    """Samples fed to a sampled transformer. It is its own `Features`."""
+    """Samples fed to a sampled network. It is its own `Features`."""
 
     tokens: FloatArray
     network: Network
@@ -131,7 +132,7 @@ class HiddenBatch(_NetworkBatch):
 
     @property
     def width(self) -> int:
-        return self.network.plan.width
+        return self.network.draw.width
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -196,26 +197,24 @@ class GradientBatch(_NetworkBatch):
 def sample_network(
     architecture: Architecture, samples: Samples, draw: Draw, request: Request
 ) -> HiddenBatch | GradientBatch:
-    """The batch of one sampled transformer, or of its tangent kernel."""
+    """The batch of one sampled network, or of its tangent kernel."""
     offsets, places, tokens = architecture.read(densified(samples), request.name)
+    tokens *= architecture.scale
     # The network's norms square its stream, which starts at the size of the tokens.
     peaks = np.abs(tokens).max(axis=1)
-    if (odd := np.flatnonzero((peaks < 1e-150) | (peaks > 1e150))).size:
+    if (odd := np.flatnonzero(((peaks > 0) & (peaks < 1e-150)) | (peaks > 1e150))).size:
         raise NumericalError(
-            f"A sampled transformer {'overflows' if peaks[odd[0]] > 1 else 'underflows'} on a "
+            f"A sampled network {'overflows' if peaks[odd[0]] > 1 else 'underflows'} on a "
             f"token of {request.name} whose size, with the offset, is {peaks[odd[0]]:.1g}. Scale "
             "the tokens to between 1e-150 and 1e150, or use the exact kernel.",
             argument=request.name,
         )
-    root = math.isqrt(draw.width - 1) + 1
-    heads, head_dim = draw.heads or root, draw.head_dim or root
-    sizes = tokens.shape[1], draw.width, heads, head_dim
-    network = network_for(Blueprint(architecture, *sizes, draw.seed))
-    longest = int(np.diff(offsets).max(initial=0))
-    for_block = longest * (4 * longest * heads + 20 * max(draw.width, heads * head_dim))
+    network = Network(architecture.layers, tokens.shape[1], draw)
+    longest, (heads, head_dim) = int(np.diff(offsets).max(initial=0)), head_shape(draw)
+    for_layer = longest * (2 * longest * heads + 10 * max(draw.width, heads * head_dim))
     require_memory(
-        8 * for_block * (2 + request.tangent * architecture.depth),
-        f"A sampled transformer on a sequence of {longest:,} tokens",
+        8 * for_layer * (4 + request.tangent * len(architecture.layers)),
+        f"A sampled network on a sequence of {longest:,} tokens",
         "Cut the sequences shorter, or use fewer heads.",
     )
     kind = GradientBatch if request.tangent else HiddenBatch

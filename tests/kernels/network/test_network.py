@@ -9,7 +9,7 @@ from naive import assert_close
 from probes import bound
 
 import rfkernels as rk
-from rfkernels._kernels.transformer import sampled
+from rfkernels._kernels.network import sampled
 
 RNG = np.random.default_rng(0)
 X = [RNG.normal(size=(n, 2)) for n in (3, 1, 3, 2)]

@@ -1,0 +1,1 @@
+"""Networks of layers: their exact recursion, and sampled networks of finite width."""

@@ -1,1 +1,0 @@
-"""A whole transformer: its exact recursion, and a sampled network."""

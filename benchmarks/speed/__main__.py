@@ -4,13 +4,13 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from . import baseline, crossover, footprint, transformer
+from . import baseline, crossover, footprint, network, transformer
 from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
 TIMED += ("default_fit", "large_default_fit")
-PARTS = (*TIMED, "transformer", "crossover", "start_up", "growth", "vocabulary")
+PARTS = (*TIMED, "transformer", "network", "crossover", "start_up", "growth", "vocabulary")
 KERNELS = (
     "AttentionKernel",
     "BiasedAttentionKernel",
@@ -76,6 +76,10 @@ def main():
         if "JAX" in libraries:
             parts.append(transformer.against_jax(bench))
         parts += [transformer.costs(bench), transformer.per_token(bench)]
+    if "network" in arguments.only:
+        if "JAX" in libraries:
+            parts += [network.against_jax(bench), network.against_sampling(bench)]
+        parts.append(network.costs(bench))
     if arguments.baseline:
         parts.append(baseline.against_commit(bench, arguments.baseline, arguments.jobs))
     for part in parts:

@@ -13,9 +13,10 @@ from rfkernels._base.checks import (
     must_be,
     real_array,
 )
-from rfkernels._kernels.network import pointwise, softmax
+from rfkernels._kernels.network import pointwise, standard
 from rfkernels._kernels.network.branches import TIED, turn_table
 from rfkernels._kernels.network.layer import Back, Branch, Group, Linear, Residual
+from rfkernels._kernels.network.mean_weights import mean_weights, softmax
 from rfkernels._kernels.network.panel import LayerSide, Panel
 from rfkernels._kernels.parameters import non_negative, one_of, parameter
 from rfkernels._kernels.sampling.seeds import Draw
@@ -132,19 +133,17 @@ class Attention(Residual):
         if self.scores == "exp":
             halves = np.where(masks[0] > -np.inf, widths[..., None] * widths[:, None] / 2, 0)
             tops = 2 * halves.max(axis=-1)  # The largest variance of a query's scores.
-            weights = softmax.softmax(masks) * np.exp(halves - tops[..., np.newaxis])
+            weights = softmax(masks) * np.exp(halves - tops[..., np.newaxis])
             return Branch(share * np.exp(tops), [deviations], [*weights])
         if self.scores in _FUNCTIONS:
-            return Branch(
-                share * self.scale * deviations, [ones], [*softmax.softmax(masks) * by_key**2]
-            )
+            return Branch(share * self.scale * deviations, [ones], [*softmax(masks) * by_key**2])
 
         keys = values = group.cosines() * deviations[..., np.newaxis] * by_key
         if self.rotary is not None:
             lags = np.arange(length)
             keys = values * self._rotations(lags)[np.abs(np.subtract.outer(lags, lags))]
         if self.scores == "softmax":
-            return Branch(share * ones, [], [*softmax.softmax(masks + self.scale * keys) * by_key])
+            return Branch(share * ones, [], [*softmax(masks + self.scale * keys) * by_key])
         group.require(
             widths,
             _WIDEST_STANDARD[group.tangent],
@@ -152,7 +151,7 @@ class Attention(Residual):
             + ("tangent " if group.tangent else "")
             + "kernel is accurate only up to {2:g}. Beyond that, sample with kernel.finite(width).",
         )
-        found = [softmax.mean_weights(mask, keys, values, self.scale * widths) for mask in masks]
+        found = [mean_weights(mask[0], keys, values, self.scale * widths) for mask in masks]
         weights, dampings = zip(*found, strict=True)
         return Branch(share * ones, [deviations, *dampings], weights)
 
@@ -162,8 +161,8 @@ class Attention(Residual):
             moments = sums.RELU if self.scores == "relu" else sums.IDENTITY
             moments = sums.exp_moments(self.scale**2) if self.scores == "exp" else moments
             work = moments.tangent.workspace(slots, self.causal)
-            series = pointwise.Factorised(moments, work, not self.norm)
-            pointwise.FACTORISED.run(*sides, series, len(panel.state) + series.is_sized, 0)
+            options = pointwise.Factorised(moments, work, not self.norm)
+            pointwise.FACTORISED.run(*sides, options, 2, 0)
             return
         rows, columns = int(np.diff(panel.bounds).max()), int(panel.positions.max()) + 1
         cost = len(x.weights) * (rows + columns)
@@ -172,9 +171,11 @@ class Attention(Residual):
         elif self.scores == "standard":
             is_turned = self.rotary is not None
             turns = turn_table(self._rotations, panel) if is_turned else np.empty((0, 0))
-            spares = softmax.SPARES * (2 if is_turned or len(panel.state) == 2 else 1)
+            spares = standard.SPARES[is_turned or len(panel.state) == 2]
             cost *= _COST * (rows + columns if is_turned else 1)
-            softmax.STANDARD.run(*sides, softmax.Standard(self.scale**2, turns, rows), spares, cost)
+            terms = standard.most_terms(self.scale**2) if self.norm else standard.MOST_TERMS
+            series = standard.Standard(self.scale**2, terms + len(panel.state) - 1, turns, rows)
+            standard.STANDARD.run(*sides, series, spares, cost)
         else:
             variance = self.scale**2 if self.scores == "exp" else 1.0
             reach, turns = min(self.window or rows, rows), turn_table(self._rotations, panel)
@@ -243,9 +244,9 @@ def head_shape(draw: Draw, slopes: int = 1, coordinates: int = 1) -> tuple[int, 
 def _key_weights(kind: str, log_masks: FloatArray, scores: FloatArray) -> tuple[FloatArray, Back]:
     """The weight of each key in a finite head, along the last axis."""
     if kind not in _FUNCTIONS:
-        p = softmax.softmax(scores + log_masks)
+        p = softmax(scores + log_masks)
         return p, lambda gradient: p * (gradient - np.sum(p * gradient, axis=-1, keepdims=True))
-    slopes = softmax.softmax(log_masks)
+    slopes = softmax(log_masks)
     if kind == "exp":
         weights = slopes = slopes * np.exp(scores * (slopes > 0))
     else:

@@ -1,10 +1,7 @@
-"""The loop that applies an attention branch, and the products with attention weights.
+"""The loop that applies an attention branch, for any kind of scores.
 
 A branch writes its covariance A, and below it the tangent less the 2 A of the value and output
 matrices. It works on one sequence against a stack at a time, which stays in cache.
-
-Functions marked `either` only call compiled ones. On long sequences they run as plain Python,
-which lets Ctrl-C in between the calls.
 """
 
 from collections.abc import Callable
@@ -13,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import FloatArray, IntArray
-from rfkernels._base.parts import row_parts
 from rfkernels._kernels.network.panel import OWN, LayerSide, Panel, add_branch
-from rfkernels._kernels.sampling.layer import MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
+from rfkernels._kernels.network.products import (
+    LONGEST_COMPILED,
+    MeanWeights,
+    over_columns,
+    over_rows,
+)
 from rfkernels._kernels.tokenwise.batch import aligned_empty
-from rfkernels._runtime.threads import checkpoint
-from rfkernels._simd.jit import compiled_as, either, jit
-from rfkernels._simd.products import BLAS_DEPTH, multiply, two_rows
-from rfkernels._simd.vectors import LANES, filled, fma, load, store
+from rfkernels._simd.jit import either, jit
+from rfkernels._simd.vectors import LANES, fma, load, store
 
 SIZE = OWN  # The column that turns a token's cosines into what its branch works on.
-
-_LONGEST_COMPILED = 2**33  # Multiply-adds, or about a third of a second.
 
 
 class Pair(NamedTuple):
@@ -34,10 +31,8 @@ class Pair(NamedTuple):
     top: int  # The sequence's first row in the state.
     table: FloatArray
     slots: FloatArray
-    weights: FloatArray  # W
-    stacked: FloatArray  # W'
+    by: MeanWeights
     mask: int
-    causal: bool
 
 
 class Loop(NamedTuple):
@@ -58,8 +53,8 @@ class Loop(NamedTuple):
     ) -> None:
         """Give the branch `spares` matrices like its result. `cost` is that of one entry."""
         (depth, _, slots), longest = panel.state.shape, np.diff(panel.bounds).max()
-        room = aligned_empty(1 + (len(x.weights) > 1) + spares, depth * longest * slots)
-        is_long = panel.state.size * cost > _LONGEST_COMPILED
+        room = aligned_empty(2 + (len(x.weights) > 1) + spares, depth * longest * slots)
+        is_long = panel.state.size * cost > LONGEST_COMPILED
         (self.interpreted if is_long else self.compiled)(panel, x, y, causal, options, room)
 
 
@@ -78,11 +73,14 @@ def loop_of(branch: Callable[[Pair, Any, FloatArray, FloatArray], None]) -> Loop
                 if masks:
                     weights = x.weights[mask][cell : cell + length**2].reshape(length, length)
                     stacked = y.weights[mask, stack]
-                pair = Pair(panel, top, tables[0], tables[1], weights, stacked, mask, causal)
-                branch(pair, options, work[1 + (masks > 1) :], work[min(mask, 1)])
+                by = MeanWeights(
+                    weights, stacked, panel.is_split, causal, work[0, 0].reshape(-1, LANES)
+                )
+                pair = Pair(panel, top, tables[0], tables[1], by, mask)
+                branch(pair, options, work[2 + (masks > 1) :], work[1 + min(mask, 1)])
                 if mask:
-                    _add(work[1], work[0])
-            _add_attention(panel, top, tables[0], tables[1], work[0])
+                    _add(work[2], work[1])
+            _add_attention(panel, top, tables[0], tables[1], work[1])
             cell += length**2
 
     return Loop(jit(loop, branch), loop)
@@ -130,73 +128,8 @@ def turn_table(rotations: Callable[[IntArray], FloatArray], panel: Panel) -> Flo
 def _tied_branch(pair: Pair, options: None, work: FloatArray, out: FloatArray) -> None:
     """W M W'^T, for softmax whose weights are not random."""
     for k in range(len(out)):
-        over_columns(pair, pair.panel.state[k, pair.top : pair.top + out.shape[1]], work[0, 0])
-        over_rows(pair, work[0, 0], out[k])
+        over_columns(pair.by, pair.panel.state[k, pair.top : pair.top + out.shape[1]], work[0, 0])
+        over_rows(pair.by, work[0, 0], out[k])
 
 
 TIED = loop_of(_tied_branch)
-
-
-@either
-def over_rows(pair: Pair, matrix: FloatArray, out: FloatArray) -> None:
-    """Write W M."""
-    if pair.causal and len(matrix) <= BLAS_DEPTH:
-        _lower_product(pair.weights, matrix, out)
-    else:
-        _product(pair.weights, matrix, out)
-
-
-@either
-def over_columns(pair: Pair, matrix: FloatArray, out: FloatArray) -> None:
-    """Write M W'^T."""
-    allow_interrupt()
-    if pair.panel.is_split:
-        _product(matrix, pair.stacked, out)
-    else:
-        _product_by_lanes(matrix, pair.stacked, pair.causal, out)
-
-
-@compiled_as(multiply)
-def _product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
-    for rows in row_parts(len(left), right.size, MULTIPLY_ADDS_BETWEEN_CHECKPOINTS):
-        checkpoint()
-        multiply(left[rows], right, out[rows])
-
-
-@compiled_as(either(lambda: None))
-def allow_interrupt() -> None:
-    checkpoint()
-
-
-@jit
-def _lower_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
-    """Write left @ right, where `left` is zero above its diagonal."""
-    for column in range(0, right.shape[1], LANES):
-        for top in range(0, len(left), 2):
-            bottom = min(top + 1, len(left) - 1)
-            upper, lower = two_rows(left, top, bottom, bottom + 1, right, column, right.shape[1])
-            store(out, top, column, upper)
-            store(out, bottom, column, lower)
-
-
-@jit
-def _product_by_lanes(
-    matrix: FloatArray, stacked: FloatArray, causal: bool, out: FloatArray
-) -> None:
-    """Write M W'^T, where each lane has a W' of its own."""
-    # Two rows and two queries share their loads. An odd last one is done twice.
-    for left in range(0, len(stacked), 2):
-        right = min(left + 1, len(stacked) - 1)
-        seen = (right + 1) * LANES if causal else matrix.shape[1]
-        for top in range(0, len(matrix), 2):
-            bottom = min(top + 1, len(matrix) - 1)
-            a = b = c = d = filled(matrix, 0.0)
-            for key in range(0, seen, LANES):
-                upper, lower = load(matrix, top, key), load(matrix, bottom, key)
-                first, second = load(stacked, left, key), load(stacked, right, key)
-                a, b = fma(upper, first, a), fma(upper, second, b)
-                c, d = fma(lower, first, c), fma(lower, second, d)
-            store(out, top, left * LANES, a)
-            store(out, top, right * LANES, b)
-            store(out, bottom, left * LANES, c)
-            store(out, bottom, right * LANES, d)

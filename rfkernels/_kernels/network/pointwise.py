@@ -8,8 +8,9 @@ import math
 from typing import NamedTuple
 
 from rfkernels._base.checks import FloatArray
-from rfkernels._kernels.network.branches import Pair, allow_interrupt, loop_of, write_sized
+from rfkernels._kernels.network.branches import Pair, loop_of, write_sized
 from rfkernels._kernels.network.panel import relu_moment, relu_slope
+from rfkernels._kernels.network.products import allow_interrupt
 from rfkernels._kernels.tokenwise.batch import round_parallel
 from rfkernels._kernels.tokenwise.sums import Moments, attend_one
 from rfkernels._simd.functions import exp2
@@ -56,7 +57,7 @@ def _factorised_branch(pair: Pair, options: Factorised, work: FloatArray, out: F
     if is_sized:
         write_sized(pair, 0.0, work[1])
         values, changes = work[1, 0], work[1, -1]
-    layout = pair.causal, pair.panel.is_split, room
+    layout = pair.by.causal, pair.panel.is_split, room
     attend_one(cosines, values, moments.plain, *layout, out[0])
     if len(state) == 2:
         attend_one(cosines, changes, moments.tangent, *layout, out[1])
@@ -95,7 +96,7 @@ def _direct_branch(pair: Pair, options: Direct, work: FloatArray, out: FloatArra
 def _write_row(pair: Pair, options: Direct, sized: FloatArray, t: int, out: FloatArray) -> None:
     """Sum over the keys i of the query t, and the keys j of a vector of queries."""
     is_split, last = pair.panel.is_split, len(sized) - 1
-    after = 0 if pair.causal else options.reach
+    after = 0 if pair.by.causal else options.reach
     rows = range(max(t - options.reach, 0), min(t + after + 1, sized.shape[1]))
     for slot in range(0, sized.shape[2], LANES):
         query = load(sized, 0, t, slot) * options.variance
@@ -103,15 +104,15 @@ def _write_row(pair: Pair, options: Direct, sized: FloatArray, t: int, out: Floa
         sums = changes = filled(sized, 0.0)
         for j in range(0, sized.shape[2], 1 if is_split else LANES):
             if is_split:
-                theirs = load(pair.stacked, j, slot)
+                theirs = load(pair.by.columns, j, slot)
             else:
-                theirs = load(pair.stacked, slot // LANES, j)
+                theirs = load(pair.by.columns, slot // LANES, j)
             if not anywhere(theirs > 0.0):
                 continue
             for i in rows:
                 key = filled(sized, sized[0, i, j]) if is_split else load(sized, 0, i, j)
                 shift = options.longest - 1 + t - i + pair.panel.positions[j]
-                turn, weight = load(options.turns, shift, slot), theirs * pair.weights[t, i]
+                turn, weight = load(options.turns, shift, slot), theirs * pair.by.rows[t, i]
                 moment, slope = _moments(options.function, query * key * turn, pair.panel.gap, last)
                 sums = fma(moment * weight, key, sums)
                 if last:

@@ -1,6 +1,6 @@
 """A network's NNGP and NTK between two sequences' tokens, layer by layer.
 
-Each layer first needs a `LayerSide` of every sequence: its tokens' standard deviations, and perhaps its
+Each layer first needs its side of every sequence: the tokens' standard deviations, and perhaps
 attention weights. Those come from running the recursion on each sequence against itself.
 """
 

@@ -1,0 +1,174 @@
+"""The mean weights W and the damping gamma of standard softmax, as each sequence's fixed point."""
+
+import math
+
+import numpy as np
+
+from rfkernels._base.checks import FloatArray
+from rfkernels._kernels.network.products import LONGEST_COMPILED, MeanWeights, over_rows
+from rfkernels._kernels.network.standard import (
+    EXPONENT,
+    MOST_TERMS,
+    SPARES,
+    write_first_orders,
+    write_next_order,
+)
+from rfkernels._kernels.tokenwise.batch import aligned_empty
+from rfkernels._simd.jit import either, jit
+from rfkernels._simd.vectors import LANES
+
+_SETTLED = 1e-13
+_MOST_SWEEPS = 500  # At the largest scale, some 60 are needed.
+_LOG_NOTHING = -230.0  # Products of two smaller weights could be denormal.
+
+# The rows of a sequence's table: each query's variance, its gamma, the series F at gamma and its
+# derivative, and the variance of the values that it sees.
+_QUERY, _DAMPING, _SERIES, _SLOPE, _SPREAD, _N_ROWS = range(6)
+
+
+def softmax(logits: FloatArray) -> FloatArray:
+    """Over the last axis. Only a logit of -inf gives a weight of 0."""
+    logits = logits - logits.max(axis=-1, keepdims=True)
+    weights: FloatArray = np.exp(np.maximum(logits, _LOG_NOTHING))
+    weights *= logits > -np.inf
+    weights /= weights.sum(axis=-1, keepdims=True)
+    return weights
+
+
+def mean_weights(
+    log_mask: FloatArray, keys: FloatArray, values: FloatArray, queries: FloatArray
+) -> tuple[FloatArray, FloatArray]:
+    """W of some sequences, and each token's gamma beside its logarithm.
+
+    `keys` and `values` are S and V of each sequence with itself, and `queries` the diagonal of Q.
+    """
+    count, length = queries.shape
+    padded, weights = -(-length // LANES) * LANES, np.tile(softmax(log_mask), (count, 1, 1))
+    matrices = np.zeros((count, 1 + (keys is not values), 1, length, padded))
+    matrices[:, 0, 0, :, :length], matrices[:, -1, 0, :, :length] = keys, values
+    tables = np.ones((count, _N_ROWS, length))
+    tables[:, _QUERY] = queries
+    work = aligned_empty(SPARES[keys is not values], 1, length, padded)
+    room = np.zeros((padded, padded)), np.empty((length, LANES))
+    is_long = weights.size * length * MOST_TERMS**2 > LONGEST_COMPILED * 10
+    (_settle if is_long else _compiled)(log_mask, matrices, weights, tables, work, *room)
+    # Where all visible values are equal, the output is not random, and the series is 0.
+    dampings = tables[:, _DAMPING]
+    return weights, np.dstack([dampings * (tables[:, _SPREAD] > 0), np.log2(dampings)])
+
+
+def _settle(
+    log_mask: FloatArray,
+    matrices: FloatArray,
+    weights: FloatArray,
+    tables: FloatArray,
+    work: FloatArray,
+    transposed: FloatArray,
+    room: FloatArray,
+) -> None:
+    for i in range(len(weights)):
+        by, moved = MeanWeights(weights[i], transposed, True, False, room), 1.0
+        for _ in range(_MOST_SWEEPS):
+            moved = _sweep(by, log_mask, matrices[i, 0], matrices[i, -1], tables[i], work, moved)
+            if moved < _SETTLED:
+                break
+
+
+_compiled = jit(_settle)
+
+
+@either
+def _sweep(
+    by: MeanWeights,
+    log_mask: FloatArray,
+    keys: FloatArray,
+    values: FloatArray,
+    table: FloatArray,
+    work: FloatArray,
+    moved: float,
+) -> float:
+    """Improve gamma and then W, and return how far they moved."""
+    _transpose(by.rows, by.columns)
+    write_first_orders(by, keys, values, work[1:], work[0])
+    _start_series(by.rows, values[0], work[0, 0], table)
+    for n in range(1, MOST_TERMS):
+        # An odd order vanishes only with all later ones. Early sweeps need few.
+        if _add_order(n, work[1, 0], table) < max(moved / 100, _SETTLED) and n % 2:
+            break
+        write_next_order(by, work[1:])
+    over_rows(by, keys[0], work[0, 0])
+    return max(_move_dampings(table), _move_weights(by.rows, log_mask, keys[0], work[0, 0], table))
+
+
+@jit
+def _transpose(matrix: FloatArray, out: FloatArray) -> None:
+    for row in range(len(matrix)):
+        for column in range(len(matrix)):
+            out[column, row] = matrix[row, column]
+
+
+@jit
+def _start_series(
+    weights: FloatArray, values: FloatArray, means: FloatArray, table: FloatArray
+) -> None:
+    for t in range(len(weights)):
+        size = 0.0
+        for i in range(len(weights)):
+            size += weights[t, i] * values[i, i]
+        table[_SERIES, t] = table[_SLOPE, t] = 0.0
+        table[_SPREAD, t] = size - means[t, t] if size - means[t, t] > 1e-12 * size else 0.0
+
+
+@jit
+def _add_order(n: int, order: FloatArray, table: FloatArray) -> float:
+    """Add a term to F and its derivative, both over the spread, and return the largest."""
+    power, peak, factorial = 2 * n**EXPONENT, 0.0, math.gamma(n + 1.0)
+    for t in range(len(order)):
+        if table[_SPREAD, t]:
+            factor = table[_QUERY, t] ** n * table[_DAMPING, t] ** power / factorial
+            term = factor * order[t, t] / table[_SPREAD, t]
+            table[_SERIES, t] += term
+            table[_SLOPE, t] += term * power / table[_DAMPING, t]
+            peak = max(peak, abs(term))
+    return peak
+
+
+@jit
+def _move_dampings(table: FloatArray) -> float:
+    """Take a step of Newton's method on gamma = 1 - F / spread."""
+    moved = 0.0
+    for t in range(table.shape[1]):
+        residual = table[_DAMPING, t] - 1 + table[_SERIES, t]
+        table[_DAMPING, t] -= residual / (1 + table[_SLOPE, t])
+        # It counts as far as the values spread, and is no more accurate than that.
+        moved = max(moved, abs(residual) * table[_SPREAD, t] * table[_QUERY, t])
+    return moved
+
+
+@jit
+def _move_weights(
+    weights: FloatArray,
+    log_mask: FloatArray,
+    keys: FloatArray,
+    means: FloatArray,
+    table: FloatArray,
+) -> float:
+    """Move W towards the mask times exp(Q gamma d / 2), where d is a key's squared deviation."""
+    moved = 0.0
+    for t in range(len(weights)):
+        pull = table[_QUERY, t] * table[_DAMPING, t] * (table[_SPREAD, t] > 0) / 2
+        own, target, total, variance = weights[t], means[t], 0.0, 0.0
+        for i in range(len(own)):
+            if own[i]:
+                variance += own[i] * (keys[i, i] - target[i])
+                logit = log_mask[t, i] + pull * (keys[i, i] - 2 * target[i])
+                target[i] = math.exp(max(logit, _LOG_NOTHING))
+                total += target[i]
+        # A whole step would overshoot, by up to twice this product.
+        share = 1 / (1 + pull * variance)
+        for i in range(len(own)):
+            if own[i]:
+                change = target[i] / total - own[i]
+                own[i] += change * share
+                moved = max(moved, abs(change))
+    return moved

@@ -1,4 +1,4 @@
-"""Plots of convergence, learning curves, spectra, matrices and shares (the extra ``plot``).
+"""Plots of convergence, learning curves, spectra, depth, matrices and shares (the extra ``plot``).
 
 Each function draws on `ax`, or on a new figure without one, and returns the axes. Call it again
 with those axes to add a curve, which takes the next colour and marker.
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from rfkernels._kernels.sampling.convergence import Convergence
 
-__all__ = ["convergence", "explanation", "gram", "learning_curves", "spectrum"]
+__all__ = ["by_layer", "convergence", "explanation", "gram", "learning_curves", "spectrum"]
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers tell them apart in grey.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9")
@@ -167,6 +167,56 @@ def spectrum(
     # A fraction spaces the markers along the curve, however many eigenvalues there are.
     _curve(ax, ranks, eigenvalues[order].repeat(2), label, {"markevery": 0.1} | style)
     return _finish(ax, "rank", "eigenvalue")
+
+
+def by_layer(
+    grams: ArrayLike,
+    groups: ArrayLike | None = None,
+    *,
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """Plot the mean correlation between different samples, against the number of layers.
+
+    Parameters
+    ----------
+    grams : array of shape (layers + 1, n, n)
+        What ``kernel.by_layer(X)`` returns.
+    groups : array of shape (n,), optional
+        Only pairs within a group count. With the ``groups`` of a `PerToken`, the curve is that of
+        tokens in one sequence, and reaches 1 at rank collapse.
+    label, ax, **style
+        As for `convergence`.
+
+    Returns
+    -------
+    matplotlib Axes
+
+    Examples
+    --------
+    >>> import rfkernels as rk
+    >>> tokens = rk.PerToken(rk.datasets.sphere_sequences(3, n_keys=4, d=8))
+    >>> rk.plot.by_layer(rk.TransformerKernel(4).by_layer(tokens), tokens.groups).get_xlabel()
+    'layers'
+    """
+    values = real_array(grams, "grams")
+    if values.ndim != 3 or not np.array_equal(values, values.swapaxes(1, 2)):
+        raise bad_input("grams", "must be symmetric matrices, from kernel.by_layer(X) without Y.")
+    owners = np.zeros(values.shape[1]) if groups is None else np.asarray(groups)
+    if owners.shape != values.shape[1:2]:
+        raise bad_input("groups", f"must have shape {values.shape[1:2]}, got {owners.shape}.")
+    rows, columns = np.nonzero(np.triu(owners[:, np.newaxis] == owners, 1))
+    roots = np.sqrt(values.diagonal(0, 1, 2).clip(0))
+    if not (len(rows) and roots.all()):
+        raise bad_input("grams", "has no two samples in one group, or a sample that is zero.")
+    correlations = values[:, rows, columns] / roots[:, rows] / roots[:, columns]
+    _curve(ax := _axes(ax), np.arange(len(values)), correlations.mean(axis=1), label, style)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="layers", ylabel="mean correlation")
+    if label:
+        ax.legend()
+    return ax
 
 
 def gram(K: ArrayLike, *, ax: Axes | None = None, **style: Any) -> Axes:

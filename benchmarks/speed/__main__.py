@@ -99,6 +99,10 @@ def main():
         print("", *footprint.start_up(KERNELS[-1:] if arguments.tiny else KERNELS), sep="\n")
     if "growth" in arguments.only:
         print("", *footprint.growth([(9, 4, 3)] if arguments.tiny else SHAPES), sep="\n")
+    if "network" in arguments.only:
+        shapes = [(2, 19, 3)] if arguments.tiny else [(4, 1023, 16)]
+        kernel = 'rk.TransformerKernel(2, attention="standard", score_scale=0.31, causal=True)'
+        print("", *footprint.growth(shapes, kernel), sep="\n")
     if "vocabulary" in arguments.only:
         shape = (9, 4, 3, 20) if arguments.tiny else (2000, 63, 768, 50_257)
         print("", *footprint.growth([shape]), sep="\n")

@@ -20,7 +20,7 @@ GROWTH = """
 import pathlib, time, numpy as np, rfkernels as rk
 def megabytes(field):
     return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024e-6
-X, kernel = {data}, rk.AttentionKernel()
+X, kernel = {data}, {kernel}
 kernel({batch}[:2])
 pathlib.Path("/proc/self/clear_refs").write_text("5")
 before, start = megabytes("VmRSS:"), time.perf_counter()
@@ -44,7 +44,7 @@ def start_up(names):
         yield f"| `{name}` | {imported:.2f} s | {cold:.1f} s | {warm:.2f} s |"
 
 
-def growth(shapes):
+def growth(shapes, kernel="rk.AttentionKernel()"):
     """A shape with a fourth number is `Tokens`, drawn evenly from a vocabulary of that size."""
     yield "| n | N | d | Time | Input | Result | Peak memory, less the result |"
     yield "| --- | --- | --- | --- | --- | --- | --- |"
@@ -54,7 +54,7 @@ def growth(shapes):
             data = f"np.random.default_rng(0).normal(size=({size}, {d}))"
             ids = f"np.random.default_rng(1).integers({size}, size=({n}, {n_keys + 1}))"
             batch = f"rk.Tokens({ids}, X)"
-        time, tokens, result, peak = run(GROWTH.format(data=data, batch=batch))
+        time, tokens, result, peak = run(GROWTH.format(data=data, batch=batch, kernel=kernel))
         yield (
             f"| {n:,} | {n_keys:,} | {d} | {time:.2f} s | {tokens:.3g} MB | {result:.3g} MB "
             f"| {peak - result:.0f} MB |"

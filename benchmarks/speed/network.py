@@ -14,7 +14,7 @@ from .transformer import DEPTH, token_pairs
 
 SCALE = 0.02**2 * 768
 ATTENTION_GAIN, MLP_GAIN = SCALE / math.sqrt(24), 0.02 * math.sqrt(3072 / 24)
-TERMS, SWEEPS = 6, 7  # The fewest with which the peer agrees to 1e-9.
+TERMS, SWEEPS = 6, 7  # As many terms as ours, and the sweeps for the same accuracy.
 
 
 def gpt2_blocks(**options):
@@ -25,7 +25,7 @@ def gpt2_blocks(**options):
 
 def against_jax(bench):
     X, Y = bench.two(256, 15)
-    ways = [partial(jax_gram, X, Y, columns=n, last=last) for n in (16, 64) for last in (0, 1)]
+    ways = [partial(jax_gram, X, Y, columns=n, last=last) for n in (8, 32) for last in (0, 1)]
     ours, count = partial(gpt2_blocks(), X, Y), token_pairs(X, Y)
     yield bench.race(
         "Standard softmax, GELU", ours, {"JAX": ways}, 4, count=count, unit="token pair"
@@ -37,11 +37,11 @@ def against_sampling(bench):
     for n in (128, 512):
         X, kernel = bench.tokens(n, 15), gpt2_blocks()
         exact, (sampled, networks) = kernel(X), sampled_gram(X)
-        error = np.linalg.norm(sampled - exact) / np.linalg.norm(exact)
+        error = np.mean((sampled - exact) ** 2) ** 0.5
         times = bench.time(ours=partial(kernel, X), torch=partial(sampled_gram, X))
         measured = f"{times['ours']:.3g} s against {times['torch']:.3g} s for {networks} networks"
         case = f"Standard softmax against sampling to 1%, n = {n}"
-        yield Row(case, f"{measured}, off by {error:.1%}", times["torch"] / times["ours"], 20)
+        yield Row(case, f"{measured}, off by {error:.2g}", times["torch"] / times["ours"], 20)
 
 
 def costs(bench):
@@ -162,10 +162,11 @@ def jax_gram(X, Y, *, columns, last):
     return np.hstack(peers.on_all_cores(band, range(0, len(Y), columns)))
 
 
-def sampled_gram(X, width=64, heads=8):
-    """Average real networks until the standard error is 1% of the matrix, in Frobenius norm.
+def sampled_gram(X, width=128, heads=8):
+    """Average real networks until the standard error is 1% of the tokens' variance, which is 1.
 
-    Narrow networks are the cheapest way there, and this width's bias is still under that 1%.
+    It is the root mean square over the tokens of two sequences.
+    Narrow networks are the cheapest way there.
     """
     import torch
     from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention
@@ -179,10 +180,8 @@ def sampled_gram(X, width=64, heads=8):
     def norm(z):
         return rms_norm(z, (width,), eps=0.0)
 
-    total = squares = count = 0
-    while count < 8 or (squares / count - (total / count) ** 2).sum() / (count - 1) > (
-        0.01**2 * ((total / count) ** 2).sum()
-    ):
+    total = squares = probes = count = 0
+    while count < 16 or (squares / count - (probes / count) ** 2).mean() > 1e-4 * (count - 1):
         z = linear(tokens, width, 0.02 * math.sqrt(X.shape[-1]))
         for _ in range(DEPTH):
             q, k, v = linear(norm(z), 3 * width).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
@@ -190,7 +189,7 @@ def sampled_gram(X, width=64, heads=8):
             mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
             z += linear(mixed.transpose(1, 2).flatten(2), width, ATTENTION_GAIN)
             z += linear(gelu(linear(norm(z), 4 * width, math.sqrt(SCALE))), width, MLP_GAIN)
-        pooled = norm(z).mean(1)
-        gram = pooled @ pooled.T / width
-        total, squares, count = total + gram, squares + gram**2, count + 1
+        pooled, few = norm(z).mean(1), norm(z[:2]).flatten(0, 1)
+        total, probe, count = total + pooled @ pooled.T / width, few @ few.T / width, count + 1
+        probes, squares = probes + probe, squares + probe**2
     return (total / count).numpy(), count

@@ -219,7 +219,10 @@ def _add_kernel_options(parser: argparse.ArgumentParser, default: str) -> None:
 
     option = parser.add_argument_group("transformer").add_argument
     option("--depth", type=int, metavar="L", help="the number of blocks (default: 1)")
-    option("--attention", choices=("relu", "exp", "identity", "softmax"), help="default: relu")
+    scores = "relu", "exp", "identity", "softmax", "standard"
+    option(
+        "--attention", choices=scores, help="default: relu; softmax ties the keys to the queries"
+    )
     option("--score-scale", type=float, metavar="BETA", help="default: 1")
     option("--attention-gain", type=float, metavar="A", help="default: 1")
     option("--mlp-gain", type=float, metavar="B", help="default: 1")

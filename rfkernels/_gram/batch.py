@@ -240,7 +240,9 @@ class Reordered(Route[Rows]):
 
     def fill(self, out: RealArray, n_threads: int, progress: Progress) -> None:
         y = None if self.y is None else self.y[self.column_order]
-        target = Scattered(out, lambda i, j: np.ix_(self.row_order[i], self.column_order[j]))
+        target = Scattered(
+            out, lambda i, j: (..., *np.ix_(self.row_order[i], self.column_order[j]))
+        )
         Route(self.x[self.row_order], y).fill_tiles(target, n_threads, progress)
 
 

@@ -10,7 +10,7 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -168,8 +168,7 @@ class Parametrised:
 
 
 def are_layers(value: object) -> TypeGuard[Sequence[Parametrised]]:
-    is_list = isinstance(value, list | tuple) and len(value) > 0
-    return is_list and all(isinstance(each, Parametrised) for each in cast(list[object], value))
+    return isinstance(value, list | tuple) and all(isinstance(v, Parametrised) for v in value)
 
 
 def brief(value: object) -> str:

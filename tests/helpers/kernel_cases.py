@@ -40,6 +40,14 @@ ALL_KERNELS = [
     rk.TransformerKernel(2),
     rk.TransformerKernel(attention="softmax", causal=True, pooling="last"),
     rk.TransformerKernel(attention="exp", score_scale=0.5).ntk(),
+    rk.NetworkKernel(
+        [
+            rk.layers.Attention(scale=0.5, causal=True, slopes=[0.1, 1.0], rotary=np.ones(1)),
+            rk.layers.MLP("gelu", norm=False, gated=True),
+        ],
+        scale=0.5,
+        offset=1.0,
+    ),
     rk.TransformerKernel().finite(8, heads=2),
     rk.TransformerKernel().ntk().finite(4),
     rk.BiasedAttentionKernel(0.5).finite(5, seed=1),

@@ -33,7 +33,7 @@ _COST = 50  # About the most multiply-adds for one key, or one pair of keys, of 
 def _check_numbers(value: object, name: str) -> FloatArray | None:
     if value is None:
         return None
-    numbers = np.atleast_1d(real_array(value, name))
+    numbers = real_array(value, name)
     if numbers.ndim != 1 or not len(numbers) or numbers.min() < 0:
         raise must_be(name, "None or a list of numbers that are at least 0", value)
     return numbers
@@ -109,7 +109,9 @@ class Attention(Residual):
     def _log_masks(self, length: int) -> FloatArray:
         """The log weights of the keys, up to a constant, of shape (slopes, queries, keys)."""
         lags = np.subtract.outer(np.arange(length), np.arange(length))
-        is_hidden = (np.abs(lags) >= (self.window or length)) | ((lags < 0) & self.causal)
+        is_hidden = (np.abs(lags) >= min(self.window or length, length)) | (
+            (lags < 0) & self.causal
+        )
         slopes = np.zeros(1) if self.slopes is None else self.slopes
         return np.where(is_hidden, -np.inf, -np.multiply.outer(slopes, np.abs(lags)))
 

@@ -21,9 +21,9 @@ _SETTLED = 1e-13
 _MOST_SWEEPS = 500  # At the largest scale, some 60 are needed.
 _LOG_NOTHING = -230.0  # Products of two smaller weights could be denormal.
 
-# The rows of a sequence's table: each query's variance, its gamma, the series F at gamma and its
-# derivative, and the variance of the values that it sees.
-_QUERY, _DAMPING, _SERIES, _SLOPE, _SPREAD, _N_ROWS = range(6)
+# The rows of a sequence's table: each query's variance Q, its gamma and the log of that, the
+# variance of the values that it sees, and over this Q^n / n!, the series F and its derivative.
+_QUERY, _DAMPING, _LOG_DAMPING, _SPREAD, _FACTOR, _SERIES, _SLOPE, _N_ROWS = range(8)
 
 
 def softmax(logits: FloatArray) -> FloatArray:
@@ -115,21 +115,23 @@ def _start_series(
         size = 0.0
         for i in range(len(weights)):
             size += weights[t, i] * values[i, i]
+        spread = size - means[t, t]
+        varies = spread > 1e-12 * size
+        table[_SPREAD, t], table[_FACTOR, t] = (spread, 1 / spread) if varies else (0.0, 0.0)
+        table[_LOG_DAMPING, t] = math.log(table[_DAMPING, t])
         table[_SERIES, t] = table[_SLOPE, t] = 0.0
-        table[_SPREAD, t] = size - means[t, t] if size - means[t, t] > 1e-12 * size else 0.0
 
 
 @jit
 def _add_order(n: int, order: FloatArray, table: FloatArray) -> float:
-    """Add a term to F and its derivative, both over the spread, and return the largest."""
-    power, peak, factorial = 2 * n**EXPONENT, 0.0, math.gamma(n + 1.0)
+    """Add a term to F and its derivative, and return the largest."""
+    power, peak = 2 * n**EXPONENT, 0.0
     for t in range(len(order)):
-        if table[_SPREAD, t]:
-            factor = table[_QUERY, t] ** n * table[_DAMPING, t] ** power / factorial
-            term = factor * order[t, t] / table[_SPREAD, t]
-            table[_SERIES, t] += term
-            table[_SLOPE, t] += term * power / table[_DAMPING, t]
-            peak = max(peak, abs(term))
+        table[_FACTOR, t] *= table[_QUERY, t] / n
+        term = table[_FACTOR, t] * math.exp(power * table[_LOG_DAMPING, t]) * order[t, t]
+        table[_SERIES, t] += term
+        table[_SLOPE, t] += term * power / table[_DAMPING, t]
+        peak = max(peak, abs(term))
     return peak
 
 

@@ -38,8 +38,8 @@ class LayerSide(NamedTuple):
 
     def select(self, rows: slice | IntArray, cells: slice | IntArray) -> Self:
         # An array that has crossed a process may be read-only, which Numba would compile anew for.
-        table, weights = self.table[rows], self.weights[:, cells]
-        return type(self)(np.require(table, None, "W"), np.require(weights, None, ["C", "W"]))
+        parts = self.table[rows], self.weights[:, cells]
+        return type(self)(*(each if each.flags.carray else each.copy() for each in parts))
 
 
 class Panel(NamedTuple):

@@ -103,7 +103,9 @@ class NetworkBatch(TokenBatch):
         deviations = stack.gather(other.deviations)
         gap, by_layer = parallel_gap(self.request.tangent), self.request.by_layer
         for run in self._panels(stack):
-            rows = self._of_sequences(run)
+            rows = (
+                self if run.stop - run.start == len(self.offsets) - 1 else self._of_sequences(run)
+            )
             state = aligned_empty(1 + self.request.tangent, len(rows.units), len(units))
             write_cosines(rows.units, units, gap, state[0])
             state[1:] = state[0]

@@ -102,3 +102,43 @@ def test_refusals():
             call()
     with pytest.raises(MemoryError, match="weights needs"):
         kernel.finite(10**6)(X)
+
+
+LAYERS = [
+    rk.layers.Attention(scale=0.5, skip=0.8, norm=False, window=2, slopes=[0.2, 1], rotary=[0.9]),
+    rk.layers.Norm(),
+    rk.layers.MLP("silu", scale=1.2, gain=2.0, gated=True),
+    rk.layers.Attention("softmax", scale=2.0, causal=True, rotary=[1.0, 0.2]),
+    rk.layers.MLP("tanh", skip=0.5, norm=False),
+    rk.layers.Attention("relu", gain=2.0, slopes=[1.0], rotary=[0.7]),
+]
+
+
+def test_the_gradients_of_every_kind_of_layer_are_those_of_its_output():
+    finite = rk.NetworkKernel(LAYERS, scale=0.7, offset=0.5).finite(4, heads=2, head_dim=4)
+    held, gradients = bound(finite, X), finite.ntk().features(X)
+    matrices, rng = held.network.matrices, np.random.default_rng(0)
+    drawn, left = dict(matrices), 0
+    for number, matrix in drawn.items():
+        direction, outputs = rng.normal(size=matrix.shape), []
+        for step in (1e-6, -1e-6):
+            matrices[number] = matrix + step * direction
+            outputs.append(held.rows(slice(None), 1) @ matrices[1][0])
+        matrices[number] = matrix
+        expected = gradients[:, left : (left := left + matrix.size)] @ direction.ravel()
+        assert_close((outputs[0] - outputs[1]) / 2e-6, expected, 1e-6)
+    assert left == gradients.shape[1]
+
+
+@pytest.mark.slow
+def test_sampled_networks_of_every_kind_of_layer_approach_both_kernels():
+    tokens, plain = rk.PerToken(X[::2]), rk.NetworkKernel(LAYERS, scale=0.5, offset=0.5)
+    finites = [plain.finite(256, heads=32, head_dim=32, seed=seed) for seed in range(48)]
+    grams = np.array([[each(tokens), each.ntk()(tokens)] for each in finites])
+
+    def scores(kernel):
+        differences = grams.mean(axis=0) - [kernel(tokens), kernel.ntk()(tokens)]
+        return (abs(differences) / grams.std(axis=0, ddof=1)).max(axis=(1, 2)) * 48**0.5
+
+    assert scores(plain).max() < 4
+    assert scores(plain.set_params(layers__0__window=None, layers__3__causal=False)).min() > 5

@@ -7,12 +7,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from rfkernels._base.checks import (
-    BoolArray,
-    IntArray,
-    bad_input,
-    unwrap_batch,
-)
+from rfkernels._base.checks import BoolArray, IntArray, bad_input, unwrap_batch
 from rfkernels._base.columns import Columns
 from rfkernels._base.ids import id_order, index_of
 from rfkernels._base.lookup import Vectors

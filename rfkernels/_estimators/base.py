@@ -29,15 +29,7 @@ from rfkernels._base.sequences import Sequences
 from rfkernels._base.tokens import Tokens
 from rfkernels._estimators import inputs
 from rfkernels._estimators.fitted import Fitted, TrainingSet
-from rfkernels._estimators.fitting import (
-    Data,
-    Options,
-    Task,
-    blas_threads,
-    class_numbers,
-    solve,
-    solver_for,
-)
+from rfkernels._estimators.fitting import Data, Options, Task, class_numbers, solve, solver_for
 from rfkernels._estimators.model_file import record_of, write_record
 from rfkernels._estimators.related import related_groups
 from rfkernels._estimators.review import Report, warn
@@ -46,6 +38,7 @@ from rfkernels._io.files import PathLike
 from rfkernels._kernels.activations.relu import AttentionKernel
 from rfkernels._kernels.base import Kernel, traits_of
 from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
+from rfkernels._runtime.threads import blas_threads
 from rfkernels._solvers.arrays import capped
 from rfkernels._solvers.held_out import HeldOut
 from rfkernels.exceptions import NumericalError, PerformanceWarning, UnsupportedError

@@ -25,11 +25,12 @@ from rfkernels._base.labels import by_rows
 from rfkernels._base.messages import compose, worded
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
-from rfkernels._estimators.fitting import Task, blas_threads
+from rfkernels._estimators.fitting import Task
 from rfkernels._estimators.inputs import complete_labels, read_labels, read_weights, score_weights
 from rfkernels._gram.matrix import gram_diagonal
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import Kernel
+from rfkernels._runtime.threads import blas_threads
 from rfkernels._solvers.arrays import ordinary_limit, shrinkage
 from rfkernels._solvers.held_out import HeldOut, mean_and_error
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError

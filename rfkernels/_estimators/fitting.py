@@ -31,7 +31,7 @@ from rfkernels._io.files import PathLike
 from rfkernels._kernels.base import identity_of
 from rfkernels._runtime import memory
 from rfkernels._runtime.memory import require_memory
-from rfkernels._runtime.threads import single_threaded_blas, thread_count
+from rfkernels._runtime.threads import blas_threads, thread_count
 from rfkernels._solvers.arrays import capped
 from rfkernels._solvers.cg import preconditioner_rank, solve_cg
 from rfkernels._solvers.direct import solve_direct
@@ -94,10 +94,6 @@ class Options:
             return "cg"
         require_direct(solver, size)
         return solver
-
-
-def blas_threads(n_jobs: int | None) -> AbstractContextManager[None]:
-    return single_threaded_blas() if thread_count(n_jobs) == 1 else nullcontext()
 
 
 def _check_client(model: Any) -> None:

@@ -7,8 +7,8 @@ from sklearn.base import MultiOutputMixin
 
 from rfkernels._base.checks import FloatArray, check_flag
 from rfkernels._estimators.base import Regressor, RidgeBase
-from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import read_targets
+from rfkernels._runtime.threads import blas_threads
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
 
 _Both = tuple[FloatArray, FloatArray]

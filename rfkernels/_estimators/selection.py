@@ -20,12 +20,7 @@ from rfkernels._estimators.search import Candidate
 from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.several import check_kernels, grams, sharing_groups
 from rfkernels._runtime.memory import available_bytes
-from rfkernels.exceptions import (
-    DataWarning,
-    InputError,
-    ParameterError,
-    UnsupportedError,
-)
+from rfkernels.exceptions import DataWarning, InputError, ParameterError, UnsupportedError
 
 Model = TypeVar("Model", bound=RidgeBase)
 

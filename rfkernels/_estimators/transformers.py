@@ -9,7 +9,6 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from rfkernels._base.checks import FloatArray, IntArray, check_count
 from rfkernels._estimators.base import KernelEstimator, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
-from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import copy_kernel, read_random_state, read_samples
 from rfkernels._estimators.review import review_matrix
 from rfkernels._gram.batch import Batch
@@ -17,6 +16,7 @@ from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import allocate
+from rfkernels._runtime.threads import blas_threads
 from rfkernels._solvers.arrays import Scaling
 from rfkernels._solvers.nystrom import DEFAULT_RANK, LowRank, choose_landmarks, whiten
 from rfkernels._solvers.operator import MatrixOperator

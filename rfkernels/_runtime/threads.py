@@ -13,7 +13,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import product
 from typing import Any, Literal, TypeVar
 
@@ -126,6 +126,11 @@ def single_threaded_blas() -> Iterator[None]:
         yield
     finally:
         _guard.release(found)
+
+
+def blas_threads(n_jobs: int | None) -> AbstractContextManager[None]:
+    """Hold the linear algebra to one thread if `n_jobs` is."""
+    return single_threaded_blas() if thread_count(n_jobs) == 1 else nullcontext()
 
 
 @contextmanager

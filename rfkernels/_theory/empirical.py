@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +22,7 @@ from rfkernels._base.checks import (
 from rfkernels._base.labels import by_rows
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._runtime.memory import require_memory
+from rfkernels._runtime.threads import blas_threads, thread_count
 from rfkernels._solvers.arrays import (
     LARGEST_EIGH,
     RoundingWarning,
@@ -90,19 +91,45 @@ def rkhs_norm_lower_bound(
     )
 
 
-def empirical_spectrum(kernel: Kernel | str, X: object) -> FloatArray:
-    """Compute the eigenvalues of ``kernel(X) / n``, which estimate the Mercer eigenvalues.
+class TargetAlignment(NamedTuple):
+    """The eigenvalues of a Gram matrix, and a target's share of energy on their eigenvectors."""
+
+    eigenvalues: FloatArray
+    alignment: FloatArray
+    cumulative: FloatArray
+
+
+def empirical_spectrum(
+    kernel: Kernel | str,
+    X: object,
+    y: ArrayLike | Target | None = None,
+    *,
+    n_jobs: int | None = None,
+) -> FloatArray | TargetAlignment:
+    """Compute the eigenvalues of ``kernel(X) / n``, and how a target aligns with the eigenvectors.
+
+    The eigenvalues estimate Mercer's. Ridge regression learns the leading eigenvectors first.
 
     Parameters
     ----------
     kernel : any kernel, or "precomputed"
     X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
         With "precomputed", the Gram matrix, of shape (n, n).
+    y : array of shape (n,) or (n, targets), or a function of X, optional
+        It is not centred. With a `PerToken` it may be a list with an array for each sequence.
+    n_jobs : int, optional
+        As for calling a kernel.
 
     Returns
     -------
-    ndarray of shape (n,)
-        In descending order. Those that rounding takes below zero are zero.
+    eigenvalues : ndarray of shape (n,)
+        In descending order. Those that rounding takes below zero are zero. Without `y` they come
+        alone, and with it in a named tuple.
+    alignment : ndarray of shape (n,) or (n, targets)
+        ``(u @ y)**2 / (y @ y)`` for each eigenvector u. Of equal eigenvalues, only the sum of
+        the shares is determined.
+    cumulative : ndarray of shape (n,) or (n, targets)
+        Its running sum, which ends at 1.
 
     Examples
     --------
@@ -110,9 +137,21 @@ def empirical_spectrum(kernel: Kernel | str, X: object) -> FloatArray:
     >>> X = rk.datasets.sphere_sequences(200, n_keys=16, d=16)
     >>> rk.empirical_spectrum(rk.AttentionKernel(), X)[:2].round(2).tolist()
     [0.23, 0.01]
+    >>> result = rk.empirical_spectrum(rk.AttentionKernel(), X, X[:, 0, 0])
+    >>> result.cumulative[[0, 16]].round(1).tolist()  # The query's 16 modes follow the first.
+    [0.0, 1.0]
     """
-    data = GramSource(kernel, X)
-    return _eigenvalues(data)[0] / max(len(data), 1)
+    data = GramSource(kernel, X, n_jobs)
+    if y is None:
+        return _decompose(data)[0] / max(len(data), 1)
+    targets = data.values(y, "y", most_axes=2)
+    if not (sizes := np.abs(targets).max(axis=0, initial=0)).all():
+        raise bad_input("y", "has a target that is zero everywhere, and so has no energy to share.")
+    targets = targets / sizes  # So that no square overflows or underflows.
+    eigenvalues, vectors, _ = _decompose(data, vectors=True)
+    energies = (vectors.T @ targets) ** 2
+    alignment = energies / energies.sum(axis=0)
+    return TargetAlignment(eigenvalues / len(data), alignment, alignment.cumsum(axis=0))
 
 
 def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> float:
@@ -144,7 +183,7 @@ def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> flo
     0.25
     """
     ridge = check_real(alpha, "alpha", minimum=0, exclusive=True)
-    eigenvalues, noise = _eigenvalues(GramSource(kernel, X))
+    eigenvalues, _, noise = _decompose(GramSource(kernel, X))
     fitted = eigenvalues / (eigenvalues + ridge)
     dimension, certain = float(fitted.sum()), float(fitted[eigenvalues > noise].sum())
     if certain < 0.99 * dimension:
@@ -162,7 +201,8 @@ class GramSource:
 
     samples: Any
 
-    def __init__(self, kernel: Kernel | str, X: object) -> None:
+    def __init__(self, kernel: Kernel | str, X: object, n_jobs: int | None = None) -> None:
+        self.n_jobs = thread_count(n_jobs)
         self.kernel, self.X = None if is_precomputed(kernel) else check_kernel(kernel), X
         self.samples = numeric_array(X, "X") if self.kernel is None else read(self.kernel, X)
         if self.kernel is None and self.samples.ndim != 2:
@@ -183,7 +223,7 @@ class GramSource:
         """The Gram matrix, which the caller may overwrite."""
         if self.kernel is None:
             return np.array(self.samples, dtype=np.float64, order="C")
-        return self.kernel(self.samples)
+        return self.kernel(self.samples, n_jobs=self.n_jobs)
 
     def values(self, given: Any, name: str, most_axes: int = 1) -> FloatArray:
         """Read a value for each sample, or call the function that gives them."""
@@ -195,28 +235,35 @@ class GramSource:
         if callable(given):
             given, name = given(self.samples if isinstance(given, Target) else self.X), f"{name}(X)"
         array, n = real_array(by_rows(given, self.X, name), name), len(self)
-        if array.shape == (n, 1):
+        if array.shape == (n, 1) and most_axes == 1:
             return array[:, 0]
         if array.shape[:1] != (n,) or array.ndim > most_axes or 0 in array.shape[1:]:
             raise bad_input(name, f"must have a value for each of {n} samples, got {array.shape}.")
         return array
 
 
-def _eigenvalues(data: GramSource) -> tuple[FloatArray, float]:
-    """The Gram matrix's eigenvalues in descending order, and their rounding error."""
+def _decompose(data: GramSource, vectors: bool = False) -> tuple[FloatArray, Any, float]:
+    """Descending eigenvalues, their eigenvectors if asked for, and the values' rounding error."""
     if not (n := len(data)):
-        return np.empty(0), 0.0
+        return np.empty(0), None, 0.0
+    if vectors:
+        require_room(n, 4)
     gram = data.gram()
     scaling = Scaling.of(gram.diagonal(), np.ones(n))
     # The entries' errors add up as a random matrix's do, and the solver has its own.
     noise = scaling.trace * (2 * data.roundings[0] / math.sqrt(n) + 1e-15)
-    if scaling.heavy.any():
-        values = graded_eigh(gram, vectors=False)[0]
-        return np.pad(values, (0, n - len(values))), noise
-    # The transpose is the same matrix in the order in which LAPACK can overwrite it.
-    ascending = linalg.eigvalsh(gram.T, overwrite_a=True, check_finite=False)
-    require_semidefinite(ascending)
-    return np.maximum(ascending[::-1], 0), noise
+    with blas_threads(data.n_jobs):
+        if scaling.heavy.any():
+            values, basis, _ = graded_eigh(gram, vectors=vectors)
+            whole = linalg.qr(basis)[0] if vectors else None  # With the null space.
+            return np.pad(values, (0, n - len(values))), whole, noise
+        # The transpose is the same matrix in the order in which LAPACK can overwrite it.
+        if vectors:
+            values, basis = eigh(gram.T)
+        else:
+            values = linalg.eigvalsh(gram.T, overwrite_a=True, check_finite=False)
+    require_semidefinite(values)
+    return np.maximum(values[::-1], 0), basis[:, ::-1] if vectors else None, noise
 
 
 def require_room(n: int, copies: int, largest: int = LARGEST_EIGH) -> None:

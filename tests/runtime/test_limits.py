@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from child_process import python, reported
 from threadpoolctl import threadpool_limits
 
+import rfkernels as rk
 from rfkernels._runtime import limits, memory, threads
 
 
@@ -184,3 +186,26 @@ def test_ulimit_is_obeyed(name, usage):
             report(message=str(error))
     """
     assert re.search(r"needs 3\.2 GB .* only (1 GB|9.. MB)", reported(python(source))["message"])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda X, **jobs: rk.convergence(rk.AttentionKernel(), X, [4, 16], **jobs).errors,
+        lambda X, **jobs: rk.empirical_spectrum(rk.AttentionKernel(), X, **jobs),
+    ],
+    ids=["convergence", "spectrum"],
+)
+def test_n_jobs_decides_whether_a_study_starts_threads(call, monkeypatch):
+    X, started, start = rk.datasets.sphere_sequences(300, 8, 3), [], threading.Thread.start
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(threads, "_cpu_quotas", list)
+    monkeypatch.setattr(threading.Thread, "start", lambda each: started.append(start(each)))
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    alone = call(X, n_jobs=1)
+    assert not started
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    np.testing.assert_allclose(call(X, n_jobs=2), alone, atol=1e-12)
+    assert started
+    with pytest.raises(rk.exceptions.ParameterError, match="n_jobs"):
+        call(X, n_jobs=0)

@@ -119,8 +119,47 @@ def test_tokens_may_be_labelled_by_sequence():
     assert rk.empirical_learning_curve(kernel, tokens, list(y), [5], alpha=1) == expected
 
 
+@pytest.mark.parametrize("size", [1, 1e-200, 1e200])
+def test_the_alignment_of_a_target_made_of_known_eigenvectors(size):
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
+    gram, y = basis * [4, 12, 0, 8] @ basis.T, size * basis @ [2, -1, 2, 4]
+    result = rk.empirical_spectrum("precomputed", gram, y)
+    np.testing.assert_allclose(result.eigenvalues, [3, 2, 1, 0], atol=1e-14)
+    np.testing.assert_allclose(result.alignment, np.array([1, 16, 4, 4]) / 25)
+    np.testing.assert_allclose(result.cumulative, np.array([1, 17, 21, 25]) / 25)
+
+
+def test_the_alignment_of_each_target_gives_its_ridge_residual():
+    y = np.column_stack([Y[:50], 1e-9 * X[:50, 0, 1]])
+    eigenvalues, alignment, cumulative = rk.empirical_spectrum(KERNEL, X[:50], y, n_jobs=1)
+    residuals = np.linalg.solve(np.eye(50) + K / 0.1, y)
+    expected = np.sum(residuals**2, axis=0) / np.sum(y**2, axis=0)
+    np.testing.assert_allclose((0.1 / (0.1 + 50 * eigenvalues)) ** 2 @ alignment, expected)
+    np.testing.assert_allclose(eigenvalues, rk.empirical_spectrum(KERNEL, X[:50]), rtol=1e-9)
+    np.testing.assert_allclose(cumulative[-1], [1, 1])
+    np.testing.assert_allclose(rk.empirical_spectrum(KERNEL, X[:50], F).alignment, alignment[:, 0])
+    assert rk.empirical_spectrum(KERNEL, X[:50], y[:, :1]).alignment.shape == (50, 1)
+
+
+def test_the_alignment_beside_a_dominant_sample_and_a_null_space():
+    """Each pair of copies has the eigenvectors (1, 1) and (1, -1)."""
+    sizes, y = np.r_[1e40, np.arange(9.0, 0, -1)], np.random.default_rng(0).normal(size=(10, 2))
+    gram = np.kron(np.diag(sizes), np.ones((2, 2)))
+    result = rk.empirical_spectrum("precomputed", gram, y.ravel())
+    np.testing.assert_allclose(result.eigenvalues, np.r_[sizes / 10, np.zeros(10)])
+    np.testing.assert_allclose(result.alignment[:10], y.sum(axis=1) ** 2 / 2 / np.sum(y**2))
+    assert result.cumulative[10:].shape == (10,)
+
+
+def test_the_alignment_of_tokens_labelled_by_sequence():
+    kernel, tokens, y = rk.AttentionKernel(query="all"), rk.PerToken(X[:9]), X[:9, :, 0]
+    expected = rk.empirical_spectrum("precomputed", kernel(tokens), y.ravel())
+    np.testing.assert_allclose(rk.empirical_spectrum(kernel, tokens, list(y)), expected)
+
+
 CALLS = {
     "spectrum": rk.empirical_spectrum,
+    "alignment": lambda kernel, X: rk.empirical_spectrum(kernel, X, Y[:50]).cumulative[9:],
     "dimension": lambda kernel, X: rk.effective_dimension(kernel, X, alpha=0.1),
     "bound": lambda kernel, X: rk.rkhs_norm_lower_bound(Y[:50], kernel, X),
     "curve": lambda kernel, X: rk.empirical_learning_curve(kernel, X, Y[:50], [9], alpha=0.1),
@@ -161,6 +200,11 @@ def test_the_bound_takes_any_function_or_its_values():
     ("call", "message"),
     [
         (lambda: rk.rkhs_norm_lower_bound(F, "precomputed", K), "must be the values"),
+        (lambda: rk.empirical_spectrum(KERNEL, X, Y[:9]), "y must have a value for each of 600"),
+        (lambda: rk.empirical_spectrum(KERNEL, X, Y * np.nan), r"y\[0\] is NaN"),
+        (lambda: rk.empirical_spectrum(KERNEL, X, np.outer(Y, [1, 0])), "zero everywhere"),
+        (lambda: rk.empirical_spectrum(KERNEL, X[:0], []), "no energy"),
+        (lambda: rk.empirical_spectrum("precomputed", K, n_jobs=0), "n_jobs"),
         (lambda: rk.rkhs_norm_lower_bound(np.sum, KERNEL, X), r"f\(X\) must have a value for each"),
         (lambda: rk.empirical_learning_curve(KERNEL, X, Y[:9], [5], alpha=1), "y must have"),
         (lambda: rk.empirical_learning_curve(KERNEL, X, Y, [600], alpha=1), "from 1 to 599"),

@@ -133,8 +133,8 @@ def test_the_lower_bound_holds_when_the_gram_matrix_is_singular_to_rounding():
 @pytest.mark.parametrize("error", [1e-12, 1e-6])
 def test_the_lower_bound_allows_for_the_kernels_stated_accuracy_and_no_more(error):
     class Inaccurate(rk.AttentionKernel):
-        def __call__(self, X):
-            return super().__call__(X) - error * np.eye(len(X))
+        def __call__(self, X, **options):
+            return super().__call__(X, **options) - error * np.eye(len(X))
 
     f, X = targets.key_power([1, 0], 1), np.tile([1.0, 0], (5, 2, 1))
     if error > 1e-12:

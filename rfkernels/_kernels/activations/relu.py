@@ -14,10 +14,7 @@ from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import PairWeights, Scores, WeightLaw
 from rfkernels._kernels.base import Request
-from rfkernels._kernels.parameters import (
-    parameter,
-    positive,
-)
+from rfkernels._kernels.parameters import parameter, positive
 from rfkernels._simd.coefficients import (
     CENTRAL_KAPPA,
     CENTRAL_TANGENT,

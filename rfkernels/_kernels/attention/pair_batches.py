@@ -12,12 +12,7 @@ from rfkernels._base.lookup import Lookup
 from rfkernels._base.parts import Selection, row_parts, select_rows
 from rfkernels._gram.batch import Batch, Route, RowBatch
 from rfkernels._gram.matrix import gram_matrix
-from rfkernels._kernels.attention.geometry import (
-    AllPairs,
-    Pairs,
-    PairSizes,
-    clip_bounds,
-)
+from rfkernels._kernels.attention.geometry import AllPairs, Pairs, PairSizes, clip_bounds
 from rfkernels._kernels.attention.pair_loop import Cosines, Factors
 from rfkernels._kernels.attention.terms import Output, Summand
 from rfkernels._kernels.base import FLOAT64

@@ -17,7 +17,7 @@ from rfkernels._kernels.sampling.layer import Layer, NoHeadsError, by_heads
 from rfkernels._kernels.sampling.sampled import SamplingWarning, sampled_layer, squared_gram_norms
 from rfkernels._kernels.sampling.seeds import Draw, check_seed
 from rfkernels._runtime.memory import require_memory
-from rfkernels._runtime.threads import thread_count
+from rfkernels._runtime.threads import blas_threads, thread_count
 from rfkernels.exceptions import InputError, NumericalError, ParameterError
 
 # The variance across heads is estimated from at least this many, however small the widths.
@@ -61,6 +61,7 @@ def convergence(
     seed: int = 0,
     head_dim: int | None = None,
     sampler: Sampler | None = None,
+    n_jobs: int | None = None,
 ) -> Convergence:
     """Compare ``kernel.finite(width)(X)`` with ``kernel(X)`` at several widths.
 
@@ -86,6 +87,8 @@ def convergence(
         then compared in place of ``kernel.finite(width)``. It is called once for each width.
         `expected_errors` stays that of the kernel's own heads; if it has none, the sampler is
         called with 16 further seeds at the least width.
+    n_jobs : int, optional
+        As for calling the kernel.
 
     Returns
     -------
@@ -107,7 +110,7 @@ def convergence(
     >>> result.expected_errors.round(2).tolist(), round(result.slope, 1)
     ([0.6, 0.19, 0.06], -0.5)
     """
-    checked, seed = _check_widths(widths), check_seed(seed)
+    checked, seed, n_jobs = _check_widths(widths), check_seed(seed), thread_count(n_jobs)
     if sampler is not None and not callable(sampler):
         raise ParameterError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
     samples, traits, layer = read(check_kernel(kernel), X), kernel.traits, None
@@ -125,7 +128,7 @@ def convergence(
                 raise
     n = len(samples)
     require_memory(3 * 8 * n**2, f"Comparing {n:,} x {n:,} matrices", "Pass fewer sequences.")
-    exact = kernel(samples)
+    exact = kernel(samples, n_jobs=n_jobs)
     largest = float(exact.max(initial=0))
     if largest == 0:
         raise InputError(
@@ -146,7 +149,7 @@ def convergence(
     if traits.deep:
 
         def own_gram(width: int, seed: int) -> FloatArray:
-            return np.asarray(finite(width, seed)(samples) / largest)
+            return np.asarray(finite(width, seed)(samples, n_jobs=n_jobs) / largest)
 
         # It need not fall as 1 / width, so each width has its own.
         by_width = {w: _variance_across_seeds(own_gram, w, seed) for w in dict.fromkeys(checked)}
@@ -155,7 +158,8 @@ def convergence(
     elif layer is None:
         distances, variance = {}, _variance_across_seeds(users_gram, min(checked), seed)
     else:
-        distances, variance = _errors_by_width(layer, checked, exact, largest)
+        with blas_threads(n_jobs):
+            distances, variance = _errors_by_width(layer, checked, exact, largest, n_jobs)
     if sampler is not None:
         distances = {w: np.linalg.norm(users_gram(w, seed) - exact) for w in dict.fromkeys(checked)}
     shares = 1 / widths_array
@@ -176,7 +180,7 @@ def _check_widths(widths: object) -> list[int]:
 
 
 def _errors_by_width(
-    layer: Layer, widths: list[int], exact: FloatArray, unit: float
+    layer: Layer, widths: list[int], exact: FloatArray, unit: float, n_threads: int
 ) -> tuple[dict[int, Any], float]:
     """Each width's distance from `exact`, and one head's variance summed over the entries.
 
@@ -186,7 +190,7 @@ def _errors_by_width(
         return dict.fromkeys(widths, 0.0), 0.0
     total = np.zeros_like(exact)  # The sum of the Gram matrices of the heads seen so far.
     distances, squares, seen, size = {}, [], 0, layer.head.features
-    for group in by_heads([layer], thread_count(None)):
+    for group in by_heads([layer], n_threads):
         group *= (layer.width / unit) ** 0.5
         squares.append(squared_gram_norms(layer, group))
         first, last = seen, seen + group.shape[1] // size

@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import check_choice, is_precomputed
-from rfkernels._base.samples import Contexts, are_queries
+from rfkernels._base.samples import Contexts
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.classifier import KernelRidgeClassifier
 from rfkernels._estimators.constrained import ConstrainedRegressor
@@ -70,10 +70,7 @@ def save(pipeline: Any, path: PathLike) -> None:
     """
     if isinstance(pipeline, str | os.PathLike):
         raise ParameterError("The path comes second: save(pipeline, path).", argument="pipeline")
-    if isinstance(pipeline, RidgeBase):
-        pipeline.save(path)
-    else:
-        write_record(path, _record(pipeline))
+    write_record(path, _record(pipeline))
 
 
 def load(path: PathLike) -> Any:
@@ -252,12 +249,12 @@ def _restore_samples(step: Any, record: Record, count: int | None) -> TrainingSe
         n_queries = record.take("n_queries", "i", len(lengths)).astype(np.int64)
         if n_queries.min() < 1 or (n_queries >= lengths).any():
             raise FileError("its sequences do not all have both queries and keys")
-        if per_token and not are_queries(sequences, n_queries)[places].all():
-            raise FileError("its places are not among its queries")
-    samples = Contexts(sequences, places, n_queries).samples()
+    contexts = Contexts(sequences, places, n_queries)
+    if per_token and not contexts.are_queries()[places].all():
+        raise FileError("its places are not among its queries")
     resolution = record.take("choices", "i", None).tolist() if "choices" in record.arrays else ()
     step.n_features_in_ = sequences.shape[2]
-    return TrainingSet(kernel, samples, "its tokens", tuple(resolution))
+    return TrainingSet(kernel, contexts.samples(), "its tokens", tuple(resolution))
 
 
 def _restore_constrained(model: Any, record: Record) -> None:
@@ -293,9 +290,8 @@ def _restore_scaler(step: Any, record: Record) -> None:
         if step.scale_.min() <= 0:
             raise FileError("its scales are not positive")
     else:
-        step._rounding = (
-            record.finite("rounding", d) if "rounding" in record.arrays else np.zeros(d)
-        )
+        is_known = "rounding" in record.arrays
+        step._rounding = record.finite("rounding", d) if is_known else np.zeros(d)
 
 
 def _restore_stateless(step: Any, record: Record) -> None:

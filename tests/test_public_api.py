@@ -106,6 +106,8 @@ def test_importing_is_lazy():
     program = """
 import sys, rfkernels as rk
 assert "numba" not in sys.modules
+rk.AttentionKernel()
+assert "scipy.sparse" not in sys.modules
 rk.MLPKernel()([[1.0]]), rk.AttentionKernel().finite(2), rk.targets.key_power([1.0, 0.0], 2)
 assert "sklearn" not in sys.modules
 from rfkernels import *

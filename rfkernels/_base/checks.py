@@ -137,9 +137,7 @@ def is_precomputed(kernel: object) -> bool:
 def check_gram(matrix: NDArray[Any]) -> None:
     """Refuse a precomputed matrix that is not symmetric. A memory map is read by tiles."""
     if matrix.shape[0] != matrix.shape[1]:
-        raise InputError(
-            f"A precomputed Gram matrix must be square, got shape {matrix.shape}.", argument="X"
-        )
+        raise bad_input("X", f"is a precomputed Gram matrix, so must be square: {matrix.shape}.")
     tolerance = _ASYMMETRY * max(matrix.max(), -matrix.min())
     parts = [slice(i, i + _SIDE_OF_A_TILE) for i in range(0, len(matrix), _SIDE_OF_A_TILE)]
     for k, rows in enumerate(parts):

@@ -8,8 +8,8 @@ from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # Its sparse arrays are slow to load, and do so on first use.
 from numpy.typing import NDArray
-from scipy import sparse
 
 from rfkernels._base.checks import FloatArray, IntArray, RealArray
 from rfkernels._base.parts import cut, offsets_of
@@ -42,15 +42,15 @@ class Embedding(NamedTuple):
 class Lookup:
     """Tokens as `codes` times the rows of all `tables`, of which only the first can be one-hot."""
 
-    codes: sparse.csr_array  # (tokens, rows of the tables)
+    codes: scipy.sparse.csr_array  # (tokens, rows of the tables)
     tables: tuple[Embedding, ...]
     products: FloatArray | None = None  # Of the rows of the one `Lookup` it will meet, and these.
 
     @classmethod
     def of(cls, tokens: Vectors) -> Lookup:
-        return (
-            tokens if isinstance(tokens, Lookup) else cls.at(Embedding(tokens), range(len(tokens)))
-        )
+        if isinstance(tokens, Lookup):
+            return tokens
+        return cls.at(Embedding(tokens), range(len(tokens)))
 
     @classmethod
     def at(cls, table: Embedding, rows: Any, weights: Any = 1.0) -> Lookup:
@@ -58,7 +58,7 @@ class Lookup:
         rows = np.asarray(rows, dtype=np.int64)
         weights, kept = np.broadcast_to(np.asarray(weights, float), len(rows)), rows >= 0
         parts = weights[kept], rows[kept], offsets_of(kept)
-        return cls(sparse.csr_array(parts, shape=(len(rows), len(table.vectors))), (table,))
+        return cls(scipy.sparse.csr_array(parts, shape=(len(rows), len(table.vectors))), (table,))
 
     @property
     def is_one_hot(self) -> bool:
@@ -91,7 +91,14 @@ class Lookup:
         return replace(self, codes=self.codes[rows])
 
     def __add__(self, other: Lookup) -> Lookup:
-        return Lookup(sparse.hstack([self.codes, other.codes], "csr"), self.tables + other.tables)
+        codes = scipy.sparse.hstack([self.codes, other.codes], "csr")
+        return Lookup(codes, self.tables + other.tables)
+
+    def means(self, offsets: IntArray) -> Lookup:
+        """The mean token of each sequence."""
+        parts = np.ones(len(self)), np.arange(len(self)), offsets
+        sums = scipy.sparse.csr_array(parts, shape=(len(offsets) - 1, len(self))) @ self.codes
+        return Lookup(sums.sorted_indices(), self.tables).scaled(1 / np.diff(offsets))
 
     def __reduce__(self) -> tuple[Any, ...]:
         small = self.compacted()  # A chunk goes to a worker without the whole vocabulary.
@@ -110,12 +117,12 @@ class Lookup:
         return twin
 
     @cached_property
-    def used(self) -> tuple[IntArray, sparse.csr_array]:
+    def used(self) -> tuple[IntArray, scipy.sparse.csr_array]:
         """The columns of `codes` that occur, and the codes with only those."""
         codes = self.codes
         columns, indices = np.unique(codes.indices, return_inverse=True)
         shape = len(self), len(columns)
-        return columns, sparse.csr_array((codes.data, indices, codes.indptr), shape=shape)
+        return columns, scipy.sparse.csr_array((codes.data, indices, codes.indptr), shape=shape)
 
     def compacted(self) -> Lookup:
         """The same tokens, with only the rows of the tables that they use."""
@@ -146,7 +153,7 @@ class Lookup:
             out[rows] = part.codes[:, part.n_symbols :] @ part.directions()
         return out
 
-    def in_alphabet(self, alphabet: NDArray[Any]) -> sparse.csr_array:
+    def in_alphabet(self, alphabet: NDArray[Any]) -> scipy.sparse.csr_array:
         """The one-hot directions, with a column for each of these sorted symbols."""
         own = self.codes[:, : self.n_symbols].tocoo()
         kind = np.result_type(alphabet, self.symbols)  # Characters may meet words.
@@ -155,7 +162,7 @@ class Lookup:
         known = np.flatnonzero(places < len(alphabet))
         known = known[alphabet[places[known]] == symbols[known]]
         entries = own.data[known], (own.row[known], places[known])
-        return sparse.csr_array(entries, shape=(len(self), len(alphabet)))
+        return scipy.sparse.csr_array(entries, shape=(len(self), len(alphabet)))
 
 
 def is_one_hot(tokens: Vectors) -> bool:
@@ -183,7 +190,7 @@ def jointly_dense(*parts: Vectors) -> list[FloatArray]:
 def stacked(first: Vectors, second: Vectors) -> Vectors:
     """The tokens of one and then the other. Two of `Lookup` must have the same tables."""
     if isinstance(first, Lookup):
-        return Lookup(sparse.vstack([first.codes, second.codes], "csr"), first.tables)
+        return Lookup(scipy.sparse.vstack([first.codes, second.codes], "csr"), first.tables)
     return np.concatenate([first, second])
 
 

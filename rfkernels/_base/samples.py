@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import numpy as np
 
@@ -64,6 +64,7 @@ class CrossSequences:
     """
 
     _sequences: Sequences  # Each sample's queries, and then its keys.
+    _places: None
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
@@ -96,17 +97,17 @@ class CrossSequences:
                 tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
             columns = column_names(keys) or column_names(queries)
             self._sequences = wrap_packed(tokens, offsets, columns, ids, padding)
-        self._n_queries = queries.lengths
+        self._places, self._n_queries = None, queries.lengths
 
     @property
     def queries(self) -> Sequences:
         """A copy of each sample's queries, as n `Sequences`."""
-        return self._part(are_queries(self._sequences, self._n_queries), self._n_queries)
+        return self._part(as_given(self).are_queries(), self._n_queries)
 
     @property
     def keys(self) -> Sequences:
         """A copy of each sample's keys, as n `Sequences`."""
-        return self._part(~are_queries(self._sequences, self._n_queries), self._n_keys)
+        return self._part(~as_given(self).are_queries(), self._n_keys)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -154,14 +155,7 @@ def _queries_on(keys: Sequences, queries: object) -> Sequences:
 
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
     """The batch whose queries are the first tokens of `sequences`."""
-    cross = object.__new__(CrossSequences)
-    cross._sequences, cross._n_queries = sequences, n_queries
-    return cross
-
-
-def are_queries(sequences: Sequences, n_queries: IntArray) -> BoolArray:
-    """Which of the packed tokens are queries."""
-    return positions_of(sequences.offsets) < np.repeat(n_queries, sequences.lengths)
+    return cast(CrossSequences, Contexts(sequences, None, n_queries).samples())
 
 
 class PerToken:
@@ -192,10 +186,8 @@ class PerToken:
     _n_queries: IntArray | None  # As in `CrossSequences`.
 
     def __init__(self, X: object) -> None:
-        self._sequences, places, self._n_queries = _packed(X)
-        if places is None and self._n_queries is not None:
-            places = np.flatnonzero(are_queries(self._sequences, self._n_queries))
-        self._places = np.arange(self._sequences.offsets[-1]) if places is None else places
+        self._sequences, places, self._n_queries = given = _packed(X)
+        self._places = np.flatnonzero(given.are_queries()) if places is None else places
 
     @property
     def groups(self) -> IntArray:
@@ -217,7 +209,8 @@ class PerToken:
                 "PerToken is indexed by a flat list or mask of rows. For one mask a sequence, "
                 "write tokens[np.concatenate(masks)]."
             )
-        return _tokens_at(self._sequences, np.array(self._places[key], ndmin=1), self._n_queries)
+        places = np.array(self._places[key], ndmin=1)
+        return cast(PerToken, Contexts(self._sequences, places, self._n_queries).samples())
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise InputError(
@@ -229,13 +222,6 @@ class PerToken:
         n_sequences = len(np.unique(self.groups))
         rows = "tokens" if self._n_queries is None else "queries"
         return f"<PerToken: {len(self)} {rows} of {n_sequences} sequences, d={self.shape[1]}>"
-
-
-def _tokens_at(sequences: Sequences, places: IntArray, n_queries: IntArray | None) -> PerToken:
-    """The samples at these rows of the packed tokens."""
-    tokens = object.__new__(PerToken)
-    tokens._sequences, tokens._places, tokens._n_queries = sequences, places, n_queries
-    return tokens
 
 
 def gathering_order(samples: object) -> IntArray | None:
@@ -273,9 +259,17 @@ class Contexts(NamedTuple):
     n_queries: IntArray | None = None  # If queries are separate, how many lead each sequence.
 
     def samples(self) -> Samples:
-        if self.places is not None:
-            return _tokens_at(self.sequences, self.places, self.n_queries)
-        return self.sequences if self.n_queries is None else crossed(self.sequences, self.n_queries)
+        if self.places is None and self.n_queries is None:
+            return self.sequences
+        samples: Any = object.__new__(CrossSequences if self.places is None else PerToken)
+        samples._sequences, samples._places, samples._n_queries = self
+        return cast(Samples, samples)
+
+    def are_queries(self) -> BoolArray:
+        """Which of the packed tokens may be queries: the separate ones, or else all."""
+        if self.n_queries is None:
+            return np.ones(self.sequences.offsets[-1], dtype=bool)
+        return positions_of(self.sequences.offsets) < self.n_queries.repeat(self.sequences.lengths)
 
     def owners(self) -> IntArray:
         """The sequence of each sample."""
@@ -323,8 +317,7 @@ def as_given(samples: Samples) -> Contexts:
     """The parts of a batch, among whose sequences some may hold no sample."""
     if isinstance(samples, Sequences):
         return Contexts(samples)
-    places = samples._places if isinstance(samples, PerToken) else None
-    return Contexts(samples._sequences, places, samples._n_queries)
+    return Contexts(samples._sequences, samples._places, samples._n_queries)
 
 
 def unpacked(samples: Samples) -> Contexts:

@@ -205,9 +205,7 @@ def from_packed(
     if len(lengths) and lengths.min() < 1:
         raise bad_input(sample_name(np.argmin(lengths), name, "Sequence"), "has no tokens.")
     if len(lengths) and tokens.shape[1] == 0:
-        raise InputError(
-            f"The tokens of {name} have no coordinates: d must be at least 1.", argument=name
-        )
+        raise bad_input(name, "has tokens with no coordinates: d must be at least 1.")
     tokens = np.ascontiguousarray(tokens, dtype=np.float64)
     if (position := first_non_finite(tokens)) is not None:
         sequence = int(owners_of(offsets, np.array(position[0])))

@@ -1,18 +1,15 @@
-"""The base classes of the estimators. `RidgeBase` is the ridge regressor's and classifier's."""
+"""`RidgeBase`: all that the ridge regressor and the ridge classifier share."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
-from sklearn.exceptions import NotFittedError
-from sklearn.metrics import r2_score
+from sklearn.base import is_classifier
+from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import FloatArray, check_flag, check_gram, is_precomputed, items_of
 from rfkernels._base.labels import by_rows
@@ -28,19 +25,21 @@ from rfkernels._base.samples import (
 from rfkernels._base.sequences import Sequences
 from rfkernels._base.tokens import Tokens
 from rfkernels._estimators import inputs
+from rfkernels._estimators.conventions import KernelEstimator, all_or_nothing
 from rfkernels._estimators.fitted import Fitted, TrainingSet
-from rfkernels._estimators.fitting import Data, Options, Task, class_numbers, solve, solver_for
+from rfkernels._estimators.fitting import Data, Options, class_numbers, solve, solver_for
 from rfkernels._estimators.model_file import record_of, write_record
 from rfkernels._estimators.related import related_groups
 from rfkernels._estimators.review import Report, warn
 from rfkernels._estimators.search import choose_kernel
 from rfkernels._io.files import PathLike
 from rfkernels._kernels.activations.relu import AttentionKernel
-from rfkernels._kernels.base import Kernel, traits_of
+from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.shares import FittedFunction, key_shares, require_mean_over_keys
 from rfkernels._runtime.threads import blas_threads
 from rfkernels._solvers.arrays import capped
 from rfkernels._solvers.held_out import HeldOut
+from rfkernels._solvers.problem import Task
 from rfkernels.exceptions import NumericalError, PerformanceWarning, UnsupportedError
 
 _LOST_CLIENT = (
@@ -56,71 +55,6 @@ class Labels(NamedTuple):
     y: object
     sample_weight: object
     groups: object
-
-
-@contextmanager
-def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
-    """Undo a fit that fails or is interrupted, so that an earlier one stays usable."""
-    before = dict(vars(estimator))
-    try:
-        yield
-    except BaseException:
-        estimator.__dict__ = before
-        raise
-
-
-class Regressor(RegressorMixin):
-    """A regressor whose score checks labels and weights as `fit` does."""
-
-    def score(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the weighted R² of the predictions, averaged over the targets.
-
-        Parameters
-        ----------
-        X : as for `predict`
-        y : as for `fit`
-        sample_weight : array of shape (m,), optional
-
-        Returns
-        -------
-        float
-        """
-        predicted = self.predict(X)
-        targets = inputs.read_targets(by_rows(y, X, "y"), len(predicted))
-        # The squares of tiny targets would vanish, which scores as a perfect fit.
-        largest = max(np.abs(each).max(initial=0) for each in (targets, predicted))
-        exponent = min(np.frexp(largest)[1], 0)
-        targets, predicted = np.ldexp(targets, -exponent), np.ldexp(predicted, -exponent)
-        weights = inputs.score_weights(sample_weight, X, len(predicted))
-        return float(r2_score(targets, predicted, sample_weight=weights))
-
-
-class KernelEstimator(BaseEstimator):
-    """An estimator whose `kernel` argument decides what input it takes."""
-
-    kernel: Any
-
-    def set_params(self, **params: Any) -> Self:
-        """Change arguments by name. ``kernel__offset`` works with ``kernel=None`` too."""
-        if params.get("kernel", self.kernel) is None and any(
-            name.startswith("kernel__") for name in params
-        ):
-            params["kernel"] = inputs.copy_kernel(None)
-        if "client" in params:
-            self.__dict__.pop("_lost_client", None)
-        super().set_params(**params)
-        return self
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = is_precomputed(self.kernel)
-        tags.input_tags.two_d_array = traits_of(self.kernel).flat or tags.input_tags.pairwise
-        tags.input_tags.three_d_array = not tags.input_tags.pairwise
-        return tags
-
-    def _require_fitted(self) -> None:
-        if "kernel_" not in vars(self):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
 
 class RidgeBase(KernelEstimator, ABC):
@@ -210,10 +144,10 @@ class RidgeBase(KernelEstimator, ABC):
             inputs.require_y(self, labels.y)
             data = self._read_training(X, is_chosen, lazy=is_chosen or gram is not None)
             task, weights, flat = self._read_task(X, data, labels)
-            self._check_solver(solver_for(data, task, options))
+            self._check_solver(solver := solver_for(data, task, options))
             if is_chosen and isinstance(data, TrainingSet):
                 data = self._with_chosen_kernel(data.samples, task, options, causal)
-            solver, solution, held = solve(data, task, options, None if is_chosen else report)
+            solution, held = solve(solver, data, task, options, None if is_chosen else report)
             for warning in solution.warnings:
                 report(warning)
             training = data if isinstance(data, TrainingSet) else None
@@ -303,7 +237,7 @@ class RidgeBase(KernelEstimator, ABC):
         >>> shares.shape, np.allclose(shares.sum() + model.intercept_, model.predict(X[:1]))
         ((4,), True)
         """
-        self._require_fitted()
+        check_is_fitted(self)
         if (training := self._fitted.training) is None:
             raise UnsupportedError("explain needs the keys, which a precomputed matrix lacks.")
         require_mean_over_keys(training.kernel)
@@ -332,11 +266,9 @@ class RidgeBase(KernelEstimator, ABC):
         path : str or path
             Used as it is. An existing file is replaced only once the new one is complete.
         """
-        self._require_fitted()
+        check_is_fitted(self)
         if RidgeBase not in (kind := type(self)).__bases__:
-            raise UnsupportedError(
-                f"Subclasses such as {kind.__name__} cannot be saved. Use pickle."
-            )
+            raise UnsupportedError(f"Subclasses like {kind.__name__} cannot be saved. Use pickle.")
         Options.of(self)  # Never write what `load` would refuse.
         write_record(path, record_of(self))
 
@@ -366,7 +298,7 @@ class RidgeBase(KernelEstimator, ABC):
         """Learn more from the held-out samples. `weights` are those before any class's."""
 
     def _read_new(self, X: object) -> Samples | NDArray[Any]:
-        self._require_fitted()
+        check_is_fitted(self)
         if (training := self._fitted.training) is None:
             return inputs.read_table(self, X, reset=False)
         return inputs.read_samples(self, training.kernel, X, reset=False)

@@ -11,6 +11,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import accuracy_score
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import (
     BoolArray,
@@ -25,7 +26,6 @@ from rfkernels._base.labels import by_rows
 from rfkernels._base.messages import compose, worded
 from rfkernels._estimators.base import RidgeBase
 from rfkernels._estimators.fitted import Fitted
-from rfkernels._estimators.fitting import Task
 from rfkernels._estimators.inputs import complete_labels, read_labels, read_weights, score_weights
 from rfkernels._gram.matrix import gram_diagonal
 from rfkernels._io.files import PathLike
@@ -33,6 +33,7 @@ from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.threads import blas_threads
 from rfkernels._solvers.arrays import ordinary_limit, shrinkage
 from rfkernels._solvers.held_out import HeldOut, mean_and_error
+from rfkernels._solvers.problem import Task
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
 
 _PRIOR_VARIANCE = 25.0  # Of a class's further bias for large samples, of which there may be few.
@@ -155,7 +156,7 @@ class KernelRidgeClassifier(ClassifierMixin, RidgeBase):
         -------
         ndarray of shape (m, classes)
         """
-        self._require_fitted()
+        check_is_fitted(self)
         if (calibration := self._fitted.calibration) is None:
             raise NotFittedError("This model was fitted with probability=False. Fit it again.")
         new, training = self._read_new(X), self._fitted.training

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real
+from rfkernels._base.checks import FloatArray, check_choice, check_integer, check_real, must_be
 from rfkernels._base.labels import by_rows
-from rfkernels._estimators.base import Regressor, all_or_nothing
+from rfkernels._estimators.conventions import Regressor, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.inputs import read_samples, read_targets, require_y
 from rfkernels._estimators.review import review_matrix
@@ -22,7 +22,6 @@ from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import thread_count
 from rfkernels._solvers.cg import IterationWarning
 from rfkernels._solvers.constrained import Balls, Loss, solve_constrained
-from rfkernels.exceptions import ParameterError
 
 _LOSSES = {"absolute": Loss(smoothing=0.0), "huber": Loss(smoothing=1.0)}
 
@@ -106,11 +105,8 @@ class ConstrainedRegressor(Regressor, BaseEstimator):
         self
         """
         if not traits_of(self.finite).finite:
-            raise ParameterError(
-                "finite must have a finite width, as AttentionKernel().finite(100) does; "
-                f"got {self.finite!r}.",
-                argument="finite",
-            )
+            wanted = "a kernel of finite width, such as AttentionKernel().finite(100)"
+            raise must_be("finite", wanted, self.finite)
         k1 = check_real(self.k1, "k1", minimum=0, exclusive=True)
         k2 = check_real(self.k2, "k2", minimum=0, exclusive=True)
         loss = _LOSSES[check_choice(self.loss, "loss", list(_LOSSES))]

@@ -162,7 +162,6 @@ class Fitted:
             return values[np.argsort(order)], std[np.argsort(order)]
         training, solution = self.training, self.solution
         assert training is not None
-        assert solution.amplitude is not None
         batch = training.bind(new)
         values, variance = np.empty((2, len(new), len(solution.intercept)))
         if self.solver == "primal":
@@ -170,7 +169,8 @@ class Fitted:
             for part in row_parts(*batch.features.shape):
                 features = batch.features.rows(part, thread_count(n_jobs))
                 values[part] = features @ np.asarray(solution.feature_coef)
-                variance[part] = equations.variance(features, solution.alpha)
+                for root, columns in equations.covariance_roots(features, solution.alpha):
+                    variance[part, columns] = np.sum(root**2, axis=1, keepdims=True)
         else:
             inverses = self._inverses(training, n_jobs)
             diagonal = gram_diagonal(batch, n_jobs)
@@ -178,20 +178,23 @@ class Fitted:
                 values[part] = cross.T @ solution.coef
                 for inverse, columns in inverses:
                     variance[part, columns] = inverse.variance(cross, diagonal[part])[:, np.newaxis]
-        std = solution.unit * np.sqrt(solution.amplitude) * np.sqrt(np.maximum(variance, 0))
-        return values + solution.intercept, std
+        return values + solution.intercept, self._scales * np.sqrt(np.maximum(variance, 0))
+
+    @property
+    def _scales(self) -> FloatArray:
+        """The root of the Gaussian process's amplitude, in the units of each target."""
+        assert self.solution.amplitude is not None
+        return self.solution.unit * np.sqrt(self.solution.amplitude)
 
     def noise_deviations(self) -> FloatArray:
         """Those of a new observation of each target, with the training samples' mean weight."""
-        solution, weight = self.solution, self.weights[self.weights > 0].mean()
-        assert solution.amplitude is not None
-        return np.asarray(solution.unit * np.sqrt(solution.amplitude * (solution.alpha / weight)))
+        weight = self.weights[self.weights > 0].mean()
+        return np.asarray(self._scales * np.sqrt(self.solution.alpha / weight))
 
     def covariance(self, new: Samples, n_jobs: int | None) -> FloatArray:
         """The posterior covariance of the predictions, (m, m, t)."""
         training, solution = self.training, self.solution
         assert training is not None
-        assert solution.amplitude is not None
         m, t, batch = len(new), len(solution.alpha), training.bind(new)
         is_primal = self.solver == "primal"
         size = len(np.asarray(solution.feature_coef) if is_primal else solution.support)
@@ -202,8 +205,7 @@ class Fitted:
         if is_primal:
             equations = self._normal_equations(training, n_jobs)
             features = batch.features.rows(slice(None), thread_count(n_jobs))
-            for ridge, columns in by_ridge(solution.alpha):
-                root = equations.covariance_root(equations.coordinates(features), ridge)
+            for root, columns in equations.covariance_roots(features, solution.alpha):
                 covariance[..., columns] = inner_products(root.T)[..., np.newaxis]
         else:
             prior = gram_matrix(batch, n_jobs=n_jobs, progress="auto")
@@ -212,7 +214,7 @@ class Fitted:
                 matrix = inverse.covariance(cross, prior)
                 np.fill_diagonal(matrix, np.maximum(matrix.diagonal(), 0))
                 covariance[..., columns] = (matrix + matrix.T)[..., np.newaxis] / 2
-        covariance *= solution.unit**2 * solution.amplitude
+        covariance *= self._scales**2
         return covariance
 
     def _inverses(self, training: TrainingSet, n_jobs: int | None) -> _Inverses:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.random import RandomState
@@ -39,10 +39,11 @@ from rfkernels._solvers.held_out import HeldOut
 from rfkernels._solvers.nystrom import solve_nystrom
 from rfkernels._solvers.operator import Entries, MatrixOperator, Operator
 from rfkernels._solvers.primal import solve_primal
-from rfkernels._solvers.problem import Problem, Solution
+from rfkernels._solvers.problem import Problem, Solution, Task
 from rfkernels.exceptions import InputError, ParameterError
 
 Data = TrainingSet | RealArray  # Sequences with their kernel, or a precomputed matrix.
+Outcome = tuple[Solution, HeldOut | None]  # The second has centred targets, in the first's unit.
 
 _LARGEST_AUTO_DIRECT = 20_000
 _MOST_FEATURE_COEFS = 2**24
@@ -105,68 +106,44 @@ def _check_client(model: Any) -> None:
         raise ParameterError("Set client or cache_dir, not both: a cluster keeps its own blocks.")
 
 
-class Task(NamedTuple):
-    """The targets, weights and ridges of a fit, before the Gram matrix makes them a `Problem`."""
-
-    targets: FloatArray
-    weights: FloatArray
-    fit_intercept: bool
-    alpha: FloatArray | None
-    alphas: FloatArray | None
-    groups: IntArray
-    has_classes: bool  # Then the targets share one ridge, and one scale.
-
-    def of_rows(self, rows: IntArray) -> "Task":
-        targets, weights, groups = self.targets[rows], self.weights[rows], self.groups[rows]
-        return self._replace(targets=targets, weights=weights, groups=groups)
-
-
 def class_numbers(targets: FloatArray) -> IntArray:
     """Each sample's class, from a classifier's targets. Two classes have one column."""
     return np.asarray(targets.argmax(axis=1) + (targets.max(axis=1) < 0))
 
 
-class Outcome(NamedTuple):
-    """A solution, with the solver that found it."""
-
-    solver: str
-    solution: Solution
-    held_out: HeldOut | None  # In the solution's unit, and with centred targets.
-
-
-def solve(data: Data, task: Task, options: Options, report: Report | None) -> Outcome:
-    """Fit. Without `report`, the Gram matrix is not reviewed."""
-    order = gathering_order(data.samples) if isinstance(data, TrainingSet) else None
-    if not isinstance(data, TrainingSet) or order is None or options.gram is not None:
-        return _solve_in_order(data, task, options, report)
-    # Solvers take runs of rows, and tokens share work only with those of their own sequence.
-    solver, solution, held = _solve_in_order(
-        data.subset(order), task.of_rows(order), options, report
-    )
-    support = order[solution.support]
-    rising = np.argsort(support)
-    solution = replace(solution, support=support[rising], coef=solution.coef[rising])
-    held = held and held._replace(rows=order[held.rows])
-    return Outcome(solver, solution, held)
-
-
 def solver_for(data: Data, task: Task, options: Options) -> str:
-    is_finite = isinstance(data, TrainingSet) and data.kernel.traits.finite
-    n_features = data.batch.features.shape[1] if is_finite and options.gram is None else None  # type: ignore[union-attr]
+    n_features = None
+    if isinstance(data, TrainingSet) and data.kernel.traits.finite and options.gram is None:
+        n_features = data.batch.features.shape[1]
     return options.solver_for(int(np.count_nonzero(task.weights)), n_features)
 
 
-def _solve_in_order(data: Data, task: Task, options: Options, report: Report | None) -> Outcome:
-    solver = solver_for(data, task, options)
+def solve(solver: str, data: Data, task: Task, options: Options, report: Report | None) -> Outcome:
+    """Fit. Without `report`, the Gram matrix is not reviewed."""
+    order = gathering_order(data.samples) if isinstance(data, TrainingSet) else None
+    if not isinstance(data, TrainingSet) or order is None or options.gram is not None:
+        return _solve_in_order(solver, data, task, options, report)
+    # Solvers take runs of rows, and tokens share work only with those of their own sequence.
+    data, task = data.subset(order), task.of_rows(order)
+    solution, held = _solve_in_order(solver, data, task, options, report)
+    support = order[solution.support]
+    rising = np.argsort(support)
+    solution = replace(solution, support=support[rising], coef=solution.coef[rising])
+    return solution, held and held._replace(rows=order[held.rows])
+
+
+def _solve_in_order(
+    solver: str, data: Data, task: Task, options: Options, report: Report | None
+) -> Outcome:
     rows = np.flatnonzero(task.weights) if solver == "direct" else np.arange(len(data))
     own = task.of_rows(rows)
     # Solvers would cope with a large mean, but lose digits to it.
     mean = np.average(own.targets, axis=0, weights=capped(own.weights)) * task.fit_intercept
     unit = _unit_of((own.targets - mean)[own.weights > 0])
-    own = own._replace(targets=(own.targets - mean) / unit)
+    own = replace(own, targets=(own.targets - mean) / unit)
     with blas_threads(options.n_jobs), _operator(data, options) as operator:
         entries, solver_call = _set_up(solver, data, operator, rows, options)
-        problem = Problem(*own, entries.diagonal())
+        problem = Problem(**vars(own), diagonal=entries.diagonal())
         if report:
             advice = data.batch.advice if isinstance(data, TrainingSet) else None
             review_matrix(entries, advice, report, np.flatnonzero(own.weights))
@@ -176,10 +153,7 @@ def _solve_in_order(data: Data, task: Task, options: Options, report: Report | N
         if feature_coef is None and isinstance(data, TrainingSet) and options.gram is None:
             feature_coef = _feature_coef(data, solution, options.n_jobs)
 
-    held = None
-    if solution.left_out is not None:
-        held = HeldOut.of(problem, solution.left_out)
-        held = held._replace(rows=rows[held.rows])
+    held = None if solution.left_out is None else HeldOut.of(problem, solution.left_out, rows)
     if (log_likelihood := solution.log_likelihood) is not None:
         log_likelihood -= solution.coef.size * float(np.log(unit))
     solution = replace(
@@ -191,18 +165,15 @@ def _solve_in_order(data: Data, task: Task, options: Options, report: Report | N
         left_out=None,
         unit=unit,
     )
-    return Outcome(solver, solution, held)
+    return solution, held
 
 
 def _unit_of(targets: FloatArray) -> float:
     """What to divide the targets by, so that their squares do not underflow."""
     sizes = np.abs(targets).max(axis=0)
     if (lost := (sizes > 0) & (sizes < sizes.max() / _WIDEST_SPAN_OF_TARGETS)).any():
-        raise InputError(
-            f"Target {lost.argmax()} of y is so much smaller than target {sizes.argmax()} that "
-            "its digits would be lost. Rescale it.",
-            argument="y",
-        )
+        fault = f"is so much smaller than target {sizes.argmax()} that its digits would be lost"
+        raise InputError(f"Target {lost.argmax()} of y {fault}. Rescale it.", argument="y")
     return float(sizes.max()) if 0 < sizes.max() < _SMALLEST_PLAIN_TARGET else 1.0
 
 

@@ -1,4 +1,4 @@
-"""Read and check the estimators' samples, labels and weights, and score their predictions."""
+"""Read and check the estimators' samples, labels, weights and ridges."""
 
 import copy
 from numbers import Integral
@@ -114,9 +114,9 @@ def read_labels(y: object, n: int) -> NDArray[Any]:
     needed = 8 * _COPIES_OF_TARGETS * n * count
     if count > max(n / 2, _MANY_CLASSES) or (count > 2 and needed > available_bytes()):
         fault = (
-            f"has {count:,} classes among {n:,} samples, which would take {format_bytes(needed)}."
+            f"has {count:,} classes among {n:,} samples, which would take {format_bytes(needed)}"
         )
-        raise bad_input("y", f"{fault} Is this regression? If so, use KernelRidge.")
+        raise bad_input("y", f"{fault}. Is this regression? If so, use KernelRidge.")
     check_classification_targets(labels)
     return labels
 
@@ -147,9 +147,7 @@ def complete_labels(labels: Any, name: str) -> NDArray[Any]:
     else:
         missing = items != items
     for i in np.flatnonzero(np.ravel(missing) | np.ravel(np.ma.getmask(labels))).tolist():
-        raise bad_input(
-            f"{name}[{i}]", "is NaN or missing. Drop the samples that have no label.", i
-        )
+        raise bad_input(f"{name}[{i}]", "is NaN or missing. Drop samples that have no label.", i)
     return array
 
 

@@ -4,9 +4,11 @@ from typing import Literal, overload
 
 import numpy as np
 from sklearn.base import MultiOutputMixin
+from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import FloatArray, check_flag
-from rfkernels._estimators.base import Regressor, RidgeBase
+from rfkernels._estimators.base import RidgeBase
+from rfkernels._estimators.conventions import Regressor
 from rfkernels._estimators.inputs import read_targets
 from rfkernels._runtime.threads import blas_threads
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
@@ -172,7 +174,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeBase):
         -------
         float
         """
-        self._require_fitted()
+        check_is_fitted(self)
         self._require_direct("log_marginal_likelihood")
         if (log_likelihood := self._fitted.solution.log_likelihood) is None:
             raise NumericalError(

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -11,14 +11,15 @@ import numpy as np
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.samples import PerToken, Samples, is_cross, sequences_of, tokens_of, unpacked
 from rfkernels._estimators.candidates import KernelBuilder, KernelSpec, Preprocessing
-from rfkernels._estimators.fitted import TrainingSet
-from rfkernels._estimators.fitting import Options, Task, class_numbers, solve
+from rfkernels._estimators.fitted import TrainingSet, require_direct
+from rfkernels._estimators.fitting import Options, class_numbers, solve
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, Request
 from rfkernels._kernels.combined import formula_of, leaves_of
 from rfkernels._kernels.operations import Values
 from rfkernels._solvers.arrays import capped
 from rfkernels._solvers.held_out import mean_and_error
+from rfkernels._solvers.problem import Task
 from rfkernels.exceptions import NumericalError
 
 # The first round is small. The second has as many samples as its budget of entries allows.
@@ -103,10 +104,8 @@ def _explore(trials: "_Round", start: KernelSpec, queries: list[str]) -> Trial:
     other = start._replace(family="transformer" if queries == ["all"] else "set")
     first, second = sorted([min(relu, exp, key=trials.loss), other], key=trials.loss)
     is_hopeless = trials.loss(second) > _HOPELESS * trials.loss(first)
-    finalists: list[Trial] = [
-        _descend(first, trials),
-        second if is_hopeless else _descend(second, trials),
-    ]
+    finalists: list[Trial] = [_descend(first, trials)]
+    finalists.append(second if is_hopeless else _descend(second, trials))
     with suppress(ValueError, ArithmeticError):
         a, b = map(trials.kernel, finalists)
         finalists += [trials.builder.balanced_sum(a, b), a * b]
@@ -142,11 +141,12 @@ class _Round:
         causal: bool,
     ) -> None:
         self._samples, self._task = unpacked(samples[rows]).samples(), task.of_rows(rows)
-        self._options = replace(options, solver="direct", client=None, cache_dir=None)
+        require_direct("direct", len(rows))
+        self._options = options
         self.builder = KernelBuilder(self._samples, preprocessing, causal, self._gram)
         self._weights = capped(self._task.weights)
         self._baseline = np.zeros(len(rows))  # Until a fit has found it.
-        self._kernels: dict[KernelSpec, Any] = {}
+        self._built = cache(self.builder.kernel)
         self._leaves: dict[str, Kernel] = {}
         self._leaf_gram = lru_cache(_MATRICES_KEPT)(self._compute)
         self._trials: dict[str, tuple[Candidate, FloatArray]] = {}
@@ -163,9 +163,7 @@ class _Round:
         return sorted((candidate.kernel for candidate in self.candidates), key=self.loss)
 
     def kernel(self, spec: Trial) -> Any:
-        if isinstance(spec, KernelSpec) and spec not in self._kernels:
-            self._kernels[spec] = self.builder.kernel(spec)
-        return self._kernels[spec] if isinstance(spec, KernelSpec) else spec
+        return self._built(spec) if isinstance(spec, KernelSpec) else spec
 
     def loss(self, spec: Trial | None) -> float:
         return float(np.average(self._losses(spec), weights=self._weights))
@@ -193,12 +191,12 @@ class _Round:
     def _try(self, kernel: Kernel) -> tuple[Candidate, FloatArray]:
         options = replace(self._options, gram=self._gram(kernel))
         data = TrainingSet(kernel, self._samples, lazy=True)
-        _, solution, held = solve(data, self._task, options, None)
+        solution, held = solve("direct", data, self._task, options, None)
         assert held is not None
         guessed = held._replace(residuals=held.targets - held.guesses)
         self._baseline = guessed.losses(self._task.has_classes)
         alpha = solution.alpha if np.ptp(solution.alpha) else float(solution.alpha[0])
-        error = held.squared_errors().error * solution.unit**2
+        error = held.squared_errors()[0] * solution.unit**2
         return Candidate(kernel, alpha, error), held.losses(self._task.has_classes)
 
     def _gram(self, kernel: Kernel) -> FloatArray:

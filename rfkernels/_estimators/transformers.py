@@ -5,9 +5,10 @@ from typing import Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import FloatArray, IntArray, check_count
-from rfkernels._estimators.base import KernelEstimator, all_or_nothing
+from rfkernels._estimators.conventions import KernelEstimator, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
 from rfkernels._estimators.inputs import copy_kernel, read_random_state, read_samples
 from rfkernels._estimators.review import review_matrix
@@ -55,7 +56,7 @@ class _KernelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Kern
         -------
         ndarray of shape (m, kept)
         """
-        self._require_fitted()
+        check_is_fitted(self)
         new = self._training.bind(read_samples(self, self.kernel_, X, reset=False))
         with blas_threads(self.n_jobs):
             return self._transform(new)
@@ -145,26 +146,22 @@ class NystromFeatures(_KernelTransformer):
 
     Parameters
     ----------
-    kernel : kernel, optional
-        None is ``AttentionKernel()``.
+    kernel, n_jobs
+        As for `GramTransformer`.
     rank : int, optional
         The number of features (default 1,000). There are fewer if the Gram matrix has a lower rank.
     random_state : int, RandomState or None
         Draws the landmarks.
-    n_jobs : int, optional
-        Threads. None follows CPU affinity, CPU quota and OMP_NUM_THREADS; -1 is all cores.
 
     Attributes
     ----------
-    kernel_ : kernel
-        Its own copy of the kernel.
+    kernel_, n_features_in_
+        As for `GramTransformer`.
     landmarks_ : ndarray of shape (features,)
         The landmarks' indices in the training set.
     trace_left_out_ : float
         The share of the training Gram matrix's trace that the features miss. When the landmarks
         come from a subsample, it is estimated from that.
-    n_features_in_ : int
-        The dimension of the tokens.
 
     Examples
     --------

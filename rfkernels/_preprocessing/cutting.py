@@ -12,6 +12,7 @@ from rfkernels._base.checks import (
     check_count,
     check_integer,
     holds_objects,
+    must_be,
     real_array,
     unwrap,
 )
@@ -22,7 +23,6 @@ from rfkernels._base.padding import unpadded
 from rfkernels._base.sequences import Sequences, from_packed, with_ids
 from rfkernels._preprocessing.tokens import SequenceTransformer
 from rfkernels._runtime.memory import require_memory
-from rfkernels.exceptions import InputError, ParameterError
 
 
 class ImagePatches(SequenceTransformer):
@@ -67,19 +67,16 @@ class ImagePatches(SequenceTransformer):
         size = check_integer(self.size, "size", minimum=1)
         stride = check_count(self.stride, "stride") or size
         if stride > size:
-            raise ParameterError(
-                f"stride={stride} exceeds size={size}, which would skip pixels.", argument="stride"
-            )
+            raise must_be("stride", f"at most size={size}, or it would skip pixels", stride)
 
         ids = index_of(X)
         if not holds_objects(X := unwrap(X)):
             images = real_array(X, "X")
             if images.ndim not in (3, 4) or 0 in images.shape[1:]:
-                raise InputError(
-                    "X must have shape (n, height, width) or (n, height, width, channels), or be a "
-                    f"list of images; got shape {images.shape}.",
-                    argument="X",
+                wanted = (
+                    "(n, height, width) or (n, height, width, channels), or be a list of images"
                 )
+                raise bad_input("X", f"must have shape {wanted}; got shape {images.shape}.")
             return unpadded(_cut(images, size, stride))
 
         sequences = []

@@ -158,11 +158,18 @@ class _TokenTransformer(SequenceTransformer):
         return contexts._replace(sequences=with_ids(changed, ids_of(contexts.sequences))).samples()
 
     def _fit(self, X: object) -> None:
-        self._form = form_of(sequences := sequences_of(as_samples(X)))
-        sequences = sequences_of(densified(sequences))
+        given = unpacked(as_samples(X)).sequences
+        sequences = sequences_of(densified(given))
+        if len(sequences) == 0 and not self._is_stateless:
+            raise bad_input("X", "has no sequences to fit.")
+        self._learn(sequences.tokens)
+        self._form = form_of(given)
         remember_input(self, sequences)
         numbered = (f"x{i}" for i in range(sequences.shape[2]))
         self._names_in = list(column_names(sequences) or numbered)
+
+    def _learn(self, tokens: FloatArray) -> None:
+        """Take the statistics of the training tokens."""
 
 
 class _Scaler(_TokenTransformer):
@@ -172,17 +179,7 @@ class _Scaler(_TokenTransformer):
     _is_stateless = False
 
     @abstractmethod
-    def _learn(self, tokens: FloatArray) -> None: ...
-
-    @abstractmethod
     def _scale(self, centred: FloatArray) -> None: ...
-
-    def _fit(self, X: object) -> None:
-        sequences = unpacked(as_samples(X)).sequences
-        if len(sequences) == 0:
-            raise bad_input("X", "has no sequences to fit.")
-        self._learn(sequences.tokens)
-        super()._fit(sequences)
 
     def _new_tokens(self, contexts: Contexts) -> FloatArray:
         check_is_fitted(self, "mean_")

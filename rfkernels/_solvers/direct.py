@@ -96,7 +96,7 @@ def _choose_by_descent(matrix: FloatArray, problem: Problem) -> tuple[Inverses, 
         return None
     if len(np.unique(problem.groups)) < _LEAST_SHARE_OF_GROUPS * len(matrix):
         return None
-    n_choices = 1 if problem.shares_ridge else problem.targets.shape[1]
+    n_choices = 1 if problem.has_classes else problem.targets.shape[1]
     if n_choices > _MOST_SEPARATE_TARGETS:
         return None
     ridges = problem.candidates()[:, 0]
@@ -160,7 +160,7 @@ def _estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> list
     targets, and of random probes that give its trace.
     """
     rng, (n, t) = np.random.default_rng(0), problem.targets.shape
-    is_sketched = problem.shares_ridge and t > _PROBES
+    is_sketched = problem.has_classes and t > _PROBES
     targets = problem.targets @ (rng.normal(size=(t, _PROBES)) if is_sketched else np.eye(t))
     starts = np.column_stack([factor.scale * targets, rng.choice([-1.0, 1.0], (n, _PROBES))])
     sums = np.zeros((problem.groups.max() + 1, starts.shape[1]))
@@ -180,7 +180,7 @@ def _estimate_gcv(factor: Inverse, problem: Problem, shifts: FloatArray) -> list
     gains = values / np.maximum(1 + np.outer(shifts, values), np.finfo(float).eps)
     errors = (gains**2 @ shares[:, :-_PROBES]).T / (gains @ shares[:, -_PROBES:].sum(axis=1)) ** 2
     is_resolved = bool(-shifts.min() * values[-1] < _RESOLVED)
-    errors = errors.sum(axis=0, keepdims=True) if problem.shares_ridge else errors
+    errors = errors.sum(axis=0, keepdims=True) if problem.has_classes else errors
     return [GCV(each, is_resolved) for each in errors]
 
 

@@ -9,14 +9,6 @@ from rfkernels._solvers.arrays import capped
 from rfkernels._solvers.problem import Problem
 
 
-class Errors(NamedTuple):
-    """A mean loss, its standard error, and the loss of a constant guess."""
-
-    error: float
-    standard_error: float
-    baseline: float
-
-
 class HeldOut(NamedTuple):
     """Samples, and what was predicted for each without its group."""
 
@@ -29,27 +21,20 @@ class HeldOut(NamedTuple):
     rows: IntArray  # (m,): their numbers among the training samples.
 
     @classmethod
-    def of(cls, problem: Problem, residuals: FloatArray) -> Self:
-        """Keep the rows of `residuals` that are not NaN."""
+    def of(cls, problem: Problem, residuals: FloatArray, rows: IntArray) -> Self:
+        """Keep the samples whose `residuals` are not NaN."""
         targets, weights, groups = problem.targets, problem.weights, problem.groups
         guesses = _means_of_others(targets, weights, groups)[groups]
-        parts = (
-            targets,
-            residuals,
-            guesses,
-            weights,
-            groups,
-            problem.diagonal,
-            np.arange(len(groups)),
-        )
+        parts = targets, residuals, guesses, weights, groups, problem.diagonal, rows
         return cls._make(each[~np.isnan(residuals).all(axis=1)] for each in parts)
 
-    def squared_errors(self) -> Errors:
+    def squared_errors(self) -> tuple[float, float, float]:
+        """The mean squared error, its standard error, and the error of a constant guess."""
         with np.errstate(over="ignore"):
             losses = np.mean(self.residuals**2, axis=1)
         baseline = np.mean((self.targets - self.guesses) ** 2, axis=1)
         errors = mean_and_error(losses, self.weights, self.groups)
-        return Errors(*errors, mean_and_error(baseline, self.weights, self.groups)[0])
+        return *errors, mean_and_error(baseline, self.weights, self.groups)[0]
 
     def losses(self, shares_scale: bool) -> FloatArray:
         """The losses that compare kernels, in units of each target's variance.

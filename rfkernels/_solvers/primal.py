@@ -130,18 +130,15 @@ class NormalEquations:
         feature_coef = self.vectors @ coef[:-1]
         return feature_coef, self.target_mean + coef[-1] - self.feature_mean @ feature_coef
 
-    def variance(self, features: FloatArray, alpha: FloatArray) -> FloatArray:
-        """The posterior variance at unit amplitude, (m, t)."""
-        coordinates, variance = self.coordinates(features), np.empty((len(features), len(alpha)))
+    def covariance_roots(
+        self, features: FloatArray, alpha: FloatArray
+    ) -> Iterator[tuple[FloatArray, IntArray]]:
+        """Yield R and the targets whose posterior covariance at unit amplitude is RRᵀ."""
+        coordinates = self.coordinates(features)
         for ridge, columns in by_ridge(alpha):
-            root = self.covariance_root(coordinates, ridge)
-            variance[:, columns] = np.sum(root**2, axis=1, keepdims=True)
-        return variance
-
-    def covariance_root(self, coordinates: FloatArray, ridge: float) -> FloatArray:
-        """R, for which the posterior covariance at unit amplitude is RRᵀ."""
-        seen = self.at(ridge, np.arange(0)).whiten(coordinates) * np.sqrt(ridge)
-        return np.hstack([seen, coordinates[:, :-1][:, self.values + ridge <= self.cutoff]])
+            seen = self.at(ridge, np.arange(0)).whiten(coordinates) * np.sqrt(ridge)
+            unseen = coordinates[:, :-1][:, self.values + ridge <= self.cutoff]
+            yield np.hstack([seen, unseen]), columns
 
 
 class Design(NamedTuple):
@@ -216,11 +213,8 @@ def _dual_coef(
 ) -> FloatArray:
     """The dual coefficients: weighted residuals over α, or without a ridge those of least norm."""
     least = equations.vectors @ (equations.gains(alpha) * (equations.vectors.T @ feature_coef))
-    coef, missing, heavy = (
-        np.zeros_like(problem.targets),
-        feature_coef.copy(),
-        problem.scaling.heavy,
-    )
+    coef, missing = np.zeros_like(problem.targets), feature_coef.copy()
+    heavy = problem.scaling.heavy
     for rows in design.parts(~heavy & (problem.weights > 0)):
         features = design.features(rows)
         residuals = problem.targets[rows] - intercept - features @ feature_coef

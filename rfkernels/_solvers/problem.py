@@ -6,7 +6,7 @@ solving that system orthogonally to √w. Groups are given as labels: one intege
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,14 +34,24 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class Task:
+    """The targets, weights and ridges of a fit."""
+
     targets: FloatArray  # (n, t)
     weights: FloatArray  # (n,)
     fit_intercept: bool
     alpha: FloatArray | None  # (t,), or None to choose among `alphas`
     alphas: FloatArray | None  # None for a grid scaled to the kernel
     groups: IntArray  # (n,): samples of one label are left out together
-    shares_ridge: bool  # Whether the targets choose one ridge together, as classes do.
+    has_classes: bool  # Then the targets share one ridge, and one scale.
+
+    def of_rows(self, rows: IntArray) -> "Task":
+        targets, weights, groups = self.targets[rows], self.weights[rows], self.groups[rows]
+        return replace(self, targets=targets, weights=weights, groups=groups)
+
+
+@dataclass(frozen=True)
+class Problem(Task):
     diagonal: FloatArray  # (n,), of K
 
     @cached_property
@@ -60,7 +70,7 @@ class Problem:
         """What the residuals of `rows` add to each target's error in choosing its ridge."""
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.sum((self._error_scales[rows, np.newaxis] * residuals) ** 2, axis=0)
-            squares = np.full_like(squares, squares.mean()) if self.shares_ridge else squares
+            squares = np.full_like(squares, squares.mean()) if self.has_classes else squares
         return np.where(np.isnan(squares), np.inf, squares)
 
     def choose(self, errors_of: Callable[[FloatArray], FloatArray]) -> Choice:

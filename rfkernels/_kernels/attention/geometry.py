@@ -3,13 +3,12 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import sparse
 
 from rfkernels._base.checks import FloatArray, FloatType, IntArray
 from rfkernels._base.lookup import Lookup, Vectors, appended, is_one_hot, jointly_dense
 from rfkernels._base.messages import compose, option, sample_name, token_rows
 from rfkernels._base.parts import Selection, offsets_of, owners_of, select_contexts, select_rows
-from rfkernels._base.samples import Samples, are_queries, unpacked
+from rfkernels._base.samples import Samples, unpacked
 from rfkernels._base.sequences import rows_of
 from rfkernels._kernels.attention.repeats import count_repeats
 from rfkernels._simd.lookups import normalise
@@ -78,7 +77,7 @@ def split_tokens(
     offsets = sequences.offsets.copy()
     tokens = with_offset(rows_of(sequences), offset)
     if n_queries is not None:
-        is_query, key_offsets = are_queries(sequences, n_queries), offsets - offsets_of(n_queries)
+        is_query, key_offsets = contexts.are_queries(), offsets - offsets_of(n_queries)
         if places is None:
             queries, query_offsets = tokens[is_query], offsets_of(n_queries)
         else:
@@ -99,11 +98,8 @@ def split_tokens(
 
     if (lonely := np.flatnonzero(sequences.lengths == 1)).size:
         template = "{} has one token, so with {} it has no keys. Add a token, or use {} or {}."
-        if (
-            len(lonely) == len(sequences)
-            and isinstance(tokens, np.ndarray)
-            and sequences.shape[2] > 1
-        ):
+        is_dense = isinstance(tokens, np.ndarray)
+        if is_dense and len(lonely) == len(sequences) and sequences.shape[2] > 1:
             template += (
                 " If each is a series of numbers, in shape (n, 1, T), swap the last two axes."
             )
@@ -116,13 +112,10 @@ def split_tokens(
 
 
 def _means(tokens: Vectors, offsets: IntArray) -> Vectors:
-    lengths = np.diff(offsets)
     if isinstance(tokens, Lookup):
-        parts = np.ones(len(tokens)), np.arange(len(tokens)), offsets
-        sums = sparse.csr_array(parts, shape=(len(lengths), len(tokens))) @ tokens.codes
-        return Lookup(sums.sorted_indices(), tokens.tables).scaled(1 / lengths)
+        return tokens.means(offsets)
     with np.errstate(over="ignore", invalid="ignore"):  # The kernel reports overflow.
-        return np.add.reduceat(tokens, offsets[:-1]) / lengths[:, np.newaxis]
+        return np.add.reduceat(tokens, offsets[:-1]) / np.diff(offsets)[:, np.newaxis]
 
 
 class Pairs(NamedTuple):

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
+import scipy  # Its sparse arrays load on first use.
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.lookup import Vectors
@@ -80,7 +80,7 @@ class CountedPairs(Batch):
         used = np.flatnonzero(counts.any(axis=0))
         counts = counts if len(used) == counts.shape[1] else counts.take(used, axis=1)
         if len(used) > _FEW_PAIRS and _COST_OF_SPARSE * np.count_nonzero(counts) < counts.size:
-            return sparse.csc_array(counts), self.pairs[used]
+            counts = scipy.sparse.csc_array(counts)
         return counts, self.pairs[used]
 
 

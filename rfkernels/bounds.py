@@ -12,13 +12,13 @@ import itertools
 import math
 from decimal import Decimal
 
-from rfkernels._base.checks import check_integer, check_real
+from rfkernels._base.checks import check_integer, check_real, must_be
 from rfkernels._kernels.base import Kernel, check_kernel
 from rfkernels._targets.sums import INFINITY, DivergenceError, high_precision, to_float, total
 from rfkernels._targets.target import Target
 from rfkernels._theory import assumptions
 from rfkernels._theory.complexities import CorrelationForm
-from rfkernels.exceptions import InputError, ParameterError, UnsupportedError
+from rfkernels.exceptions import InputError, UnsupportedError
 
 __all__ = [
     "approximation_bound",
@@ -55,9 +55,8 @@ def approximation_rate(complexity: float, *, d: int, width: int, delta: float) -
     180.0
     """
     d, width = _count(d, "d"), _count(width, "width")
-    return (
-        (d * d + math.log(width)) * _size(complexity, "complexity") / (_probability(delta) * width)
-    )
+    size = _size(complexity, "complexity")
+    return (d * d + math.log(width)) * size / (_probability(delta) * width)
 
 
 def weight_norm_rates(complexity: float, *, width: int, delta: float) -> tuple[float, float]:
@@ -67,12 +66,8 @@ def weight_norm_rates(complexity: float, *, width: int, delta: float) -> tuple[f
 
     Parameters
     ----------
-    complexity : float
-        B, from `rfkernels.complexity`.
-    width : int
-        The number M of heads or features.
-    delta : float
-        The probability of failure, strictly between 0 and 1.
+    complexity, width, delta
+        As for `approximation_rate`.
 
     Returns
     -------
@@ -102,12 +97,8 @@ def excess_risk_rate(complexity: float, *, n: int, d: int, width: int, delta: fl
         the MLP kernel for its (58).
     n : int
         The number of training samples.
-    d : int
-        The dimension of the tokens.
-    width : int
-        The number M of heads or features.
-    delta : float
-        The probability of failure, strictly between 0 and 1.
+    d, width, delta
+        As for `approximation_rate`.
 
     Returns
     -------
@@ -136,12 +127,8 @@ def biased_excess_risk_rate(
         Of the paper's form (16).
     sup_norm : float
         The largest ``|f|`` on unit tokens, or a bound on it.
-    n : int
-        The number of training samples.
-    width : int
-        The number M of heads or features.
-    delta : float
-        The probability of failure, strictly between 0 and 1.
+    n, width, delta
+        As for `excess_risk_rate`.
 
     Returns
     -------
@@ -188,10 +175,8 @@ def approximation_bound(norm: float, *, width: int, delta: float | None = None) 
     ----------
     norm : float
         Without `delta`, the RKHS norm of f. With it, the largest ``|β(w)|``.
-    width : int
-        The number M of heads or features.
-    delta : float, optional
-        The probability of failure, strictly between 0 and 1.
+    width, delta
+        As for `approximation_rate`, but `delta` is optional.
 
     Returns
     -------
@@ -247,12 +232,8 @@ def generalization_rate(norm: float, *, n: int, width: int, delta: float) -> flo
     ----------
     norm : float
         The largest ``|β(w)|`` in ``f = E[β(w) ψ(x; w)]``.
-    n : int
-        The number of training samples.
-    width : int
-        The number M of heads or features.
-    delta : float
-        Shared equally between the draw of the features and that of the samples.
+    n, width, delta
+        As for `excess_risk_rate`. The draws of the features and of the samples share δ equally.
 
     Returns
     -------
@@ -293,7 +274,5 @@ def _size(value: float, name: str) -> float:
 
 def _probability(delta: float) -> float:
     if not 0 < check_real(delta, "delta") < 1:
-        raise ParameterError(
-            f"delta must lie strictly between 0 and 1, got {delta!r}.", argument="delta"
-        )
+        raise must_be("delta", "strictly between 0 and 1", delta)
     return float(delta)

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import check_integer, require
+from rfkernels._base.checks import bad_input, check_integer, require
 from rfkernels._base.samples import Samples, warn_if_scattered
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_against
-from rfkernels.exceptions import InputError
 
 if TYPE_CHECKING:
     import dask.array
@@ -68,7 +67,7 @@ def gram(kernel: Kernel, X: object, Y: object = None, *, chunks: int = 2048) -> 
     if not (rows.sizes and columns.sizes):
         return da.empty((sum(rows.sizes), sum(columns.sizes)), chunks=chunks)
 
-    name = _unique("gram")
+    name = f"rfkernels-gram-{uuid.uuid4().hex}"
     tasks = rows.tasks | columns.tasks
     evaluate = partial(gram_matrix, n_jobs=1)
     for i, row_key in enumerate(rows.tasks):
@@ -98,7 +97,7 @@ def _split(kernel: Kernel, X: Any, name: str, size: int, against: Samples | None
     def checked(X: object) -> Samples:
         return read(kernel, X) if against is None else read_against(kernel, X, against)
 
-    key = _unique("bind")
+    key = f"rfkernels-bind-{uuid.uuid4().hex}"
     if not isinstance(X, require("dask.array", "dask").Array):
         sequences = checked(X)
         warn_if_scattered(sequences, name)
@@ -109,9 +108,7 @@ def _split(kernel: Kernel, X: Any, name: str, size: int, against: Samples | None
         return _Side(tuple(map(len, parts)), held, sequences, [])
 
     if np.isnan(X.shape).any():
-        raise InputError(
-            f"The shape of {name} is unknown: call {name}.compute_chunk_sizes().", argument=name
-        )
+        raise bad_input(name, f"has an unknown shape: call {name}.compute_chunk_sizes().")
     # A stand-in of the same shape and type raises errors now and not on a worker.
     sample = checked(np.zeros((1, *X.shape[1:]), X.dtype))
     _read_and_bind(kernel, np.full((1, *X.shape[1:]), _NEARLY_ZERO), name)
@@ -128,7 +125,3 @@ def _split(kernel: Kernel, X: Any, name: str, size: int, against: Samples | None
 
 def _read_and_bind(kernel: Kernel, X: object, name: str) -> Batch:
     return bind(kernel, read(kernel, X, name), name)
-
-
-def _unique(stem: str) -> str:
-    return f"rfkernels-{stem}-{uuid.uuid4().hex}"

@@ -28,7 +28,7 @@ _SIDE_OF_A_TILE = 256
 
 def must_be(name: str, wanted: str, value: object) -> ParameterError:
     """The error for a setting that is not what is `wanted`."""
-    message = compose("{} must be {}, got {!r}.", name, wanted, value)
+    message = compose("{} must be {}, got {!r:.200}.", name, wanted, value)
     return ParameterError(message, argument=_argument(name))
 
 

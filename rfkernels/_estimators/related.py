@@ -165,11 +165,8 @@ def _repeats(words: IntArray, lengths: IntArray) -> tuple[IntArray, BoolArray]:
     n, offsets = len(lengths), offsets_of(lengths)
     equal = _numbered(_run_hashes(words, offsets[:-1], offsets[1:]))
     # The chance of a sequence: that of its length, times those of its words at their positions.
-    positions, sizes, alike = (
-        positions_of(offsets),
-        np.repeat(lengths, lengths),
-        np.bincount(lengths),
-    )
+    positions, sizes = positions_of(offsets), np.repeat(lengths, lengths)
+    alike = np.bincount(lengths)
     placed = _numbered(_numbered(sizes * len(alike) + positions) * (words.max() + 1) + words)
     shares = (np.bincount(placed)[placed] - 1) / alike[sizes]
     chances = np.multiply.reduceat(shares, offsets[:-1]) * alike[lengths] / n

@@ -19,12 +19,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, IntArray, require
+from rfkernels._base.checks import FloatArray, IntArray, must_be, require
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_diagonal, gram_matrix
 from rfkernels._runtime.threads import blas_seat, single_threaded_blas
 from rfkernels._solvers.operator import Summary
-from rfkernels.exceptions import ParameterError
 
 Future = Any
 
@@ -50,8 +49,7 @@ class ClusterOperator:
 
     def __init__(self, client: Any, batch: Batch) -> None:
         if not isinstance(client, require("distributed", "dask").Client):
-            message = f"client must be a dask.distributed.Client, got {client!r}."
-            raise ParameterError(message, argument="client")
+            raise must_be("client", "a dask.distributed.Client", client)
         self._client = client
         self._whole = batch
         self._n_threads = max(sum(client.nthreads().values()), 1)

@@ -32,7 +32,7 @@ from rfkernels._base.checks import FloatType, RealArray, numeric_array
 from rfkernels._base.lookup import Lookup
 from rfkernels._base.samples import CrossSequences, PerToken, unpacked
 from rfkernels._base.sequences import Sequences, rows_of
-from rfkernels._gram.batch import Batch, Tile, gram_shape, plan_tiles
+from rfkernels._gram.batch import Batch, Tile, block_between, gram_shape, plan_tiles
 from rfkernels._io.arrays import map_array
 from rfkernels._io.files import PathLike, blamed_on, locked, output_path, publish
 from rfkernels._runtime.memory import format_bytes, format_shape
@@ -141,7 +141,7 @@ class _Draft:
         # A kernel's code can change behind its name and parameters.
         for rows, columns in islice(compress(self._tiles, done), 1):
             row = slice(rows.start, rows.start + 1)
-            fresh = self._x[row].block((self._x if self._y is None else self._y)[columns])
+            fresh = block_between(self._x[row], (self._x if self._y is None else self._y)[columns])
             if not still_agrees(matrix[..., row, columns], fresh.astype(self._x.dtype)):
                 return None
         return [tile for tile, is_done in zip(self._tiles, done, strict=True) if not is_done]

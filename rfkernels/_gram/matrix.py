@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, RealArray
+from rfkernels._base.checks import FloatArray, FloatType, RealArray, must_be
 from rfkernels._base.parts import cut
 from rfkernels._gram.batch import Batch, Features, gram_shape
 from rfkernels._runtime.memory import allocate
@@ -49,8 +49,7 @@ def _result_array(out: object, shape: tuple[int, ...], dtype: FloatType) -> Real
         remedy = 'Pass fewer sequences, or write to disk with kernel(X, out="gram.npy").'
         return allocate(shape, "Gram matrix", remedy, dtype)
     if not isinstance(out, np.ndarray):
-        message = f"out must be a NumPy array or a path, got {type(out).__name__}."
-        raise ParameterError(message, argument="out")
+        raise must_be("out", "a NumPy array or a path", type(out))
     if out.shape != shape or out.dtype != dtype:
         raise ParameterError(
             f"out must have shape {shape} and dtype={dtype}, got {out.shape} and {out.dtype}.",

@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_dtype
+from rfkernels._base.checks import FloatArray, FloatType, RealArray, check_dtype, must_be
 from rfkernels._base.messages import compose
 from rfkernels._base.parts import Selection
 from rfkernels._base.samples import Samples, tokens_of
@@ -100,8 +100,7 @@ def grams(
 
 def check_kernels(kernels: object) -> list[Kernel]:
     if isinstance(kernels, str) or not isinstance(kernels, Iterable):
-        message = f"kernels must be a list of kernels, got {kernels!r}."
-        raise ParameterError(message, argument="kernels")
+        raise must_be("kernels", "a list of kernels", kernels)
     if not (listed := [check_kernel(kernel) for kernel in kernels]):
         raise ParameterError("kernels is empty.", argument="kernels")
     return listed

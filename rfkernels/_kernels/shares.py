@@ -114,13 +114,10 @@ class _Queries(NamedTuple):
         queries, counts = self.queries[part], self.n_keys[part]
         keys = self.keys[np.repeat(self.starts[part], counts) + positions_of(offsets_of(counts))]
         if by_key:
-            queries, counts = (
-                queries[np.repeat(np.arange(len(counts)), counts)],
-                np.ones(len(keys), np.int64),
-            )
-        order = np.insert(
-            np.arange(len(keys)), offsets_of(counts)[:-1], len(keys) + np.arange(len(counts))
-        )
+            queries = queries[np.repeat(np.arange(len(counts)), counts)]
+            counts = np.ones(len(keys), np.int64)
+        query_rows = len(keys) + np.arange(len(counts))
+        order = np.insert(np.arange(len(keys)), offsets_of(counts)[:-1], query_rows)
         tokens = stacked(keys, queries)[order]
         return crossed(wrap_packed(tokens, offsets_of(counts + 1)), np.ones_like(counts))
 

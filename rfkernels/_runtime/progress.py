@@ -34,12 +34,11 @@ def progress_bar(total: float, mode: Progress) -> Iterator[Advance]:
 
     from tqdm import tqdm
 
+    interval = _SECONDS_BETWEEN_UPDATES if _is_interactive() else _SECONDS_BETWEEN_LOGGED_UPDATES
     with tqdm(
         total=total,
         delay=_SECONDS_BEFORE_SHOWING if mode == "auto" else 0,
-        mininterval=_SECONDS_BETWEEN_UPDATES
-        if _is_interactive()
-        else _SECONDS_BETWEEN_LOGGED_UPDATES,
+        mininterval=interval,
         leave=mode != "auto",
         bar_format="{percentage:3.0f}%|{bar}| {elapsed}<{remaining}",
     ) as bar:

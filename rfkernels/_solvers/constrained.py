@@ -135,9 +135,8 @@ class _Splitting:
         """Move each penalty towards the ratio of its multiplier's change to its variable's."""
         moves = np.array([np.linalg.norm(now - then) for then, now in zip(old, new, strict=True)])
         ratios = np.divide(moves[2:], moves[:2], out=self.penalties * 100, where=moves[:2] > 0)
-        wanted = np.sqrt(
-            self.penalties * np.clip(ratios, self.penalties / 100, self.penalties * 100)
-        )
+        ratios = np.clip(ratios, self.penalties / 100, self.penalties * 100)
+        wanted = np.sqrt(self.penalties * ratios)
         self.penalties = np.clip(wanted, self.first_penalties / 1e12, self.first_penalties * 1e12)
 
     def upper_bound(self, v: FloatArray) -> float:

@@ -130,9 +130,8 @@ class Inverse:
             if null_coef is not None:  # As α → 0 the null space, where g grows as 1/α, takes over.
                 null_left = system(null, members, None)
                 shares, directions = np.linalg.eigh(null_left)
-                projector = (directions * (shares > _NULL_SHARE)[:, None]) @ directions.swapaxes(
-                    1, 2
-                )
+                kept = directions * (shares > _NULL_SHARE)[:, None]
+                projector = kept @ directions.swapaxes(1, 2)
                 left = left - projector @ left + projector @ null_left
                 right = right - projector @ right + projector @ null_coef[members]
             try:

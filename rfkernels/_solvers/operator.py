@@ -21,11 +21,9 @@ Summary = Callable[[FloatArray, FloatArray], FloatArray]
 class Entries(Protocol):
     """A matrix that can be read in part, which is all that pivoted Cholesky needs."""
 
-    def __len__(self) -> int:
-        """Return n."""
+    def __len__(self) -> int: ...
 
-    def diagonal(self) -> FloatArray:
-        """Return the diagonal, of shape (n,)."""
+    def diagonal(self) -> FloatArray: ...
 
     def block(self, rows: IntArray, columns: IntArray) -> FloatArray:
         """Return ``K[np.ix_(rows, columns)]``.

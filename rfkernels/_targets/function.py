@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import fft, ndimage
 
-from rfkernels._base.checks import FloatArray, first_non_finite, numeric_array, spell
+from rfkernels._base.checks import FloatArray, first_non_finite, must_be, numeric_array, spell
 from rfkernels._runtime.threads import filtering
 from rfkernels._targets import sums
 from rfkernels._targets.series import EPSILON, Series
@@ -151,11 +151,7 @@ def _one_by_one(g: Elementwise, z: Any) -> Any:
 def read_function(g: object, scale: Decimal = sums.ONE) -> Function:
     """The function ``z -> g(scale * z)``."""
     if not callable(g):
-        raise ParameterError(
-            f"g must be a function, got {g!r:.60}. Coefficients go to key_series, query_series "
-            "or correlation_series.",
-            argument="g",
-        )
+        raise must_be("g", "a function (coefficients go to key_series and its like)", g)
     stretch = float(_clip_rounding(float(scale)))
     name = getattr(g, "__name__", "g").replace("<lambda>", "g")
     elementwise = _elementwise(g, stretch * _PROBE)

@@ -17,6 +17,7 @@ from rfkernels._base.checks import (
     check_integer,
     check_real,
     first_non_finite,
+    must_be,
     real_array,
 )
 from rfkernels._base.messages import sample_name
@@ -200,10 +201,7 @@ def correlation_target(
 
 def taylor_term(degrees: object, tensor: ArrayLike, d: int) -> SeriesTerm:
     if not isinstance(degrees, tuple) or len(degrees) != 2:
-        raise ParameterError(
-            f"Each key of tensors must be a pair of degrees (r, s), got {degrees!r}.",
-            argument="tensors",
-        )
+        raise must_be("tensors", "keyed by a pair of degrees (r, s)", degrees)
     r, s = (check_integer(degree, f"Each degree in {degrees}", minimum=0) for degree in degrees)
     entries = _read_tensor(tensor, f"tensors[{r}, {s}]", d, r + s)
     if r + s == 0:
@@ -222,30 +220,19 @@ def tensor_target(tensors: object, d: int, read_term: Callable[..., Term]) -> Ta
     """The sum of ``read_term(degree, tensor, d)`` over the items of `tensors`."""
     d = check_integer(d, "d", minimum=1)
     if not isinstance(tensors, Mapping):
-        raise ParameterError(
-            f"tensors must be a dict keyed by degree, got {type(tensors).__name__}.",
-            argument="tensors",
-        )
+        raise must_be("tensors", "a dict keyed by degree", type(tensors))
     return Target(d, tuple(read_term(*item, d) for item in tensors.items()))
 
 
 def _monomials(G: object) -> list[Monomial]:
-    if not isinstance(G, Target):
+    terms = [*filter(is_polynomial, G._terms)] if isinstance(G, Target) else []
+    if not isinstance(G, Target) or len(terms) < len(G._terms):
         raise ParameterError(
-            f"G must be a polynomial target, got {type(G).__name__}. For a tensor, write "
-            "targets.taylor({(r, s): tensor}, d=d).",
+            f"G must be a polynomial target, without infinite or Hermite series; got {G!r:.80}. "
+            "targets.taylor makes one of tensors, and targets.product multiplies any two targets.",
             argument="G",
         )
-    monomials: list[Monomial] = []
-    for term in G._terms:
-        if not is_polynomial(term):
-            raise ParameterError(
-                "G must be a polynomial target, without infinite or Hermite series. "
-                "targets.product multiplies any two.",
-                argument="G",
-            )
-        monomials += term.monomials()
-    return monomials
+    return [monomial for term in terms for monomial in term.monomials()]
 
 
 def _read_tensor(tensor: ArrayLike, name: str, length: int, axes: int) -> FloatArray:

@@ -1,13 +1,12 @@
 """Check that a formula holds for the kernel and the target it is asked about."""
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rfkernels._base.checks import check_integer, check_real
+from rfkernels._base.checks import check_integer, check_real, must_be
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
 from rfkernels._kernels.activations.relu import AttentionKernel
@@ -53,23 +52,14 @@ class Model(NamedTuple):
     bias: float = 0.0
 
 
-def check_target(f: object) -> Target:
-    if not isinstance(f, Target):
-        raise ParameterError(
-            f"f must be a target from rfkernels.targets, got {f!r:.60}. "
-            "key_function and its like make one of a function.",
-            argument="f",
-        )
-    return f
-
-
 def dimension_of(f: object, *, minimum: int) -> int:
-    d = check_target(f).d
-    if d is None:
+    if not isinstance(f, Target):
+        raise must_be("f", "a target from rfkernels.targets, such as key_function makes", f)
+    if f.d is None:
         raise ParameterError(
             "The result depends on the dimension of the tokens: give the target d=.", argument="f"
         )
-    return check_integer(d, "The target's dimension d", minimum=minimum)
+    return check_integer(f.d, "The target's dimension d", minimum=minimum)
 
 
 def analytic_terms(f: Target, caller: str) -> list[AnalyticTerm]:
@@ -106,12 +96,12 @@ def series_terms(f: Target, caller: str) -> list[SeriesTerm]:
 
 
 def model_of(
-    kernel: Kernel, d: int, allowed: Collection[str], caller: str, alternative: str
+    kernel: Kernel, d: int, caller: str, remedy: str = USE_LOWER_BOUND, with_spectrum: bool = False
 ) -> Model:
     """Tell which model `kernel` is, or say which assumption it breaks."""
 
     def refusal(assumption: str) -> ValueError:
-        return UnsupportedError(f"{caller} assumes {assumption}, but got {kernel!r}. {alternative}")
+        return UnsupportedError(f"{caller} assumes {assumption}, but got {kernel!r}. {remedy}")
 
     layer: Any = check_kernel(kernel)
     scale, tangent = 1.0, False
@@ -123,7 +113,7 @@ def model_of(
     if (family := _FAMILIES.get(type(layer))) is None:
         raise refusal("infinite width, and one of the paper's own kernels")
     if family == "mlp":
-        if "mlp" not in allowed:
+        if with_spectrum:
             raise refusal("an attention or exp kernel")
         return Model(family, tangent, scale)
 
@@ -137,7 +127,7 @@ def model_of(
     bias = checked_bias(layer.bias, d)
     if not bias.any():
         return Model("exp" if family == "exp" else "attention", tangent, scale * gain)
-    if family == "exp" or "biased" not in allowed:
+    if family == "exp" or with_spectrum:
         raise refusal("bias=0")
     if bias.ndim and not np.array_equal(bias, bias[0, 0] * np.diag(np.arange(len(bias)) < d)):
         raise refusal("bias=a number")
@@ -146,7 +136,7 @@ def model_of(
 
 def family_of(kernel: Kernel, d: int, caller: str) -> Family:
     """Name the paper's own model that `kernel` is."""
-    model = model_of(kernel, d, _FAMILIES.values(), caller, USE_LOWER_BOUND)
+    model = model_of(kernel, d, caller)
     if model.tangent or model.scale != 1:
         assumption = "weight_variance=0.25, and neither a tangent kernel nor a multiple"
     elif model.bias not in (0, 1):
@@ -159,8 +149,6 @@ def family_of(kernel: Kernel, d: int, caller: str) -> Family:
 def check_keys(n_keys: object, family: Family) -> int:
     """The number of keys, which is one unless it is given."""
     if n_keys is None and family == "mlp":
-        raise ParameterError(
-            "The result for MLPKernel depends on the number of keys: pass n_keys=.",
-            argument="n_keys",
-        )
+        message = "The result for MLPKernel depends on the number of keys: pass n_keys=."
+        raise ParameterError(message, argument="n_keys")
     return 1 if n_keys is None else check_integer(n_keys, "n_keys", minimum=1)

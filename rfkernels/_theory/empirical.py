@@ -49,10 +49,8 @@ def rkhs_norm_lower_bound(
     Parameters
     ----------
     f : Target, any function of X, or its values, of shape (n,)
-    kernel : any kernel, or "precomputed"
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
-        With "precomputed", the Gram matrix, of shape (n, n).
-        Use unit tokens to compare with `rkhs_norm`.
+    kernel, X
+        As for `empirical_spectrum`. Use unit tokens to compare with `rkhs_norm`.
 
     Returns
     -------
@@ -159,9 +157,8 @@ def effective_dimension(kernel: Kernel | str, X: object, *, alpha: float) -> flo
 
     Parameters
     ----------
-    kernel : any kernel, or "precomputed"
-    X : array of shape (n, tokens, d), list of (tokens_i, d) arrays, or a batch
-        With "precomputed", the Gram matrix, of shape (n, n).
+    kernel, X
+        As for `empirical_spectrum`.
     alpha : float
         The ridge, as `KernelRidge` takes it. It must be positive.
 
@@ -206,9 +203,7 @@ class GramSource:
         self.kernel, self.X = None if is_precomputed(kernel) else check_kernel(kernel), X
         self.samples = numeric_array(X, "X") if self.kernel is None else read(self.kernel, X)
         if self.kernel is None and self.samples.ndim != 2:
-            raise InputError(
-                f"A precomputed X must have shape (n, n), got {self.samples.shape}.", argument="X"
-            )
+            raise bad_input("X", f"must have shape (n, n) if precomputed: {self.samples.shape}.")
         require_room(len(self), 2, _LARGEST_MATRIX)
         if self.kernel is None and len(self):
             check_gram(real_array(self.samples, "X"))
@@ -228,10 +223,7 @@ class GramSource:
     def values(self, given: Any, name: str, most_axes: int = 1) -> FloatArray:
         """Read a value for each sample, or call the function that gives them."""
         if callable(given) and self.kernel is None:
-            raise InputError(
-                f"With a precomputed matrix, {name} must be the values on its samples.",
-                argument=name,
-            )
+            raise bad_input(name, "must be the values on the samples of a precomputed matrix.")
         if callable(given):
             given, name = given(self.samples if isinstance(given, Target) else self.X), f"{name}(X)"
         array, n = real_array(by_rows(given, self.X, name), name), len(self)

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg
 
-from rfkernels._base.checks import FloatArray, bad_input, check_real, real_array
+from rfkernels._base.checks import FloatArray, bad_input, check_real, must_be, real_array
 from rfkernels._base.parts import row_parts
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.target import Target
 from rfkernels._theory.empirical import GramSource, require_room, require_semidefinite
-from rfkernels.exceptions import AccuracyWarning, ParameterError
+from rfkernels.exceptions import AccuracyWarning
 
 _GOAL, _TOO_ROUGH = 0.02, 0.15  # Standard errors, relative to the mean.
 _WORK = 1e10  # Of one size's rounds, in units of m n². It takes a few seconds.
@@ -64,11 +64,8 @@ def empirical_learning_curve(
     if m < 2:
         raise bad_input("X", f"needs a sample to train on and one to test on, but has {m}.")
     if (wrong := (counts < 1) | (counts > m - 1)).any():
-        raise ParameterError(
-            f"Each size must be from 1 to {m - 1:,}, to leave some of the {m:,} samples for "
-            f"testing; got {counts[wrong].flat[0]:g}.",
-            argument="sizes",
-        )
+        wanted = f"from 1 to {m - 1:,}, to leave some of the {m:,} samples for testing"
+        raise must_be("sizes", wanted, float(counts[wrong].flat[0]))
     require_room(m, 6)
     # On a unit diagonal, small samples are as accurate as large ones.
     gram = data.gram()

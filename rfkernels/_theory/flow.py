@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, bad_input, numeric_array, real_array
+from rfkernels._base.checks import FloatArray, bad_input, must_be, numeric_array, real_array
 from rfkernels._base.labels import by_rows
 from rfkernels._base.parts import row_parts
 from rfkernels._gram.batch import Batch
@@ -14,7 +14,6 @@ from rfkernels._kernels.base import Kernel, bind, check_kernel, read, read_again
 from rfkernels._runtime.memory import allocate
 from rfkernels._solvers.arrays import RoundingWarning, Scaling, eigh, rounding_level
 from rfkernels._theory.empirical import graded_eigh, require_room
-from rfkernels.exceptions import ParameterError
 
 _NEGLIGIBLE = 1e-6  # As a share of y.
 _EARLY = 0.01  # Of the time in which an eigenvalue at the level of rounding decays.
@@ -72,10 +71,7 @@ def gradient_flow(
         raise bad_input("y", fault)
     instants = numeric_array(times, "times").astype(np.float64)
     if instants.ndim > 1 or not (instants >= 0).all():
-        raise ParameterError(
-            f"times must be a number or a list of numbers, at least 0; got {times!r}.",
-            argument="times",
-        )
+        raise must_be("times", "a number or a list of numbers, at least 0", times)
     require_room(n, 4)
 
     x = bind(kernel, train)

@@ -7,7 +7,14 @@ from typing import NamedTuple, NotRequired, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import BoolArray, FloatArray, check_integer, check_real, real_array
+from rfkernels._base.checks import (
+    BoolArray,
+    FloatArray,
+    check_integer,
+    check_real,
+    must_be,
+    real_array,
+)
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import ONE, ZERO, high_precision, to_float
 from rfkernels._targets.target import Target
@@ -90,7 +97,7 @@ def predict_test_error(
     """
     sizes = real_array(n, "n")
     if (sizes < 1).any():
-        raise ParameterError(f"n must be at least 1, got {sizes.min():g}.", argument="n")
+        raise must_be("n", "at least 1", float(sizes.min()))
     curves = _Curves(f, kernel, n_keys, standardize, "predict_test_error")
     curve = curves.of(alpha, noise_variance)
     errors = np.array([curve(size).trusted() for size in sizes.flat]).reshape(sizes.shape)
@@ -188,7 +195,7 @@ class _Curves:
     ) -> None:
         self._d = dimension_of(f, minimum=2)
         alternative = "empirical_learning_curve measures that of KernelRidge for any kernel."
-        self._model = model_of(kernel, self._d, ("attention", "exp"), caller, alternative)
+        self._model = model_of(kernel, self._d, caller, alternative, with_spectrum=True)
         self._n_keys = check_integer(n_keys, "n_keys", minimum=1)
         self._modes = functools.cache(self._build_modes)
 

@@ -3,6 +3,7 @@
 import math
 from decimal import Decimal
 from functools import partial
+from itertools import islice
 
 import numpy as np
 from scipy import linalg, special
@@ -11,6 +12,7 @@ from scipy.special import logsumexp
 
 from rfkernels._base.checks import FloatArray, IntArray, check_real
 from rfkernels._base.parts import row_parts
+from rfkernels._kernels.activations.hermite import from_degree_two
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.threads import single_threaded_blas
 from rfkernels._targets import sums
@@ -86,8 +88,7 @@ def rkhs_norm(f: Target, kernel: Kernel, *, n_keys: int | None = None, error: fl
     14.787
     """
     d = assumptions.dimension_of(f, minimum=2)
-    families = "attention", "exp", "mlp", "biased"
-    model = assumptions.model_of(kernel, d, families, "rkhs_norm", USE_LOWER_BOUND)
+    model = assumptions.model_of(kernel, d, "rkhs_norm")
     keys = assumptions.check_keys(n_keys, model.family)
     error = check_real(error, "error", minimum=0)
     terms = assumptions.analytic_terms(f, "rkhs_norm")
@@ -300,14 +301,6 @@ def _modes(target: FloatArray, j: int, model: Model, d: int, top: int) -> FloatA
 
 
 def _shifted_relu_coefficients(h: FloatArray, count: int) -> FloatArray:
-    """The Hermite coefficients α_l(h) = E[(h + Z)₊ He_l(Z)] / √l!, with l down.
-
-    The kernel's `hermite.tabulate` has the same values, but would need compiling.
-    """
-    density, alphas = np.exp(-h * h / 2) / math.sqrt(2 * math.pi), np.empty((count, len(h)))
-    alphas[0], alphas[1] = h * special.ndtr(h) + density, special.ndtr(h)
-    before, now = np.zeros_like(h), density  # φ(h) He_k(−h) / √k!
-    for k in range(count - 2):
-        alphas[k + 2] = now / math.sqrt((k + 1) * (k + 2))
-        before, now = now, (-h * now - math.sqrt(k) * before) / math.sqrt(k + 1)
-    return alphas
+    """The Hermite coefficients α_l(h) = E[(h + Z)₊ He_l(Z)] / √l!, with l down."""
+    density, step = np.exp(-h * h / 2) / math.sqrt(2 * math.pi), special.ndtr(h)
+    return np.array([h * step + density, step, *islice(from_degree_two(h, density), count - 2)])

@@ -19,22 +19,10 @@ _LARGEST_ARGUMENT = 1e9  # Of SciPy's Bessel functions.
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """The distinct eigenvalues of a kernel. The arrays are read-only.
-
-    Attributes
-    ----------
-    eigenvalues : ndarray of shape (m,)
-        In descending order.
-    multiplicities : ndarray of shape (m,)
-        Floats, since they soon outgrow 64-bit integers.
-    degrees : ndarray of shape (m, 2)
-        The harmonic degrees of the eigenfunctions, in the query and in the key.
-    trace : float
-        The mean of ``K(x, x)``, which is the sum over all degrees, those left out included.
-    """
+    """The distinct eigenvalues of a kernel, as `spectrum` describes them. Arrays are read-only."""
 
     eigenvalues: FloatArray
-    multiplicities: FloatArray
+    multiplicities: FloatArray  # Floats, since they soon outgrow 64-bit integers.
     degrees: IntArray
     trace: float
 
@@ -58,8 +46,8 @@ def spectrum(kernel: Kernel, *, d: int, n_keys: int, max_degree: int) -> Spectru
     -------
     Spectrum
         With ``eigenvalues`` in descending order and their ``multiplicities``, both of shape
-        (m,) for m = (max_degree + 1)², their ``degrees`` (query, key) of shape (m, 2), and the
-        kernel's whole ``trace``.
+        (m,) for m = (max_degree + 1)², their harmonic ``degrees`` (query, key) of shape (m, 2),
+        and the ``trace``: the mean of ``K(x, x)``, which is the sum over all degrees.
 
     Examples
     --------
@@ -72,7 +60,7 @@ def spectrum(kernel: Kernel, *, d: int, n_keys: int, max_degree: int) -> Spectru
     """
     d = check_integer(d, "d", minimum=2)
     alternative = "empirical_spectrum(kernel, X) works for any kernel."
-    model = model_of(kernel, d, ("attention", "exp"), "spectrum", alternative)
+    model = model_of(kernel, d, "spectrum", alternative, with_spectrum=True)
     n_keys = check_integer(n_keys, "n_keys", minimum=1)
     return spectrum_of(model, d, n_keys, check_integer(max_degree, "max_degree", minimum=0))
 

@@ -45,7 +45,7 @@ def compute(kernel, *arguments, on_tile=None, **options):
 
     def counted(x, y):
         nonlocal count
-        if len(x) == 1 and sys._getframe(2).f_code.co_name == "_unfinished":
+        if len(x) == 1 and sys._getframe(3).f_code.co_name == "_unfinished":
             return  # One row of a finished tile, by which a draft is checked.
         if on_tile is not None:
             on_tile(count)
@@ -273,6 +273,15 @@ def test_a_truncated_draft_does_no_harm(path, draft, kept):
     draft.write_bytes(draft.read_bytes()[:kept])
     RELU()(X, out=path)
     assert path.read_bytes() == saved(RELU()(X))
+
+
+def test_a_run_resumes_if_only_the_columns_have_a_small_vocabulary(path, monkeypatch, rng):
+    kernel, repeating = rk.AttentionKernel(query="all"), X[0][rng.integers(4, size=(20, 12))]
+    with monkeypatch.context() as patch:
+        patch.setattr(gram_file, "publish", None)
+        with pytest.raises(TypeError, match="not callable"):
+            kernel(X, repeating, out=path)
+    np.testing.assert_allclose(kernel(X, repeating, out=path), kernel(X, repeating))
 
 
 def test_a_stop_at_the_last_moment_loses_nothing(path, monkeypatch):

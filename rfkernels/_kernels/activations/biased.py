@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, RealArray, check_integer, real_array
+from rfkernels._base.checks import FloatArray, RealArray, check_integer, must_be, real_array
 from rfkernels._base.samples import Samples
 from rfkernels._gram.batch import Batch
 from rfkernels._gram.matrix import gram_matrix
@@ -25,7 +24,6 @@ from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.terms import Output
 from rfkernels._kernels.base import Request, read_both
 from rfkernels._kernels.parameters import parameter
-from rfkernels.exceptions import ParameterError
 
 _MOST_TERMS = 50_000  # Longer tables would not fit in a thread's workspace.
 _LENGTHS = np.maximum(np.arange(2.0**14), 1)  # Those of the series for self-attention.
@@ -65,23 +63,13 @@ class ShiftedReLU(ReLU):
 
     def coefficients(self, table: FloatArray) -> Iterator[FloatArray]:
         yield from table[:, hermite.COEFFICIENTS : hermite.COEFFICIENTS + 2].T
-        shifts, previous = table[:, hermite.SHIFT].copy(), np.zeros(len(table))
-        current = table[:, hermite.DENSITY] / math.sqrt(2)
-        for n in count(3):
-            yield current * math.sqrt(n) if self.tangent else current
-            following = shifts * current + previous * ((n - 3) / math.sqrt(n - 1))
-            previous, current = current, following * (-1 / math.sqrt(n))
+        higher = hermite.from_degree_two(table[:, hermite.SHIFT].copy(), table[:, hermite.DENSITY])
+        for n, coefficients in enumerate(higher, start=3):
+            yield coefficients * math.sqrt(n) if self.tangent else coefficients
 
 
 class BoundedGram(NamedTuple):
-    """A Gram matrix from a cut series, and a bound on each entry's distance from the exact one.
-
-    `BiasedAttentionKernel.series` returns one.
-
-    Attributes
-    ----------
-    gram, error_bound : ndarray of shape (n, m)
-    """
+    """A Gram matrix from a cut series, and a bound on each entry's distance from the exact one."""
 
     gram: FloatArray
     error_bound: FloatArray
@@ -102,15 +90,9 @@ class BiasedAttentionKernel(AttentionBase):
     bias : float, or array of shape (d, d) or (d + 1, d + 1)
         The mean W0. A number, of either sign, multiplies the (d, d) identity. A (d, d) matrix is
         padded with zeros where it meets the offset. Rows meet the query, and columns the key.
-    weight_variance : float
-        The variance v of each weight.
-    offset : float
-        The constant appended to every token.
-    query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`. "all" costs the third power of the length, or the fourth if
-        most tokens are nearly parallel.
-    causal : bool
-        As for `AttentionKernel`.
+    weight_variance, offset, query, causal
+        As for `AttentionKernel`. The query "all" costs the third power of the length, or the
+        fourth if most tokens are nearly parallel.
 
     Examples
     --------
@@ -152,10 +134,10 @@ class BiasedAttentionKernel(AttentionBase):
         >>> bool((abs(gram - kernel(X)) <= error_bound + 1e-12).all())
         True
         """
-        terms = check_integer(terms, "terms", minimum=1)
-        if terms > _MOST_TERMS:
-            message = f"terms must be at most {_MOST_TERMS:,}; call the kernel for the limit."
-            raise ParameterError(message, argument="terms")
+        if (terms := check_integer(terms, "terms", minimum=1)) > _MOST_TERMS:
+            raise must_be(
+                "terms", f"at most {_MOST_TERMS:,} (call the kernel for the limit)", terms
+            )
         summands = hermite.CutSeries(terms), hermite.SeriesBound(terms)
 
         def prepare(samples: Samples, name: str) -> Batch:

@@ -134,14 +134,8 @@ class ExpAttentionKernel(AttentionBase):
     ----------
     bias : float, or array of shape (d, d) or (d + 1, d + 1)
         The mean W0, as for `BiasedAttentionKernel`.
-    weight_variance : float
-        The variance v of each weight.
-    offset : float
-        The constant appended to every token.
-    query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`. "all" costs the third power of the length.
-    causal : bool
-        As for `AttentionKernel`.
+    weight_variance, offset, query, causal
+        As for `AttentionKernel`. The query "all" costs the third power of the length.
 
     Examples
     --------

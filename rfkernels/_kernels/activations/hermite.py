@@ -1,7 +1,9 @@
 """The Hermite series of J(a, b, rho) = E[relu(Z + a) relu(Z' + b)]: sum of A_l(a) A_l(b) rho^l."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
@@ -19,6 +21,15 @@ def weigh_shifts(scores: Scores) -> PairWeights:
     """Weigh each pair by its sigma, and keep its shift a for `tabulate`."""
     shifts = scores.shifts
     return PairWeights(scores.log_sigmas, shifts[:, np.newaxis], np.hypot(1.0, shifts))
+
+
+def from_degree_two(shifts: FloatArray, density: FloatArray) -> Iterator[FloatArray]:
+    """A_2, A_3, ... at these shifts, in NumPy. `density` is the normal one there."""
+    previous, current = np.zeros(len(shifts)), density / math.sqrt(2)
+    for n in count(3):
+        yield current
+        following = shifts * current + previous * ((n - 3) / math.sqrt(n - 1))
+        previous, current = current, following * (-1 / math.sqrt(n))
 
 
 @jit

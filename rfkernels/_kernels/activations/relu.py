@@ -155,7 +155,7 @@ class AttentionKernel(AttentionBase):
     Parameters
     ----------
     weight_variance : float
-        The variance v of each weight. Here it only scales the kernel.
+        The variance v of each weight. With ReLU and no bias it only scales the kernel.
     offset : float
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}

@@ -91,11 +91,7 @@ class SoftmaxAttentionKernel(AttentionBase, SampledKernel):
         Draw separate query and key matrices of this inner dimension, instead of one full matrix.
     weight_variance : float
         The variance v of each weight. It may be 0. Scores are not divided by sqrt(d).
-    offset : float
-        The constant appended to every token.
-    query : {"first", "last", "mean", "all"}
-        As for `AttentionKernel`.
-    causal : bool
+    offset, query, causal
         As for `AttentionKernel`.
 
     Examples

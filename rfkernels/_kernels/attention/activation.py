@@ -51,10 +51,6 @@ class HeadRule(ABC):
     def gradient(self, scores: FloatArray, values: FloatArray) -> FloatArray:
         """The gradient in the scores of ``sum(attention(scores) * values)``."""
 
-    @property
-    def has_gradient(self) -> bool:
-        return True
-
     def heavy_tail(self, sigma: float, width: int, head_dim: int | None) -> str | None:
         """Why `width` heads misjudge their own variance, if scores deviate by up to `sigma`."""
         return None
@@ -91,10 +87,6 @@ class Activation(HeadRule, Summand):
 
     def attention(self, scores: FloatArray) -> FloatArray:
         return np.asarray(self(scores) / scores.shape[-1])
-
-    @property
-    def has_gradient(self) -> bool:
-        return self.slope is not None
 
     def gradient(self, scores: FloatArray, values: FloatArray) -> FloatArray:
         assert self.slope is not None

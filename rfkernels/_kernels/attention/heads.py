@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from rfkernels._base.checks import FloatArray, FloatType, IntArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import Selection, row_parts
-from rfkernels._kernels.attention.activation import HeadRule
+from rfkernels._kernels.attention.activation import Activation, HeadRule
 from rfkernels._kernels.attention.geometry import QueriesAndKeys
 from rfkernels._kernels.attention.head_loop import Attending, Heads
 from rfkernels._kernels.attention.terms import WeightLaw
@@ -31,19 +31,6 @@ class SampledHeads(Layer):
     tokens: QueriesAndKeys
     law: WeightLaw
     rule: HeadRule
-
-    @classmethod
-    def of(
-        cls, tokens: QueriesAndKeys, law: WeightLaw, rule: HeadRule, draw: Draw, dtype: FloatType
-    ) -> Self:
-        size = tokens.keys.shape[1]
-        head = cls.sizes(HeadSizes(_normals_in_w(size, draw) + size, size**2, size))
-        return cls(draw, head, tokens, law, rule, dtype=dtype, advice=rule.advice)
-
-    @staticmethod
-    def sizes(plain: HeadSizes) -> HeadSizes:
-        """This class's sizes, from those of a head that holds W and gives its output."""
-        return plain
 
     @property
     def input_size(self) -> int:
@@ -84,10 +71,6 @@ def _normals_in_w(size: int, draw: Draw) -> int:
 
 class CompiledHeads(SampledHeads):
     """Heads by their rule's compiled loop, side by side in vector lanes."""
-
-    @staticmethod
-    def sizes(plain: HeadSizes) -> HeadSizes:
-        return plain._replace(lanes=LANES)
 
     def arrange(self, weights: FloatArray) -> FloatArray:
         size, n_vectors = self.head.features, -(-len(weights) // LANES)
@@ -182,10 +165,6 @@ class FixedHead(ArrayHeads):
 
     all_alike = True
 
-    @staticmethod
-    def sizes(plain: HeadSizes) -> HeadSizes:
-        return plain._replace(normals=1, weights=plain.features)
-
     def weights(self, heads: range) -> FloatArray:
         return np.zeros((len(heads), self.head.weights))
 
@@ -195,11 +174,6 @@ class FixedHead(ArrayHeads):
 
 class TangentHeads(ArrayHeads):
     """Heads whose features are their output's gradients, in the values and then in W."""
-
-    @staticmethod
-    def sizes(plain: HeadSizes) -> HeadSizes:
-        count = plain.weights + plain.features
-        return plain._replace(weights=count, features=count)
 
     def weights(self, heads: range) -> FloatArray:
         weights, values = self.matrices(heads)  # The values go below W, as one more row.
@@ -221,10 +195,6 @@ class TangentHeads(ArrayHeads):
 class OneQueryTangentHeads(TangentHeads, Factored):
     """Gradients for one query, in which that in W is the query times that in its probe."""
 
-    @staticmethod
-    def sizes(plain: HeadSizes) -> HeadSizes:
-        return TangentHeads.sizes(plain)._replace(features=2 * plain.features)
-
     @property
     def left_factors(self) -> FloatArray:
         return np.asarray(self.tokens.queries)
@@ -232,7 +202,8 @@ class OneQueryTangentHeads(TangentHeads, Factored):
     def against(self, other: Layer) -> Layer:
         if isinstance(other, Factored):
             return self
-        return TangentHeads.of(self.tokens, self.law, self.rule, self.draw, self.dtype)
+        head = self.head._replace(features=self.head.weights)
+        return TangentHeads(self.draw, head, self.tokens, self.law, self.rule, dtype=self.dtype)
 
     def _by_weights(self, queries: FloatArray, by_probe: FloatArray) -> FloatArray:
         return by_probe[:, 0]
@@ -248,16 +219,22 @@ def sample_heads(
             "matrices, whose limit is another kernel. Leave head_dim out.",
             argument="head_dim",
         )
-    if request.tangent and not rule.has_gradient:
+    if request.tangent and isinstance(rule, Activation) and rule.slope is None:
         raise NoHeadsError(
             "The tangent kernel of sampled heads needs the activation's slope, which is not "
             "known for a function of your own. Use the exact kernel.ntk(), or a named one."
         )
+    size = tokens.keys.shape[1]
+    normals, trained = _normals_in_w(size, draw) + size, size**2 + size  # W, and the values.
     kind: type[SampledHeads]
     if law.variance == 0:
-        kind = FixedHead
+        kind, head = FixedHead, HeadSizes(1, size, size)
+    elif request.tangent and tokens.has_several_queries:
+        kind, head = TangentHeads, HeadSizes(normals, trained, trained)
     elif request.tangent:
-        kind = TangentHeads if tokens.has_several_queries else OneQueryTangentHeads
+        kind, head = OneQueryTangentHeads, HeadSizes(normals, trained, 2 * size)
+    elif rule.compiled is None:
+        kind, head = ArrayHeads, HeadSizes(normals, size**2, size)
     else:
-        kind = ArrayHeads if rule.compiled is None else CompiledHeads
-    return kind.of(tokens, law, rule, draw, request.dtype)
+        kind, head = CompiledHeads, HeadSizes(normals, size**2, size, LANES)
+    return kind(draw, head, tokens, law, rule, dtype=request.dtype, advice=rule.advice)

@@ -4,6 +4,7 @@ With its offset, a unit token is (a u, b), where u is the direction of the token
 is a a' <u, u'> + b b'.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple, Self
@@ -50,50 +51,20 @@ class PairTerm(NamedTuple):
             return prepare_pairs(tokens, [term.output for term in alike], alike[0].advice, request)
 
         bare = split_tokens(samples, terms[0].query, False, 0.0, request.name)
-        batch: Batch
         if bare.shares_keys or isinstance(bare.keys, Lookup):
-            members = [prepare([term]) for term in terms]
-            batch = OneByOne(members, dtype=request.dtype)
+            members, directions = [prepare([term]) for term in terms], None
         else:
             by_offset = groupby(terms, lambda term: term.offset)
             members = [_without_directions(prepare(list(alike))) for _, alike in by_offset]
             pairs = one_query_pairs(bare)[0].astype(members[0].whole.pairs.keys.dtype)
             directions = OneQuery([], Side(pairs, []), dtype=request.dtype)
-            batch = SeveralOffsets(directions, members, dtype=request.dtype)
+        batch = SeveralOffsets(directions, members, dtype=request.dtype)
         warnings = tuple(each for member in members for each in member.warnings)
         resolutions = [each.summand.resolution for member in members for each in member.sums]
         resolution = pack_resolutions(resolutions)
         if request.rescalable:
             batch = replace(batch, log_scales=np.vstack([log_scales_of(each) for each in members]))
         return replace(batch, advice=terms[0].advice, warnings=warnings, resolution=resolution)
-
-
-@dataclass
-class OneByOne(Batch):
-    """Kernels computed separately: for several queries to a set of keys, or for `Tokens`."""
-
-    members: list[Batch]
-
-    @property
-    def outputs(self) -> tuple[int, ...]:
-        return (len(self.members),)
-
-    @property
-    def loads(self) -> FloatArray:
-        return self.members[0].loads
-
-    def __len__(self) -> int:
-        return len(self.members[0])
-
-    def __getitem__(self, selection: Selection) -> Self:
-        return replace(self, members=[member[selection] for member in self.members])
-
-    def diagonal(self) -> FloatArray:
-        return np.stack([member.diagonal() for member in self.members])
-
-    def block(self, other: "OneByOne | SeveralOffsets") -> FloatArray:
-        theirs = other if isinstance(other, OneByOne) else other.one_by_one()
-        return np.stack([x.block(y) for x, y in zip(self.members, theirs.members, strict=True)])
 
 
 def _without_directions(batch: OneQuery) -> OneQuery:
@@ -110,10 +81,13 @@ def _without_directions(batch: OneQuery) -> OneQuery:
 
 @dataclass
 class SeveralOffsets(Batch):
-    """Kernels that share dot products. Its outputs are those of its `members`, in order."""
+    """Kernels that share dot products. Its outputs are those of its `members`, in order.
 
-    bare: OneQuery  # The tokens at offset 0, with no sums.
-    members: list[OneQuery]  # As `_without_directions` leaves them.
+    `Tokens`, and several queries to a set of keys, share nothing: each member is then one kernel.
+    """
+
+    bare: OneQuery | None  # The shared tokens at offset 0, with no sums.
+    members: list[OneQuery]  # If there is `bare`, as `_without_directions` leaves them.
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -121,40 +95,52 @@ class SeveralOffsets(Batch):
 
     @property
     def loads(self) -> FloatArray:
-        return self.bare.loads * (PANEL_PAIRS / _SIDE)
+        return self.members[0].loads * (1 if self.bare is None else PANEL_PAIRS / _SIDE)
 
     def __len__(self) -> int:
-        return len(self.bare)
+        return len(self.members[0])
 
     def __getitem__(self, selection: Selection) -> Self:
-        members = [member[selection] for member in self.members]
-        return replace(self, bare=self.bare[selection], members=members)
+        bare = None if self.bare is None else self.bare[selection]
+        return replace(self, bare=bare, members=[member[selection] for member in self.members])
 
-    def one_by_one(self) -> OneByOne:
+    def diagonal(self) -> FloatArray:
+        if self.bare is None:
+            return np.stack([member.diagonal() for member in self.members])
+        return super().diagonal()
+
+    def block(self, other: Self) -> FloatArray:
+        if self.bare is None or other.bare is None:
+            return np.stack(
+                [x.block(y) for x, y in zip(self._apart(), other._apart(), strict=True)]
+            )
+        out = np.zeros((*self.outputs, len(self), len(other)))
+        for columns in row_parts(len(other.bare.whole.pairs.keys), 1, _SIDE):
+            for rows in row_parts(len(self.bare.whole.pairs.keys), 1, _SIDE):
+                x, y = self.bare.side(rows, []).pairs, other.bare.side(columns, []).pairs
+                self._add_panel(rows, other, columns, Cosines.between(x, y, x.keys.dtype), out)
+        return out
+
+    def _apart(self) -> Iterator[OneQuery]:
+        """A batch for each kernel, with whole tokens."""
+
         def restored(units: RealArray, parts: RealArray) -> RealArray:
             return np.column_stack([units[:, :-1] * parts[:, :1], parts[:, 1]])
 
-        bare, members = self.bare.whole.pairs, list[Batch]()
+        if self.bare is None:
+            yield from self.members
+            return
+        bare = self.bare.whole.pairs
         for member in self.members:
             pairs, factors = member.whole
             queries, keys = restored(bare.queries, pairs.queries), restored(bare.keys, pairs.keys)
             for output, own in zip(member.sums, factors, strict=True):
                 side = Side(pairs._replace(queries=queries, keys=keys), [own])
-                members.append(OneQuery([output], side, dtype=self.dtype))
-        return OneByOne(members, dtype=self.dtype)
+                yield OneQuery([output], side, dtype=self.dtype)
 
-    def block(self, other: Self | OneByOne) -> FloatArray:
-        if isinstance(other, OneByOne):
-            return self.one_by_one().block(other)
-        out = np.zeros((*self.outputs, len(self), len(other)))
-        for columns in row_parts(len(other.bare.whole.pairs.keys), 1, _SIDE):
-            for rows in row_parts(len(self.bare.whole.pairs.keys), 1, _SIDE):
-                self._add_panel(rows, other, columns, out)
-        return out
-
-    def _add_panel(self, rows: slice, other: Self, columns: slice, out: FloatArray) -> None:
-        tokens = self.bare.side(rows, []).pairs, other.bare.side(columns, []).pairs
-        bare = Cosines.between(*tokens, tokens[0].keys.dtype)
+    def _add_panel(
+        self, rows: slice, other: Self, columns: slice, bare: Cosines, out: FloatArray
+    ) -> None:
         shared, outputs = Cosines(*map(np.empty_like, bare)), iter(out)
         for own, theirs in zip(self.members, other.members, strict=True):
             summands = own.against(theirs)

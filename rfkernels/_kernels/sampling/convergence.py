@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
+from rfkernels._base.checks import FloatArray, IntArray, check_integer, must_be, real_array
 from rfkernels._gram.batch import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._kernels.combined import Combinable
@@ -18,7 +18,7 @@ from rfkernels._kernels.sampling.sampled import SamplingWarning, sampled_layer, 
 from rfkernels._kernels.sampling.seeds import Draw, check_seed
 from rfkernels._runtime.memory import require_memory
 from rfkernels._runtime.threads import blas_threads, thread_count
-from rfkernels.exceptions import InputError, NumericalError, ParameterError
+from rfkernels.exceptions import InputError, NumericalError
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
@@ -29,17 +29,7 @@ Sampler = Callable[[Any, int, int], ArrayLike]
 
 @dataclass(frozen=True, eq=False)
 class Convergence:
-    """The error of the finite-width Gram matrix at each width, as `convergence` returns it.
-
-    Attributes
-    ----------
-    widths : ndarray of shape (n_widths,)
-    errors : ndarray of shape (n_widths,)
-        The Frobenius norm of ``K_M - K``, relative to that of the exact matrix ``K``.
-    expected_errors : ndarray of shape (n_widths,)
-        The root mean square of that error over seeds, estimated from the variance across heads,
-        or for a transformer across seeds.
-    """
+    """The error of the finite-width Gram matrix at each width, as `convergence` describes it."""
 
     widths: IntArray
     errors: FloatArray
@@ -93,8 +83,9 @@ def convergence(
     Returns
     -------
     result
-        With the arrays ``widths``, ``errors`` (relative, in Frobenius norm) and ``expected_errors``
-        (from the variance across heads), and the fitted log-log ``slope``.
+        With ``widths``, ``errors`` (relative, in Frobenius norm) and ``expected_errors`` (their
+        root mean square over seeds, from the variance across heads), all of shape (n_widths,),
+        and the fitted log-log ``slope``.
 
     Warns
     -----
@@ -110,9 +101,12 @@ def convergence(
     >>> result.expected_errors.round(2).tolist(), round(result.slope, 1)
     ([0.6, 0.19, 0.06], -0.5)
     """
-    checked, seed, n_jobs = _check_widths(widths), check_seed(seed), thread_count(n_jobs)
+    if not (isinstance(widths, Iterable) and (listed := list(widths))):
+        raise must_be("widths", "a list of at least one integer", widths)
+    checked = [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
+    seed, n_jobs = check_seed(seed), thread_count(n_jobs)
     if sampler is not None and not callable(sampler):
-        raise ParameterError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
+        raise must_be("sampler", "a function of (X, width, seed)", sampler)
     samples, traits, layer = read(check_kernel(kernel), X), kernel.traits, None
     # Left out, head_dim is the kernel's default, and a softmax kernel has one of its own.
     options = {} if head_dim is None else {"head_dim": head_dim}
@@ -131,9 +125,7 @@ def convergence(
     exact = kernel(samples, n_jobs=n_jobs)
     largest = float(exact.max(initial=0))
     if largest == 0:
-        raise InputError(
-            "The exact Gram matrix of X is empty or zero, so no error is relative to it."
-        )
+        raise InputError("The Gram matrix of X is empty or zero, so no error is relative to it.")
     exact /= largest  # Fourth powers of the features must neither overflow nor underflow.
 
     def users_gram(width: int, seed: int) -> FloatArray:
@@ -170,13 +162,6 @@ def convergence(
     norm = np.linalg.norm(exact)
     errors = np.array([distances[width] for width in checked]) / norm
     return Convergence(widths_array, errors, np.sqrt(variance * shares) / norm)
-
-
-def _check_widths(widths: object) -> list[int]:
-    listed = list(widths) if isinstance(widths, Iterable) else []
-    if not listed:
-        raise ParameterError(f"widths must be a list of at least one integer, got {widths!r}.")
-    return [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
 
 
 def _errors_by_width(

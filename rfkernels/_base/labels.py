@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rfkernels._base.checks import is_missing, items_of
+from rfkernels._base.checks import bad_input, is_missing, items_of
 from rfkernels._base.ids import id_order, index_of
 from rfkernels._base.samples import PerToken, Samples, sequences_of, unpacked
 from rfkernels._base.sequences import ids_of
@@ -50,11 +50,8 @@ def by_rows(values: Any, X: object, name: str) -> Any:
             message = f"Sequence {number} of X has {length} tokens, but {name}[{number}] {found}."
             raise InputError(message, argument=name, sample=number)
         if missing := [position for position, item in enumerate(part) if is_missing(item)]:
-            raise InputError(
-                f"{name}[{number}][{missing[0]}] is NaN or missing. Make {name} flat, and fit on "
-                f"X[known] and {name}[known]: the other tokens then stay as context.",
-                argument=name,
-                sample=number,
-            )
+            remedy = f"Make {name} flat, and fit on X[known] and {name}[known]"
+            fault = f"is NaN or missing. {remedy}: the other tokens then stay as context."
+            raise bad_input(f"{name}[{number}][{missing[0]}]", fault, number)
         flat.extend(part)
     return flat

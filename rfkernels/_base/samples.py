@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from rfkernels._base.checks import BoolArray, IntArray, bad_input, unwrap_batch
+from rfkernels._base.checks import BoolArray, IntArray, unwrap_batch
 from rfkernels._base.columns import Columns
-from rfkernels._base.ids import id_order, index_of
 from rfkernels._base.lookup import Vectors
 from rfkernels._base.parts import (
     Selection,
@@ -19,11 +18,10 @@ from rfkernels._base.parts import (
     positions_of,
     select_contexts,
 )
+from rfkernels._base.queries import join_queries
 from rfkernels._base.sequences import (
     Sequences,
-    as_queries,
     as_sequences,
-    column_names,
     ids_of,
     pack,
     rows_of,
@@ -32,8 +30,8 @@ from rfkernels._base.sequences import (
     with_rows,
     wrap_packed,
 )
-from rfkernels._base.symbols import are_text, is_text, sequences_in
-from rfkernels._base.tokens import Spelling, Tokens, interleaved, nature_of, read_tokens
+from rfkernels._base.symbols import is_text
+from rfkernels._base.tokens import Spelling, Tokens, read_tokens
 from rfkernels.exceptions import InputError, PerformanceWarning
 
 _MOST_PIECES = 3  # Into which an average sequence's rows may fall. Work grows with their square.
@@ -64,40 +62,11 @@ class CrossSequences:
     """
 
     _sequences: Sequences  # Each sample's queries, and then its keys.
-    _places: None
+    _places = None
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
-        keys = _packed_sequences(keys, "keys")
-        queries = _queries_on(keys, queries)
-        if len(queries) != len(keys):
-            hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
-            fault = f"has {len(queries)} samples, but keys has {len(keys)}."
-            raise bad_input("queries", fault + hint * (len(keys) == 1))
-        natures = [nature_of(each, with_positions=False) for each in (queries, keys)]
-        if len(keys) and natures[0] != natures[1]:
-            fault = "The queries are {}, but the keys are {}.".format(*natures)
-            raise InputError(f"{fault} Pass both as Tokens, with the same embeddings.")
-        if len(keys) and natures[1] == "vectors" and queries.shape[2] != keys.shape[2]:
-            raise InputError(
-                f"The queries have dimension d={queries.shape[2]}, but the keys d={keys.shape[2]}. "
-                "Pad the narrower ones with zeros, or project both to one dimension."
-            )
-        queries = with_columns(queries, column_names(keys), "queries", "keys")
-        if order := id_order(ids_of(queries), ids_of(keys), "queries", "keys"):
-            queries = queries[order]
-        offsets = queries.offsets + keys.offsets
-        is_query = positions_of(offsets) < np.repeat(queries.lengths, np.diff(offsets))
-        ids, padding = keys._ids or queries._ids, keys._padding or queries._padding
-        if (joined := interleaved(queries, keys, is_query, offsets)) is not None:
-            self._sequences = with_ids(joined, ids)
-        else:
-            tokens = np.empty((offsets[-1], keys.shape[2]))
-            if len(keys):
-                tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
-            columns = column_names(keys) or column_names(queries)
-            self._sequences = wrap_packed(tokens, offsets, columns, ids, padding)
-        self._places, self._n_queries = None, queries.lengths
+        self._sequences, self._n_queries = join_queries(queries, _packed_sequences(keys, "keys"))
 
     @property
     def queries(self) -> Sequences:
@@ -141,16 +110,6 @@ class CrossSequences:
         whole = self._sequences
         parts = rows_of(whole)[rows], offsets_of(lengths), whole._columns, whole._ids
         return wrap_packed(*parts, kind=type(whole))
-
-
-def _queries_on(keys: Sequences, queries: object) -> Sequences:
-    symbols = Spelling.of(keys).symbols if isinstance(keys, Tokens) else np.zeros(0, int)
-    if isinstance(queries, Sequences) or not are_text(symbols) or getattr(queries, "ndim", 1) > 1:
-        return as_queries(queries)
-    items = sequences_in(queries, "queries")
-    if max(map(len, symbols)) > 1:  # Among words, a string is one word.
-        items = [[item] if isinstance(item, str) else item for item in items]
-    return with_ids(read_tokens(items, "queries"), index_of(queries))
 
 
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:

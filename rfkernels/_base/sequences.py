@@ -176,27 +176,6 @@ def pack(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Seq
     return sequences
 
 
-def as_queries(queries: object) -> Sequences:
-    """Like `pack`, but a single vector is a sequence of one query."""
-    items, ids = unwrap(queries), ids_of(queries)
-    if holds_objects(items):
-        items = list(items)
-        for i, item in enumerate(items):
-            array = numeric_array(item, sample_name(i, "queries", "Sample"))
-            if array.ndim == 1:  # A row of a pandas frame keeps the names of its columns.
-                items[i] = item.to_frame().T if hasattr(item, "iloc") else array[np.newaxis]
-    elif not isinstance(items, Sequences) and (array := numeric_array(items, "queries")).ndim < 3:
-        if array.ndim != 2:
-            raise bad_input(
-                "queries",
-                f"must have shape (n, d) or (n, m, d), got {array.shape}. For one sample, "
-                "write CrossSequences([query], [keys]); for one query in all, repeat it n times.",
-            )
-        rows = np.array(array, dtype=np.float64, order="C")
-        items = from_packed(rows, np.ones(len(rows), np.int64), "queries", columns_of(items))
-    return with_ids(pack(items, "queries"), ids)
-
-
 def from_packed(
     tokens: NDArray[Any], lengths: NDArray[Any], name: str = "X", columns: Columns = None
 ) -> Sequences:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from rfkernels._base.checks import BoolArray, IntArray, bad_input, items_of
+from rfkernels._base.checks import IntArray, bad_input, items_of
 from rfkernels._base.columns import Columns, columns_of
 from rfkernels._base.ids import index_of
 from rfkernels._base.lookup import Embedding, Lookup
@@ -202,32 +202,6 @@ def _refuse_padding(tokens: Tokens) -> None:
 
 def _unpickled(spelling: Spelling, offsets: IntArray, ids: Any) -> Tokens:
     return with_ids(spelling.tokens(offsets, "ids"), ids)
-
-
-def interleaved(
-    queries: Sequences, keys: Sequences, is_query: BoolArray, offsets: IntArray
-) -> Tokens | None:
-    """Both in one batch, or None if they are vectors that do not come from the same tables."""
-    if not (isinstance(queries, Tokens) and isinstance(keys, Tokens)):
-        return None
-    a, b = Spelling.of(queries), Spelling.of(keys)
-    positions = a.positions or b.positions
-    if not _are_equal(positions, b.positions or positions):
-        if a.embeddings is None:
-            raise InputError("One-hot queries and keys cannot have different positions.")
-        return None
-    if not _are_equal(a.embeddings, b.embeddings):
-        return None
-    order = np.argsort(np.argsort(~is_query, kind="stable"))
-    symbols, places = (np.concatenate(both)[order] for both in zip(a[:2], b[:2], strict=True))
-    return b._replace(symbols=symbols, places=places, positions=positions).tokens(offsets, "keys")
-
-
-def _are_equal(a: Embedding | None, b: Embedding | None) -> bool:
-    if a is None or b is None:
-        return a is b
-    same_symbols = np.array_equal(np.asarray(a.symbols), np.asarray(b.symbols))
-    return same_symbols and np.array_equal(a.vectors, b.vectors)
 
 
 def form_of(sequences: Sequences) -> str:

@@ -82,7 +82,6 @@ class TrainingSet:
         return in_column_order(new, known, "X", "the training data")
 
     def bind(self, new: Samples) -> Batch:
-        """Bind new samples to the same kernel."""
         if len(new) == 0:
             return self.batch[:0]
         return bind(self.kernel, self.matched(new), resolution=self.batch.resolution)

@@ -113,10 +113,8 @@ def read_labels(y: object, n: int) -> NDArray[Any]:
     count = len(set(labels.tolist()))
     needed = 8 * _COPIES_OF_TARGETS * n * count
     if count > max(n / 2, _MANY_CLASSES) or (count > 2 and needed > available_bytes()):
-        fault = (
-            f"has {count:,} classes among {n:,} samples, which would take {format_bytes(needed)}"
-        )
-        raise bad_input("y", f"{fault}. Is this regression? If so, use KernelRidge.")
+        fault = f"has {count:,} classes among {n:,} samples, which take {format_bytes(needed)}."
+        raise bad_input("y", f"{fault} Is this regression? If so, use KernelRidge.")
     check_classification_targets(labels)
     return labels
 

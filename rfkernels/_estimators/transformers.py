@@ -204,19 +204,19 @@ class NystromFeatures(_KernelTransformer):
         return low_rank
 
     def _transform(self, new: Batch) -> FloatArray:
-        return self._fill(self._empty(len(new)), np.arange(len(new)), new)
+        return self._features(len(new), np.arange(len(new)), new)
 
     def _fit_transform(self, data: TrainingSet) -> FloatArray:
-        low_rank, features = self._fit(data), self._empty(len(data.batch))
+        low_rank = self._fit(data)
+        rest = np.setdiff1d(np.arange(len(data)), low_rank.rows, assume_unique=True)
+        features = self._features(len(data), rest, data.batch[rest])
         features[low_rank.rows] = low_rank.factor
-        rest = np.setdiff1d(np.arange(len(features)), low_rank.rows, assume_unique=True)
-        return self._fill(features, rest, data.batch[rest])
+        return features
 
-    def _fill(self, features: FloatArray, rows: IntArray, batch: Batch) -> FloatArray:
+    def _features(self, n: int, rows: IntArray, batch: Batch) -> FloatArray:
+        """A matrix for n samples, with the features of `batch` in these rows."""
+        remedy = 'Transform fewer sequences at a time, or fit KernelRidge(solver="nystrom").'
+        features = allocate((n, len(self.landmarks_)), "feature matrix", remedy)
         for part, block in self._training.blocks(batch, self.n_jobs):
             features[rows[part]] = whiten(block.T, self._triangle)
         return features
-
-    def _empty(self, n: int) -> FloatArray:
-        remedy = 'Transform fewer sequences at a time, or fit KernelRidge(solver="nystrom").'
-        return allocate((n, len(self.landmarks_)), "feature matrix", remedy)

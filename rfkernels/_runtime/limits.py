@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -52,10 +53,8 @@ def _read(folder: Path, *names: str) -> list[str]:
     """The words in whichever of these files exist."""
     words = []
     for name in names:
-        try:
+        with suppress(OSError):
             words += (folder / name).read_text(errors="replace").split()
-        except OSError:
-            continue
     return words
 
 

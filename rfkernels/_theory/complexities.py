@@ -256,8 +256,7 @@ class CorrelationForm:
                 raise UnsupportedError(
                     "The complexity under the biased kernel assumes a target of the form "
                     "F(<x_0, x_i>) G(x_0, x_i), with G of degree at most 2 in the query and 3 in "
-                    "the key, or else a Hermite target. rkhs_norm_lower_bound(f, kernel, X) works "
-                    "for any target."
+                    f"the key, or else a Hermite target. {USE_LOWER_BOUND}"
                 )
         self._sizes = {k: tensors.squared_norm(G).sqrt() for k, G in cofactors.items()}  # |a_k| ‖A‖
         self._known = min((term.series.known for term in terms if term.series.known), default=0)

@@ -7,14 +7,7 @@ from typing import NamedTuple, NotRequired, TypedDict, Unpack, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import (
-    BoolArray,
-    FloatArray,
-    check_integer,
-    check_real,
-    must_be,
-    real_array,
-)
+from rfkernels._base.checks import BoolArray, FloatArray, check_integer, check_real, real_array
 from rfkernels._kernels.base import Kernel
 from rfkernels._targets.sums import ONE, ZERO, high_precision, to_float
 from rfkernels._targets.target import Target
@@ -97,7 +90,7 @@ def predict_test_error(
     """
     sizes = real_array(n, "n")
     if (sizes < 1).any():
-        raise must_be("n", "at least 1", float(sizes.min()))
+        raise ParameterError(f"n must be at least 1, got {sizes.min():g}.", argument="n")
     curves = _Curves(f, kernel, n_keys, standardize, "predict_test_error")
     curve = curves.of(alpha, noise_variance)
     errors = np.array([curve(size).trusted() for size in sizes.flat]).reshape(sizes.shape)

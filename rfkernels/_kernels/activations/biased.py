@@ -114,8 +114,7 @@ class BiasedAttentionKernel(AttentionBase):
 
         Parameters
         ----------
-        X, Y : sequences
-            As for calling the kernel.
+        X, Y : as for calling the kernel
         terms : int
             Keep the powers 0 to ``terms - 1`` of the correlation. At most 50,000.
 
@@ -135,9 +134,7 @@ class BiasedAttentionKernel(AttentionBase):
         True
         """
         if (terms := check_integer(terms, "terms", minimum=1)) > _MOST_TERMS:
-            raise must_be(
-                "terms", f"at most {_MOST_TERMS:,} (call the kernel for the limit)", terms
-            )
+            raise must_be("terms", f"at most {_MOST_TERMS:,}; the kernel is their limit", terms)
         summands = hermite.CutSeries(terms), hermite.SeriesBound(terms)
 
         def prepare(samples: Samples, name: str) -> Batch:

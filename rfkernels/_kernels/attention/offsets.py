@@ -111,9 +111,8 @@ class SeveralOffsets(Batch):
 
     def block(self, other: Self) -> FloatArray:
         if self.bare is None or other.bare is None:
-            return np.stack(
-                [x.block(y) for x, y in zip(self._apart(), other._apart(), strict=True)]
-            )
+            both = zip(self._apart(), other._apart(), strict=True)
+            return np.stack([x.block(y) for x, y in both])
         out = np.zeros((*self.outputs, len(self), len(other)))
         for columns in row_parts(len(other.bare.whole.pairs.keys), 1, _SIDE):
             for rows in row_parts(len(self.bare.whole.pairs.keys), 1, _SIDE):

@@ -63,7 +63,7 @@ def convergence(
     ----------
     kernel : kernel
         An exact kernel, or a softmax kernel far wider than `widths`, which stands for its limit.
-    X : sequences
+    X, n_jobs
         As for calling the kernel.
     widths : iterable of int
         The numbers of heads to compare, or a transformer's widths.
@@ -77,8 +77,6 @@ def convergence(
         then compared in place of ``kernel.finite(width)``. It is called once for each width.
         `expected_errors` stays that of the kernel's own heads; if it has none, the sampler is
         called with 16 further seeds at the least width.
-    n_jobs : int, optional
-        As for calling the kernel.
 
     Returns
     -------

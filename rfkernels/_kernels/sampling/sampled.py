@@ -33,8 +33,7 @@ class SampledKernel(Kernel):
 
         Parameters
         ----------
-        X : sequences
-            As for calling the kernel.
+        X : as for calling the kernel
 
         Returns
         -------
@@ -69,8 +68,7 @@ class SampledKernel(Kernel):
 
         Parameters
         ----------
-        X, Y : sequences
-            As for calling the kernel.
+        X, Y : as for calling the kernel
 
         Returns
         -------
@@ -144,8 +142,7 @@ class SampledKernel(Kernel):
 
         Parameters
         ----------
-        d : int
-            The dimension of the tokens, without the offset.
+        d : as for `weights`
 
         Returns
         -------

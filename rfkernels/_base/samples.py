@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from rfkernels._base.checks import (
-    BoolArray,
-    IntArray,
-    bad_input,
-    unwrap_batch,
-)
+from rfkernels._base.checks import BoolArray, IntArray, unwrap_batch
 from rfkernels._base.columns import Columns
-from rfkernels._base.ids import id_order, index_of
 from rfkernels._base.lookup import Vectors
 from rfkernels._base.parts import (
     Selection,
@@ -24,11 +18,10 @@ from rfkernels._base.parts import (
     positions_of,
     select_contexts,
 )
+from rfkernels._base.queries import join_queries
 from rfkernels._base.sequences import (
     Sequences,
-    as_queries,
     as_sequences,
-    column_names,
     ids_of,
     pack,
     rows_of,
@@ -37,8 +30,8 @@ from rfkernels._base.sequences import (
     with_rows,
     wrap_packed,
 )
-from rfkernels._base.symbols import are_text, is_text, sequences_in
-from rfkernels._base.tokens import Spelling, Tokens, interleaved, nature_of, read_tokens
+from rfkernels._base.symbols import is_text
+from rfkernels._base.tokens import Spelling, Tokens, read_tokens
 from rfkernels.exceptions import InputError, PerformanceWarning
 
 _MOST_PIECES = 3  # Into which an average sequence's rows may fall. Work grows with their square.
@@ -69,49 +62,21 @@ class CrossSequences:
     """
 
     _sequences: Sequences  # Each sample's queries, and then its keys.
+    _places = None
     _n_queries: IntArray
 
     def __init__(self, queries: object, keys: object) -> None:
-        keys = _packed_sequences(keys, "keys")
-        queries = _queries_on(keys, queries)
-        if len(queries) != len(keys):
-            hint = " For many queries on one set of keys, write CrossSequences([queries], [keys])."
-            fault = f"has {len(queries)} samples, but keys has {len(keys)}."
-            raise bad_input("queries", fault + hint * (len(keys) == 1))
-        natures = [nature_of(each, with_positions=False) for each in (queries, keys)]
-        if len(keys) and natures[0] != natures[1]:
-            fault = "The queries are {}, but the keys are {}.".format(*natures)
-            raise InputError(f"{fault} Pass both as Tokens, with the same embeddings.")
-        if len(keys) and natures[1] == "vectors" and queries.shape[2] != keys.shape[2]:
-            raise InputError(
-                f"The queries have dimension d={queries.shape[2]}, but the keys d={keys.shape[2]}. "
-                "Pad the narrower ones with zeros, or project both to one dimension."
-            )
-        queries = with_columns(queries, column_names(keys), "queries", "keys")
-        if order := id_order(ids_of(queries), ids_of(keys), "queries", "keys"):
-            queries = queries[order]
-        offsets = queries.offsets + keys.offsets
-        is_query = positions_of(offsets) < np.repeat(queries.lengths, np.diff(offsets))
-        ids, padding = keys._ids or queries._ids, keys._padding or queries._padding
-        if (joined := interleaved(queries, keys, is_query, offsets)) is not None:
-            self._sequences = with_ids(joined, ids)
-        else:
-            tokens = np.empty((offsets[-1], keys.shape[2]))
-            if len(keys):
-                tokens[is_query], tokens[~is_query] = queries.tokens, keys.tokens
-            columns = column_names(keys) or column_names(queries)
-            self._sequences = wrap_packed(tokens, offsets, columns, ids, padding)
-        self._n_queries = queries.lengths
+        self._sequences, self._n_queries = join_queries(queries, _packed_sequences(keys, "keys"))
 
     @property
     def queries(self) -> Sequences:
         """A copy of each sample's queries, as n `Sequences`."""
-        return self._part(are_queries(self._sequences, self._n_queries), self._n_queries)
+        return self._part(as_given(self).are_queries(), self._n_queries)
 
     @property
     def keys(self) -> Sequences:
         """A copy of each sample's keys, as n `Sequences`."""
-        return self._part(~are_queries(self._sequences, self._n_queries), self._n_keys)
+        return self._part(~as_given(self).are_queries(), self._n_keys)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -147,26 +112,9 @@ class CrossSequences:
         return wrap_packed(*parts, kind=type(whole))
 
 
-def _queries_on(keys: Sequences, queries: object) -> Sequences:
-    symbols = Spelling.of(keys).symbols if isinstance(keys, Tokens) else np.zeros(0, int)
-    if isinstance(queries, Sequences) or not are_text(symbols) or getattr(queries, "ndim", 1) > 1:
-        return as_queries(queries)
-    items = sequences_in(queries, "queries")
-    if max(map(len, symbols)) > 1:  # Among words, a string is one word.
-        items = [[item] if isinstance(item, str) else item for item in items]
-    return with_ids(read_tokens(items, "queries"), index_of(queries))
-
-
 def crossed(sequences: Sequences, n_queries: IntArray) -> CrossSequences:
     """The batch whose queries are the first tokens of `sequences`."""
-    cross = object.__new__(CrossSequences)
-    cross._sequences, cross._n_queries = sequences, n_queries
-    return cross
-
-
-def are_queries(sequences: Sequences, n_queries: IntArray) -> BoolArray:
-    """Which of the packed tokens are queries."""
-    return positions_of(sequences.offsets) < np.repeat(n_queries, sequences.lengths)
+    return cast(CrossSequences, Contexts(sequences, None, n_queries).samples())
 
 
 class PerToken:
@@ -197,10 +145,8 @@ class PerToken:
     _n_queries: IntArray | None  # As in `CrossSequences`.
 
     def __init__(self, X: object) -> None:
-        self._sequences, places, self._n_queries = _packed(X)
-        if places is None and self._n_queries is not None:
-            places = np.flatnonzero(are_queries(self._sequences, self._n_queries))
-        self._places = np.arange(self._sequences.offsets[-1]) if places is None else places
+        self._sequences, places, self._n_queries = given = _packed(X)
+        self._places = np.flatnonzero(given.are_queries()) if places is None else places
 
     @property
     def groups(self) -> IntArray:
@@ -222,7 +168,8 @@ class PerToken:
                 "PerToken is indexed by a flat list or mask of rows. For one mask a sequence, "
                 "write tokens[np.concatenate(masks)]."
             )
-        return _tokens_at(self._sequences, np.array(self._places[key], ndmin=1), self._n_queries)
+        places = np.array(self._places[key], ndmin=1)
+        return cast(PerToken, Contexts(self._sequences, places, self._n_queries).samples())
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise InputError(
@@ -234,13 +181,6 @@ class PerToken:
         n_sequences = len(np.unique(self.groups))
         rows = "tokens" if self._n_queries is None else "queries"
         return f"<PerToken: {len(self)} {rows} of {n_sequences} sequences, d={self.shape[1]}>"
-
-
-def _tokens_at(sequences: Sequences, places: IntArray, n_queries: IntArray | None) -> PerToken:
-    """The samples at these rows of the packed tokens."""
-    tokens = object.__new__(PerToken)
-    tokens._sequences, tokens._places, tokens._n_queries = sequences, places, n_queries
-    return tokens
 
 
 def gathering_order(samples: object) -> IntArray | None:
@@ -278,9 +218,17 @@ class Contexts(NamedTuple):
     n_queries: IntArray | None = None  # If queries are separate, how many lead each sequence.
 
     def samples(self) -> Samples:
-        if self.places is not None:
-            return _tokens_at(self.sequences, self.places, self.n_queries)
-        return self.sequences if self.n_queries is None else crossed(self.sequences, self.n_queries)
+        if self.places is None and self.n_queries is None:
+            return self.sequences
+        samples: Any = object.__new__(CrossSequences if self.places is None else PerToken)
+        samples._sequences, samples._places, samples._n_queries = self
+        return cast(Samples, samples)
+
+    def are_queries(self) -> BoolArray:
+        """Which of the packed tokens may be queries: the separate ones, or else all."""
+        if self.n_queries is None:
+            return np.ones(self.sequences.offsets[-1], dtype=bool)
+        return positions_of(self.sequences.offsets) < self.n_queries.repeat(self.sequences.lengths)
 
     def owners(self) -> IntArray:
         """The sequence of each sample."""
@@ -328,8 +276,7 @@ def as_given(samples: Samples) -> Contexts:
     """The parts of a batch, among whose sequences some may hold no sample."""
     if isinstance(samples, Sequences):
         return Contexts(samples)
-    places = samples._places if isinstance(samples, PerToken) else None
-    return Contexts(samples._sequences, places, samples._n_queries)
+    return Contexts(samples._sequences, samples._places, samples._n_queries)
 
 
 def unpacked(samples: Samples) -> Contexts:

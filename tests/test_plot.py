@@ -13,6 +13,7 @@ RESULT = SimpleNamespace(
     widths=np.array([100, 10]), errors=np.array([0.1, 0.4]), expected_errors=np.array([0.2, 0.6])
 )
 PLOTS = {
+    "by_layer": ([np.eye(2)],),
     "convergence": (RESULT,),
     "learning_curves": ([4, 8], [0.5, 0.2]),
     "spectrum": ([3.0, 1.0],),
@@ -168,3 +169,12 @@ def test_labels_stay_apart_in_a_narrow_panel(draw):
 def test_shares_go_on_axes_whose_labels_are_hidden():
     upper, _ = plt.subplots(2, 1, sharex=True)[1]
     assert rk.plot.explanation([1, 2], ["a", "b"], ax=upper).get_xticks().tolist() == [0, 1]
+
+
+def test_by_layer_draws_the_mean_correlation_within_groups():
+    grams = np.array([np.eye(3), [[4, 1, 6], [1, 1, 0], [6, 0, 9]]])
+    assert rk.plot.by_layer(grams).lines[0].get_ydata().tolist() == [0, 0.5]
+    assert rk.plot.by_layer(grams, ["a", "b", "a"]).lines[0].get_ydata().tolist() == [0, 1]
+    for bad in [(grams[0],), (grams[:, :2],), (grams, [0, 1]), (grams, [0, 1, 2]), (0 * grams,)]:
+        with pytest.raises(rk.exceptions.InputError, match=r"grams|groups"):
+            rk.plot.by_layer(*bad)

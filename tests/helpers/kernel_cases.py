@@ -42,7 +42,7 @@ ALL_KERNELS = [
     rk.TransformerKernel(attention="exp", score_scale=0.5).ntk(),
     rk.NetworkKernel(
         [
-            rk.layers.Attention(scale=0.5, causal=True, slopes=[0.1, 1.0], rotary=np.ones(1)),
+            rk.layers.Attention(scale=0.5, causal=True, slopes=[0.1, 1.0], rotary=(1.0,)),
             rk.layers.MLP("gelu", norm=False, gated=True),
         ],
         scale=0.5,

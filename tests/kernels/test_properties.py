@@ -144,7 +144,7 @@ def test_clones_pickles_and_reprs_are_the_same_kernel(kernel, rng):
     classes = {name: getattr(rk, name) for name in rk.__all__ if name.endswith("Kernel")}
     copies = [clone(kernel), pickle.loads(pickle.dumps(kernel))]
     if not repr(kernel).startswith("Preprocessed"):  # Its statistics are too long to print.
-        copies.append(eval(repr(kernel), classes))
+        copies.append(eval(repr(kernel), classes | vars(rk.layers)))
     for copy in copies:
         assert np.array_equal(copy(X), kernel(X))
 

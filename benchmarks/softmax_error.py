@@ -1,6 +1,6 @@
 """Print the error of standard softmax's series, against quasi-Monte Carlo over its scores.
 
-There are 36 cases: 4, 16 or 64 unit tokens, spread, clustered or repeated, under four masks. A
+There are 45 cases: 4, 16 or 64 unit tokens, spread, clustered or repeated, under five masks. A
 case's error is that of the attention branch's worst entry. The relative error divides each entry
 by the root of its two tokens' own.
 """
@@ -14,7 +14,7 @@ from scipy.stats.qmc import MultivariateNormalQMC
 
 import rfkernels as rk
 
-MASKS = [{}, {"causal": True}, {"window": 3}, {"causal": True, "slopes": [0.5]}]
+MASKS = [{}, {"causal": True}, {"window": 3}, {"causal": True, "slopes": [0.5]}, {"rotary": [1.0]}]
 
 
 def geometries(rng, lengths=(4, 16, 64), d=6):
@@ -26,25 +26,31 @@ def geometries(rng, lengths=(4, 16, 64), d=6):
             yield tokens / np.linalg.norm(tokens, axis=2, keepdims=True)
 
 
-def sampled_branch(X, scale, draws, causal=False, window=None, slopes=(0,)):
-    """The branch's NNGP and NTK between all the tokens of X. A score is scale * x @ G @ x'."""
-    (_, length, d), (slope,) = X.shape, slopes
+def sampled_branch(X, scale, draws, causal=False, window=None, slopes=(0,), rotary=()):
+    """The branch's NNGP and NTK between all the tokens of X, for one slope and at most one angle.
+
+    A score is scale * x @ G @ k for a normal G, where k is the key, turned by its lag if `rotary`.
+    """
+    (count, length, d), (slope,) = X.shape, slopes
     lags = np.subtract.outer(np.arange(length), np.arange(length))
     hidden = (causal & (lags < 0)) | (abs(lags) >= (window or length))
-    mask, normals = np.where(hidden, -np.inf, -slope * abs(lags)), MultivariateNormalQMC
-    half = normals(np.zeros(d * d), seed=0).random(draws // 2)
+    mask = np.where(hidden, -np.inf, -slope * abs(lags))
+    turns = [wave(angle * lags) for angle in rotary for wave in (np.cos, np.sin)] or [lags**0]
+    keys = np.concatenate([turn[..., None] * X[:, None] for turn in turns], axis=-1)
+    half = MultivariateNormalQMC(np.zeros(d * keys.shape[-1]), seed=0).random(draws // 2)
     # With exact first and second moments, sampling errs only in the fourth power of the scale.
     half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-    matrices = np.r_[half, -half].reshape(-1, 128, 1, d, d)
-    squares, nngp, spreads = np.einsum("sia,sib->siab", X, X).reshape(len(X), length, -1), 0, 0
-    for G in matrices:
-        weights = softmax(scale * X @ G @ X.swapaxes(1, 2) + mask, axis=-1)
-        means = weights @ X
-        # By Price's theorem, the scores' tangent meets the keys' covariance under the weights.
-        outer = (means[..., None] * means[..., None, :]).reshape(*means.shape[:3], -1)
+    pairs = (X[:, None, :, :, None] * keys[..., None, :]).reshape(count, length, length, -1)
+    nngp = spreads = 0
+    for G in np.r_[half, -half].reshape(-1, 128, d, keys.shape[-1]):
+        scores = np.einsum("sta,gab->stgb", X, G, optimize=True) @ keys.swapaxes(2, 3)
+        weights = softmax(scale * scores + mask[:, None], axis=-1)
+        means = weights @ X[:, None]
+        # By Price's theorem, the scores' tangent meets the covariance of values and keys.
+        outer = means[..., None] * (weights @ keys)[..., None, :]
         first, second = (
-            np.moveaxis(each, 0, 2).reshape(len(X) * length, -1)
-            for each in (means, weights @ squares - outer)
+            each.reshape(count * length, -1)
+            for each in (means, (weights @ pairs).reshape(outer.shape) - outer)
         )
         nngp, spreads = nngp + first @ first.T / draws, spreads + second @ second.T / draws
     cosines = X.reshape(-1, d) @ X.reshape(-1, d).T

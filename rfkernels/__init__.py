@@ -15,3 +15,4 @@ __version__ = "0.3.0"
 # The public names are those of __init__.pyi. Each is imported on first use, so that nobody pays
 # for Numba, scikit-learn or Dask unasked.
 __getattr__, __dir__, __all__ = _attach_stub(__name__, __file__)
+__all__.remove("torch")  # A star import must not hide PyTorch itself.

@@ -6,6 +6,7 @@ from . import layers as layers
 from . import plot as plot
 from . import preprocessing as preprocessing
 from . import targets as targets
+from . import torch as torch
 from ._base.samples import CrossSequences as CrossSequences
 from ._base.samples import PerToken as PerToken
 from ._base.sequences import Sequences as Sequences

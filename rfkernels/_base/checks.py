@@ -4,6 +4,7 @@ import importlib
 import math
 import numbers
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from types import ModuleType
@@ -99,8 +100,9 @@ def numeric_array(value: Any, name: str) -> NDArray[Any]:
             "has masked entries, which would be read as data. Drop what is missing, "
             "or for padding use Sequences.from_padded(tokens, mask).",
         )
+    value = unwrap(value)
     try:
-        array = np.asarray(unwrap(value))
+        array = np.asarray(value)
         if holds_objects(array) and len(array) and np.ndim(array[0]):  # As Parquet's lists come.
             array = np.array(array.tolist())
     except (TypeError, ValueError) as error:
@@ -170,6 +172,12 @@ def unwrap(X: Any) -> Any:
     if hasattr(X, "detach") and hasattr(X, "double"):
         if getattr(X, "is_nested", False):
             return list(X.unbind())
+        if getattr(X, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            raise InputError(
+                "A tensor requires a gradient, which NumPy's results would silently lack. For "
+                "gradients use rk.torch.Kernel(kernel). Otherwise pass tensor.detach(), or work "
+                "under torch.no_grad()."
+            )
         # NumPy reads no tensor that tracks gradients, is in bfloat16 or lies on a GPU. Apple's has
         # no float64, so the move comes first.
         tensor = X.detach().cpu()

@@ -27,6 +27,7 @@ from rfkernels._base.lookup import Lookup, Vectors
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.padding import Padding, Unpadded, find_padding, has_zeros, masking
 from rfkernels._base.parts import Selection, along_samples, offsets_of, owners_of, select_rows
+from rfkernels._base.symbols import as_now
 from rfkernels.exceptions import InputError, UnsupportedError
 
 Packed = TypeVar("Packed", bound="Sequences")
@@ -112,7 +113,7 @@ class Sequences:
     @property
     def tokens(self) -> FloatArray:
         """Every token's vector in order, as read-only float64 of shape (total, d)."""
-        return _dense(self._rows) if isinstance(self._rows, Lookup) else self._rows
+        return _dense(as_now(self._rows)) if isinstance(self._rows, Lookup) else self._rows
 
     @property
     def lengths(self) -> IntArray:
@@ -163,6 +164,8 @@ def as_sequences(X: object, name: str = "X", *, held_zeros: bool | None = None) 
 def pack(X: object, name: str = "X", *, rows_are_sequences: bool = False) -> Sequences:
     """Validate and copy any accepted input. A 2-D array is refused unless `rows_are_sequences`."""
     if isinstance(X, Sequences):
+        if isinstance(X._rows, Lookup) and any(each.source is not None for each in X._rows.tables):
+            return wrap_packed(as_now(X._rows), X.offsets, X._columns, X._ids, kind=type(X))
         return X
     items = unwrap_batch(unwrap(X))
     if holds_objects(items) and not is_table(items):

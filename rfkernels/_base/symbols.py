@@ -17,7 +17,7 @@ from rfkernels._base.checks import (
     numeric_array,
     unwrap,
 )
-from rfkernels._base.lookup import Embedding
+from rfkernels._base.lookup import Embedding, Lookup
 from rfkernels._base.messages import compose, sample_name
 from rfkernels._base.parts import offsets_of, owners_of
 from rfkernels.exceptions import InputError
@@ -132,7 +132,7 @@ def bad_symbol(
 
 def read_embedding(table: Any, name: str) -> Embedding:
     """Copy an array, or a mapping or data frame whose keys name the rows."""
-    symbols = None
+    symbols = source = None
     if isinstance(table, Mapping) or hasattr(table, "iloc"):
         keys = list(table if isinstance(table, Mapping) else table.index)
         if not (all(isinstance(key, str) for key in keys) or all(map(_is_id, keys))):
@@ -141,6 +141,8 @@ def read_embedding(table: Any, name: str) -> Embedding:
         table = [*map(unwrap, table.values())] if isinstance(table, Mapping) else table
     else:
         table = getattr(table, "weight", table)  # PyTorch's nn.Embedding.
+        if getattr(table, "requires_grad", False):
+            source, table = table, table.detach()
     vectors = numeric_array(table, name)
     if vectors.ndim != 2 or 0 in vectors.shape:
         raise bad_input(name, f"must have shape (rows, d), got {vectors.shape}.")
@@ -155,7 +157,16 @@ def read_embedding(table: Any, name: str) -> Embedding:
             raise bad_input(name, f"has several rows for the symbol {symbols[counts.argmax()]}.")
         vectors = vectors[rows]
     vectors.flags.writeable = False
-    return Embedding(vectors, 0, symbols)
+    return Embedding(vectors, 0, symbols, source)
+
+
+def as_now(lookup: Lookup) -> Lookup:
+    """With a new copy of each table that is being trained. That is refused if gradients are on."""
+    tables = list(lookup.tables)
+    for i, table in enumerate(tables):
+        if table.source is not None:
+            tables[i] = read_embedding(unwrap(table.source), "embeddings")
+    return Lookup(lookup.codes, tuple(tables))
 
 
 def rows_in(table: Embedding, symbols: NDArray[Any], offsets: IntArray, name: str) -> IntArray:

@@ -12,7 +12,13 @@ from itertools import count
 import numpy as np
 
 from rfkernels._base.checks import IntArray, RealArray
-from rfkernels._kernels.activations.hermite import DENSITY, DISTRIBUTION, SHIFT, hermite_series
+from rfkernels._kernels.activations.hermite import (
+    COEFFICIENTS,
+    DENSITY,
+    DISTRIBUTION,
+    SHIFT,
+    hermite_series,
+)
 from rfkernels._kernels.attention.pair_loop import SPARE_VECTORS, Strip, pair_loop
 from rfkernels._simd.coefficients import MOMENT_32, MOMENT_64
 from rfkernels._simd.functions import PARALLEL_GAP, exp2, polynomial
@@ -116,6 +122,26 @@ def _strip_sum(strip: Strip, query_cosines: Vector, variant: int) -> Vector:
                 value = where(hard, value, hermite_series(strip, row, rho, series_terms))
         sums = fma(cosines * strip.weights[row], value, sums)
     return sums
+
+
+@inlined
+def bivariate_distribution(strip: Strip, row: int, rho: Vector) -> Vector:
+    """dJ/drho, from a plain table of more than `TANGENT_TERMS` terms."""
+    size, value = absolute(rho), filled(rho, 0.0)
+    hard = size > _SERIES_REACH
+    if anywhere(size < _SERIES_REACH + 1e-9):
+        terms = _SERIES_TERMS[_TANGENT, _bin(largest(where(hard, 0.0, size)))]
+        for n in range(terms, 0, -1):
+            index = np.uint64(COEFFICIENTS + n)
+            own = strip.row_table[row, index] * n
+            value = fma(value, rho, load(strip.column_table, index, strip.column) * own)
+    if anywhere(hard):
+        size = where(hard, size, 1.0)
+        terms, difference = _ENDPOINT_TERMS[_TANGENT, _bin(smallest(size))], filled(rho, 0.0)
+        for tangent in range(2):
+            difference = _from_endpoint(strip, row, rho, size, terms, tangent == 1) - difference
+        value = where(hard, difference / rho, value)
+    return value
 
 
 @inlined

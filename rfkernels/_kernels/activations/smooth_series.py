@@ -99,14 +99,14 @@ def expand(act: Elementwise, laws: Normals, at: Resolution, tangent: bool) -> Ex
     scores = laws.means[:, np.newaxis] + laws.sigmas[:, np.newaxis] * at.nodes
     samples = np.multiply(act(scores), at.roots, order="C")
     norms = normalise(samples)
-    coefficients = samples @ _hermite_functions(at).T
+    coefficients = samples @ hermite_functions(at).T
     if tangent:
         coefficients *= np.sqrt(1 + np.arange(at.terms))
     return Expansion(norms, samples, coefficients)
 
 
 @functools.lru_cache(maxsize=8)
-def _hermite_functions(at: Resolution) -> FloatArray:
+def hermite_functions(at: Resolution) -> FloatArray:
     z = at.nodes
     functions = np.empty((at.terms, len(z)))
     functions[0], functions[1] = at.roots, z * at.roots

@@ -24,13 +24,13 @@ from rfkernels._kernels.tokenwise import sums
 
 SCORES = ("standard", "softmax", "relu", "exp", "identity")
 
-_WIDEST_STANDARD = {False: 2.0, True: 1.0}  # By whether it is the tangent kernel.
-_WIDEST_EXP = 25.0  # The branch has the size exp(scale^2).
+WIDEST_STANDARD = {False: 2.0, True: 1.0}  # By whether it is the tangent kernel.
+WIDEST_EXP = 25.0  # The branch has the size exp(scale^2).
 _FUNCTIONS = {"relu": pointwise.RELU, "exp": pointwise.EXP, "identity": pointwise.IDENTITY}
 _COST = 50  # About the most multiply-adds for one key, or one pair of keys, of one entry.
 
 
-def _check_numbers(value: object, name: str) -> FloatArray | None:
+def check_numbers(value: object, name: str) -> FloatArray | None:
     if value is None:
         return None
     numbers = real_array(value, name)
@@ -90,8 +90,8 @@ class Attention(Residual):
     norm: bool = parameter(default=True, check=check_flag)
     causal: bool = parameter(default=False, check=check_flag)
     window: int | None = parameter(default=None, check=check_count)
-    slopes: FloatArray | None = parameter(default=None, check=_check_numbers)
-    rotary: FloatArray | None = parameter(default=None, check=_check_numbers)
+    slopes: FloatArray | None = parameter(default=None, check=check_numbers)
+    rotary: FloatArray | None = parameter(default=None, check=check_numbers)
 
     @property
     def _is_causal(self) -> bool:
@@ -124,7 +124,7 @@ class Attention(Residual):
         deviations, length = group.deviations, group.deviations.shape[1]
         widths, ones = self.scale * deviations**2, np.ones_like(deviations)
         if self.scores == "exp":
-            group.require_in_range(widths <= _WIDEST_EXP)
+            group.require_in_range(widths <= WIDEST_EXP)
         if self._factorises:
             sizes = np.exp(widths**2) if self.scores == "exp" else self.scale * deviations
             counts = np.arange(1, length + 1) if self.causal else length
@@ -148,7 +148,7 @@ class Attention(Residual):
             return Branch(share * ones, [], [*softmax(masks + self.scale * keys) * by_key])
         group.require(
             widths,
-            _WIDEST_STANDARD[group.tangent],
+            WIDEST_STANDARD[group.tangent],
             "The scale of standard softmax, times the token's variance, is {1:.3g} {0}. Its "
             + ("tangent " if group.tangent else "")
             + "kernel is accurate only up to {2:g}. Beyond that, sample with kernel.finite(width).",

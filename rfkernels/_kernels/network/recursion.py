@@ -71,7 +71,7 @@ class NetworkBatch(TokenBatch):
                 "Cut the sequences shorter, or set OMP_NUM_THREADS lower.",
             )
         deviations, advice = network.scale * normalise(tokens), network.advice(samples)
-        fields = offsets, places, tokens, deviations, _with_known_norms(network.layers), request
+        fields = offsets, places, tokens, deviations, with_known_norms(network.layers), request
         return cls(*fields, dtype=request.dtype, advice=advice)._with_sides()
 
     @property
@@ -187,7 +187,7 @@ class NetworkBatch(TokenBatch):
         return own_pass(self.layers, *tokens, self.request.tangent, Names(members, *names))
 
 
-def _with_known_norms(layers: tuple[NetworkLayer, ...]) -> tuple[NetworkLayer, ...]:
+def with_known_norms(layers: tuple[NetworkLayer, ...]) -> tuple[NetworkLayer, ...]:
     """After a `Norm`, a layer may as well normalise, which opens its faster loops."""
     known = list(layers[:1])
     for before, layer in pairwise(layers):

@@ -1,0 +1,1 @@
+"""The kernels as PyTorch modules. Nothing else imports PyTorch, or this package."""

@@ -1,0 +1,255 @@
+"""The recursion of a network of layers in PyTorch, as docs/networks.md states it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rfkernels._kernels.network.attention import WIDEST_EXP, WIDEST_STANDARD, Attention
+from rfkernels._kernels.network.layer import NetworkLayer, Residual
+from rfkernels._kernels.network.recursion import with_known_norms
+from rfkernels._kernels.tokenwise import sums
+from rfkernels._kernels.torch.functions import (
+    hermite_coefficients,
+    hermite_moments,
+    is_double,
+    relu_moments,
+    rounded_parallel,
+    with_offset,
+)
+from rfkernels._kernels.torch.inputs import Padded, require_each
+from rfkernels._kernels.torch.one_layer import key_shares, pooled, token_products
+from rfkernels._kernels.torch.powers import sum_over_keys
+from rfkernels._kernels.torch.standard import mean_weights, standard_branch
+from rfkernels._kernels.torch.tiles import Items, TorchFormula
+
+Both = tuple[Tensor, Tensor]  # A covariance and its tangent, which an NNGP leaves meaningless.
+
+
+class Own(NamedTuple):
+    """What a layer needs of each sequence. Any axes before these are those of the batch."""
+
+    deviations: Tensor  # (T,)
+    sizes: Tensor  # (T,), or (1,) if the branch sees normalised tokens.
+    table: Tensor  # Hermite coefficients, (T or 1, terms), or dampings, (masks, T).
+    weights: Tensor  # (masks, T or 1, T)
+
+
+class Meeting(NamedTuple):
+    """Two sides in an attention layer. The matrices have an axis for the masks."""
+
+    x: Own
+    y: Own
+    c: Tensor
+    p: Tensor
+    sizes: Tensor
+    turns: Tensor | None  # What rotary positions leave of the keys' covariance.
+
+
+class Recursion(TorchFormula):
+    def __init__(self, kernel: Any, tangent: bool) -> None:
+        super().__init__(kernel._architecture(), tangent)
+        self.layers = with_known_norms(self.kernel.layers)
+
+    def prepare(self, sequences: Padded, name: str) -> Items:
+        (tokens, mask), network = sequences, self.kernel
+        tokens, lengths = with_offset(tokens, network.offset) * network.scale, mask.sum(1)
+        if network.positions:
+            fault = f"is longer than the network's {network.positions:,} positions."
+            require_each(lengths <= network.positions, name, fault)
+        places = torch.arange(mask.shape[1], device=mask.device)
+        read = {"mean": mask, "first": mask & (places == 0), "last": places == lengths[:, None] - 1}
+        items = [tokens, key_shares(read[network.pooling], False, tokens)[:, 0]]
+        state = self._input(tokens @ tokens.mT)
+        for depth, layer in enumerate(self.layers):
+            variances = state[0].diagonal(0, -2, -1)
+            if layer._normalises:
+                fault = f"has a zero token in layer {depth}, which cannot be normalised."
+                require_each(((variances > 0) | ~mask).all(1), name, fault)
+            deviations = variances.where(mask & (variances > 0), 1.0).sqrt()
+            sizes = deviations * (mask & (variances > 0))
+            own = Own(
+                deviations, sizes[:, :1] * 0 + 1 if layer._normalises else sizes, sizes, sizes
+            )
+            if isinstance(layer, Attention):
+                refuse = partial(
+                    require_each, name=name, fault=_too_wide(layer, depth, self.tangent)
+                )
+                own = self._with_weights(layer, own, state[0], mask, refuse)
+            elif getattr(layer, "activation", "relu") != "relu":
+                mlp: Any = layer
+                own = own._replace(
+                    table=hermite_coefficients(mlp.activation, 0.0, mlp.scale * own.sizes)
+                )
+            items += own
+            if depth + 1 < len(self.layers):
+                state = _step(layer, own, own, state, tangent=False)
+        return items
+
+    def block(self, x: Items, y: Items) -> Tensor:
+        state = self._input(token_products(x[0], y[0]))
+        for layer, at in zip(self.layers, range(2, len(x), 4), strict=True):
+            rows, columns = (v[:, None] for v in x[at : at + 4]), (v[None] for v in y[at : at + 4])
+            state = _step(layer, Own(*rows), Own(*columns), state, self.tangent)
+        return pooled(state[0] + state[1] if self.tangent else state[0], x[1], y[1])
+
+    def numbers_held(self, x: Items, y: Items) -> int:
+        count = 10
+        for layer, table, weights in zip(self.layers, x[4::4], x[5::4], strict=True):
+            is_standard = isinstance(layer, Attention) and layer.scores == "standard"
+            count += 12 + (table.shape[2] if table.ndim == 3 and weights.ndim == 2 else 0)
+            count += 60 * weights.shape[1] if is_standard else 0
+        return count * (1 + 2 * self.tangent) * x[0].shape[1] * y[0].shape[1]
+
+    def _input(self, products: Tensor) -> Both:
+        if self.kernel.positions:
+            products = products + self.kernel.scale**2 * torch.eye(*products.shape[-2:]).to(
+                products
+            )
+        return products, products
+
+    def _with_weights(
+        self, layer: Attention, own: Own, sigma: Tensor, mask: Tensor, require: Callable[..., None]
+    ) -> Own:
+        (deviations, sizes, _, _), length = own, mask.shape[1]
+        widths, places = layer.scale * sizes**2, torch.arange(length, device=mask.device)
+        if limit := {"exp": WIDEST_EXP, "standard": WIDEST_STANDARD[self.tangent]}.get(
+            layer.scores
+        ):
+            require((widths <= limit * (1 + 1e-6)).all(1))
+        lags = places[:, None] - places
+        is_seen = (lags.abs() < min(layer.window or length, length)) & (
+            (lags >= 0) | (not layer.causal)
+        )
+        # Padding sees the first token too, so that it has one to see.
+        is_seen = (is_seen & mask[:, None]) | (~mask[..., None] & (places == 0))
+        slopes = torch.as_tensor([0.0] if layer.slopes is None else layer.slopes, dtype=sigma.dtype)
+        logits = (-slopes.to(sigma)[:, None, None] * lags.abs()).where(is_seen[:, None], -torch.inf)
+        by_key = sizes[:, None, None]
+        if layer.scores in ("softmax", "standard"):
+            values = rounded_parallel(sigma / _outer(deviations, deviations)) * _outer(sizes, sizes)
+            keys = values if layer.rotary is None else values * _rotations(layer, lags.to(sigma))
+            if layer.scores == "softmax":
+                return own._replace(weights=(logits + layer.scale * keys[:, None]).softmax(-1))
+            found = mean_weights(
+                logits, keys[:, None], values[:, None], layer.scale * widths[:, None]
+            )
+            return own._replace(weights=found[0], table=found[1])
+        if not (layer.causal or layer.window or layer.slopes is not None):
+            logits = logits[:, :, :1]
+        if layer.scores == "exp":
+            halves = widths[:, None, :, None] * widths[:, None, None] / 2
+            return own._replace(weights=logits.softmax(-1) * halves.exp())
+        return own._replace(weights=logits.softmax(-1) * by_key)
+
+
+def _too_wide(layer: Attention, depth: int, tangent: bool) -> str:
+    limit = WIDEST_EXP if layer.scores == "exp" else WIDEST_STANDARD[tangent]
+    return (
+        f"has scores in layer {depth} whose scale, times a token's variance, is beyond {limit:g}."
+    )
+
+
+def _outer(x: Tensor, y: Tensor) -> Tensor:
+    return x[..., :, None] * y[..., None, :]
+
+
+def _rotations(layer: Attention, lags: Tensor) -> Tensor:
+    angles = torch.as_tensor(layer.rotary, dtype=lags.dtype, device=lags.device)
+    return torch.cos(lags[..., None] * angles).mean(-1)
+
+
+def _step(layer: NetworkLayer, x: Own, y: Own, state: Both, tangent: bool) -> Both:
+    scales = _outer(1 / x.deviations, 1 / y.deviations)
+    c = rounded_parallel(state[0] * scales)
+    p = state[1] * scales if tangent else c
+    if not isinstance(layer, Residual):
+        return c, p
+    if isinstance(layer, Attention):
+        branch, change = _attention(layer, x, y, c, p, tangent)
+    else:
+        branch, change = _mlp(layer, x, y, c, p, tangent)
+    sigma = layer.skip**2 * state[0] + layer.gain**2 * branch
+    return sigma, layer.skip**2 * state[1] + layer.gain**2 * change if tangent else sigma
+
+
+def _mlp(layer: Any, x: Own, y: Own, c: Tensor, p: Tensor, tangent: bool) -> Both:
+    sizes = layer.scale**2 * _outer(x.sizes, y.sizes)
+    if layer.activation == "relu":
+        moment, slope = (sizes * each for each in relu_moments(c))
+    else:
+        series = x.table[..., :, None, :], y.table[..., None, :, :]
+        moment, slope = hermite_moments(*series, c, tangent)
+    if layer.gated:
+        moment, slope = sizes * moment * c, sizes * (slope * c + moment)
+    return moment, moment + slope * (c + p) if tangent else moment
+
+
+def _attention(layer: Attention, x: Own, y: Own, c: Tensor, p: Tensor, tangent: bool) -> Both:
+    c, p, sizes = (each[..., None, :, :] for each in (c, p, _outer(x.sizes, y.sizes)))  # For masks.
+
+    def given(turns: Tensor | None) -> Tensor:
+        """A, and if `tangent` the rest of the tangent, for keys that are turned like this."""
+        if layer.scores == "softmax":
+            return x.weights @ (sizes * torch.stack([c, p][: 1 + tangent])) @ y.weights.mT
+        return (_standard if layer.scores == "standard" else _pointwise)(
+            layer, Meeting(x, y, c, p, sizes, turns), tangent
+        )
+
+    if layer.rotary is None or layer.scores == "softmax":
+        both = given(None)
+    else:  # The keys depend on the difference of the queries' positions, so each has a pass.
+        rows, columns = c.shape[-2:]
+        lags = torch.as_tensor(np.subtract.outer(np.arange(rows), np.arange(columns))).to(c)
+        turned = _rotations(layer, torch.arange(rows + columns).to(c))
+        both = c.new_zeros(())
+        for lag in range(1 - columns, rows):
+            whole = checkpoint(given, turned[(lag - lags).abs().long()], use_reentrant=False)
+            both = whole.where(lags == lag, both)
+    both = both.mean(-3)
+    return both[0], 2 * both[0] + both[-1] if tangent else both[0]
+
+
+def _standard(layer: Attention, meeting: Meeting, tangent: bool) -> Tensor:
+    x, y, c, p, sizes, turns = meeting
+    # The compiled loop cuts the series by the scale alone if it can, and else sums it all.
+    terms = (
+        most_terms(float((layer.scale * sizes).detach().max()) ** 2)
+        + tangent
+        + 4 * (not layer.norm)
+    )
+    scores = values = c if layer.norm else sizes * c
+    step = 1e-30 if is_double(c) else 1e-10
+    if tangent:  # The series is a polynomial, so an imaginary step gives its derivative exactly.
+        scores, values = (torch.complex(values, step * sizes * each) for each in (c + p, p))
+    keys = scores if turns is None else scores * turns
+    own = x.weights.to(keys), y.weights.to(keys), (x.table, y.table)
+    branch = standard_branch(layer.scale**2 * scores, keys, values, *own, terms)
+    return torch.stack([branch.real, branch.imag / step]) if tangent else branch[None]
+
+
+def _pointwise(layer: Attention, meeting: Meeting, tangent: bool) -> Tensor:
+    x, y, c, p, sizes, turns = meeting
+    factor, shrink = layer.scale**2 * sizes, (c.new_ones(()),) * 2
+    moments = sums.RELU if layer.scores == "relu" else sums.IDENTITY
+    if layer.scores == "exp":  # Its series is in the covariance, over a bound on that.
+        peaks = [max(float(each.detach().max()), 1e-30) for each in (factor, sizes)]
+        shrink, moments = (
+            (factor / peaks[0], sizes / peaks[1]),
+            sums.exp_moments(peaks[0] * peaks[1]),
+        )
+        factor = c.new_tensor(peaks[0] * peaks[1]).exp()
+    keys = c * shrink[1] if turns is None else c * shrink[1] * turns
+
+    def over_keys(series: sums.PowerSum, values: Tensor, lowered: bool = False) -> Tensor:
+        matrices = c * shrink[0], keys, sizes * values
+        return factor * sum_over_keys(series, *matrices, x.weights, y.weights, lowered)
+
+    if not tangent:
+        return over_keys(moments.plain, c)[None]
+    by_scores = (2 * c + p) * shrink[0] * over_keys(moments.slope, c, lowered=True)
+    return torch.stack([over_keys(moments.plain, c), over_keys(moments.tangent, p) + by_scores])

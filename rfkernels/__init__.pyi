@@ -20,6 +20,7 @@ from ._kernels.activations.relu import AttentionKernel as AttentionKernel
 from ._kernels.activations.smooth import SmoothAttentionKernel as SmoothAttentionKernel
 from ._kernels.activations.softmax import SoftmaxAttentionKernel as SoftmaxAttentionKernel
 from ._kernels.mlp import MLPKernel as MLPKernel
+from ._kernels.network.from_torch import from_torch as from_torch
 from ._kernels.network.kernel import NetworkKernel as NetworkKernel
 from ._kernels.network.kernel import TransformerKernel as TransformerKernel
 from ._kernels.sampling.convergence import convergence as convergence

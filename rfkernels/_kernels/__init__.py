@@ -25,6 +25,7 @@ NAMED = {
 # A model file may hold these too.
 _UNNAMED = (
     "network.kernel:NetworkKernel",
+    "network.from_torch:TorchKernel",
     "network.attention:Attention",
     "network.mlp:MLP",
     "network.layer:Norm",

@@ -1,7 +1,8 @@
-"""How alike do a transformer's tokens become with depth, at initialisation?
+"""How alike do the tokens of GPT-2, BERT and Llama become with depth, at initialisation?
 
-The kernel between two tokens is the correlation of their representations. This plots its mean for
-tokens of one sequence, and for tokens of two. It needs Matplotlib, as in the extra "plot".
+This plots the mean correlation between the hidden states of two tokens: the kernel's as a curve,
+and that of real, newly drawn networks as points. It needs Matplotlib, torch and transformers, and
+downloads nothing.
 
     python examples/token_correlation.py
 """
@@ -10,49 +11,73 @@ import argparse
 
 import matplotlib.pyplot as plt
 import numpy as np
+import torch
+from transformers import AutoModel, BertConfig, GPT2Config, LlamaConfig
 
 import rfkernels as rk
 
-KERNELS = {
-    "Softmax": {"attention": "softmax"},
-    "Softmax, score_scale=8": {"attention": "softmax", "score_scale": 8},
-    "ReLU": {"attention": "relu"},
-    "Exp": {"attention": "exp"},
-    "Identity": {"attention": "identity"},
-    "No attention": {"attention_gain": 0},
-}
+IDS = np.arange(1, 129).reshape(8, 16)  # No symbol repeats.
+TOGETHER = np.kron(np.eye(8), np.ones((16, 16))) == 1
+PAIRS = {"one sequence": TOGETHER & ~np.eye(IDS.size, dtype=bool), "two sequences": ~TOGETHER}
+
+
+def configs(depth):
+    """All have the width of GPT-2 small and BERT base. The vocabulary's size has no effect."""
+    common = {"num_hidden_layers": depth, "vocab_size": 256, "bos_token_id": 1, "eos_token_id": 2}
+    llama = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12}
+    return {
+        "GPT-2": GPT2Config(**common),
+        "BERT": BertConfig(**common),
+        "Llama": LlamaConfig(**common, **llama),
+    }
+
+
+def mean_correlations(grams):
+    """From a Gram matrix for each depth to an array of shape (kinds of pairs, depths)."""
+    sizes = np.sqrt(np.diagonal(grams, axis1=1, axis2=2))
+    correlations = grams / sizes[:, :, None] / sizes[:, None]
+    return np.array([correlations[:, chosen].mean(axis=1) for chosen in PAIRS.values()])
+
+
+def predicted(config):
+    grams = rk.from_torch(config).by_layer(rk.PerToken(rk.Tokens(IDS)))
+    # A block is two layers. BERT's has two norms as well, and one comes before the first.
+    return mean_correlations(grams[1::4] if config.model_type == "bert" else grams[::2])
+
+
+@torch.no_grad()
+def measured(config):
+    output = AutoModel.from_config(config).eval()(torch.tensor(IDS), output_hidden_states=True)
+    states = torch.stack(output.hidden_states).flatten(1, 2)
+    return mean_correlations((states @ states.mT).numpy())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--depths", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64, 128])
-    parser.add_argument("--causal", action="store_true")
+    parser.add_argument("--depth", type=int, default=12)
+    parser.add_argument("--draws", type=int, default=8, help="networks of each kind, at least 2")
     parser.add_argument("--output", default="token-correlation.png")
     arguments = parser.parse_args()
 
-    # Of the size that the branches have, and all but uncorrelated at the start.
-    tokens = rk.PerToken(rk.datasets.sphere_sequences(32, n_keys=15, d=32))
-    together = tokens.groups[:, None] == tokens.groups
-    pairs = {
-        "one sequence": together & ~np.eye(len(tokens), dtype=bool),
-        "two sequences": ~together,
-    }
-
+    torch.manual_seed(0)
+    depths = np.arange(arguments.depth + 1)
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
-    print(f"{'Depth':38}", *(f"{depth:5}" for depth in arguments.depths))
-    for name, settings in KERNELS.items():
-        grams = [
-            rk.TransformerKernel(depth, offset=0, causal=arguments.causal, **settings)(tokens)
-            for depth in arguments.depths
-        ]
-        for ax, (title, chosen) in zip(axes, pairs.items(), strict=True):
-            means = [gram[chosen].mean() for gram in grams]
-            print(f"{name + ', ' + title:38}", *(f"{mean:5.2f}" for mean in means))
-            ax.semilogx(arguments.depths, means, "o-", base=2, label=name, markersize=3)
-            ax.set(title=f"Tokens of {title}", xlabel="Depth")
+    print(f"{'Blocks':32}", *(f"{depth:6}" for depth in depths))
+    for name, config in configs(arguments.depth).items():
+        curves = predicted(config)
+        draws = np.array([measured(config) for _ in range(arguments.draws)])
+        means, errors = draws.mean(axis=0), draws.std(axis=0, ddof=1) / len(draws) ** 0.5
+        for ax, pairs, curve, mean, error in zip(axes, PAIRS, curves, means, errors, strict=True):
+            for source, values in (("kernel", curve), ("networks", mean)):
+                print(f"{f'{name}, {pairs}, {source}':32}", *(f"{each:6.3f}" for each in values))
+            (line,) = ax.plot(depths, curve, label=name)
+            ax.errorbar(depths, mean, 2 * error, fmt="o", markersize=3.5, color=line.get_color())
+            ax.set(title=f"Tokens of {pairs}", xlabel="Blocks")
             ax.spines[["top", "right"]].set_visible(False)
     axes[0].set(ylabel="Mean correlation")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right", frameon=False)
+    title = "Curves: kernel\nPoints: networks"
+    handles = axes[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside right", frameon=False, title=title, alignment="left")
     figure.savefig(arguments.output, dpi=110)
 
 

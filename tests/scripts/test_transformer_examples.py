@@ -25,7 +25,25 @@ def test_in_context_regression(tmp_path):
 
 
 def test_token_correlation(tmp_path):
-    means = table("token_correlation.py", 38, "--depths", "1", "8", "--output", tmp_path / "a.png")
-    # One MLP takes orthogonal unit tokens to 2 kappa(0) / 2 = 0.16.
-    assert means["No attention, two sequences"][0] == pytest.approx(0.16, abs=0.011)
-    assert means["Softmax, one sequence"][1] > means["Softmax, two sequences"][1]
+    options = "--depth", "2", "--draws", "4", "--output", tmp_path / "plot.png"
+    means = table("token_correlation.py", 32, *options)
+    # Distinct symbols at distinct places share only BERT's token type, one embedding of three.
+    assert means["BERT, one sequence, kernel"][0] == 0.333
+    assert means["Llama, one sequence, kernel"][0] == 0
+    for name in ("GPT-2", "BERT", "Llama"):
+        for pairs in ("one sequence", "two sequences"):
+            curve, points = (means[f"{name}, {pairs}, {each}"] for each in ("kernel", "networks"))
+            assert curve == pytest.approx(points, abs=0.03)  # One network's noise is 1 / sqrt(768).
+        assert (
+            means[f"{name}, one sequence, kernel"][2]
+            > means[f"{name}, one sequence, kernel"][0] + 0.06
+        )
+    assert (tmp_path / "plot.png").stat().st_size > 0
+
+
+def test_architectures_benchmark():
+    script = EXAMPLES.parent / "benchmarks" / "architectures.py"
+    options = "--draws", "6", "--networks", "`nn.TransformerEncoder`, pre-norm"
+    output = subprocess.check_output([sys.executable, script, *options], text=True)
+    difference, error, wrong = map(float, output.splitlines()[2].split("|")[2:5])
+    assert difference < 1.5 * error < wrong / 2

@@ -34,6 +34,7 @@ from rfkernels.exceptions import UnsupportedError
 _CHANCE = 7.0  # Standard errors, beyond which a statistic is no accident.
 _LARGEST_EPS = 0.03  # Of the variance that a norm sees.
 _CORNER = 256  # Rows and columns of a matrix that are tested for independence.
+_LLAMA = "transformers.models.llama.modeling_llama"
 _GELUS = "gelu gelu_python gelu_new gelu_fast gelu_accurate gelu_pytorch_tanh gelu_python_tanh"
 _ACTIVATIONS = dict.fromkeys(_GELUS.split(), "gelu") | {"swish": "silu", "linear": "identity"}
 _ACTIVATIONS |= {name: name for name in ("relu", "silu", "tanh", "sigmoid")}
@@ -89,7 +90,7 @@ class TorchKernel(NetworkKernel):
             if (form := form_of(given)) != "one-hot Tokens":
                 raise bad_input(name, f"holds {form}, but a language model takes rk.Tokens(ids).")
             refuse(
-                np.isin(Spelling.of(given).symbols, [own.padding]),
+                Spelling.of(given).symbols == own.padding,
                 f"has the model's padding id {own.padding}, whose embedding is zero. Use "
                 "Tokens.from_padded(ids, mask), or a config with pad_token_id=None.",
             )
@@ -184,7 +185,7 @@ def _of_config(config: Any) -> TorchKernel:
     width, heads = config.hidden_size, config.num_attention_heads
     causal = config.is_decoder if kind == "bert" else getattr(config, "is_causal", True)
     plain = {"add_cross_attention": False, "position_embedding_type": "absolute"}
-    for field, value in (plain | {"sliding_window": None, "is_causal": causal}).items():
+    for field, value in (plain | {"sliding_window": None, "is_causal": bool(causal)}).items():
         found = getattr(config, field, value)
         _require(found == value, f"{field}={found!r} in a {type(config).__name__}")
     _require(std > 0 and depth > 0, f"initializer_range={std} with {depth} layers")
@@ -202,9 +203,7 @@ def _of_config(config: Any) -> TorchKernel:
         head_dim, rope = config.head_dim, config.rope_parameters["rope_type"]
         is_fixed = rope in ("default", "linear", "llama3", "yarn", "proportional")
         _require(is_fixed, f"rope_type={rope!r}, whose angles may depend on the length")
-        turns = import_module("transformers.models.llama.modeling_llama").LlamaRotaryEmbedding(
-            config
-        )
+        turns = import_module(_LLAMA).LlamaRotaryEmbedding(config)
         rotary = np.array(turns.inv_freq.tolist())
         _require(2 * len(rotary) == head_dim, "a partial_rotary_factor, or an odd head_dim")
         sharpness *= turns.attention_scaling**2
@@ -272,7 +271,7 @@ def _of_encoder(module: Any) -> TorchKernel:
             is_plain = type(part) in (nn.MultiheadAttention, nn.Linear, nn.LayerNorm)
             _require(is_plain, f"a {type(part).__name__} in an encoder's layer")
     d, twins = blocks[0].self_attn.embed_dim, [*map(_twin, blocks)]
-    fresh = twins[0]
+    fresh = twins[0]  # Or for an encoder, a container with the same parts.
     if hasattr(module, "layers"):
         fresh = nn.ModuleDict({"layers": nn.ModuleList(twins)})
         if final is not None:
@@ -288,9 +287,7 @@ def _of_encoder(module: Any) -> TorchKernel:
         names += [f"{part}.weight" for part in ("self_attn.out_proj", "linear1", "linear2")]
         q, k, v, out, up, down = (stds[prefix + name] for name in names)
         kind = block.activation if hasattr(block.activation, "__name__") else type(block.activation)
-        is_known = any(
-            getattr(home, kind.__name__, None) is kind for home in (torch, nn, nn.functional)
-        )
+        is_known = kind in (getattr(home, kind.__name__, 0) for home in (torch, nn, nn.functional))
         activation = kind.__name__.lower()
         _require(is_known and activation in _ACTIVATIONS.values(), f"{activation=}")
         mlp = MLP(activation, scale=up * math.sqrt(d), gain=down * math.sqrt(hidden))
@@ -311,7 +308,8 @@ def _check_parts(model: Any, fresh: Any, remedy: str = "") -> None:
     """Refuse parts, settings and hooks that a newly built model does not have."""
     found, built = (dict(each.named_modules(remove_duplicate=False)) for each in (model, fresh))
     for name in sorted(found.keys() | built.keys()):
-        part, twin, where = found.get(name), built.get(name), name or "the model"
+        _require(name in found, f"a model without {name}", remedy)
+        part, twin, where = found[name], built.get(name), name or "the model"
         is_same = type(part) is type(twin) or (not name and type(twin).__name__ == "ModuleDict")
         _require(is_same, f"a {type(part).__name__} as {where}", remedy)
         for key, value in vars(twin).items():

@@ -178,7 +178,7 @@ def test_a_model_is_taken_until_it_is_trained(torch, hf, name, tmp_path):
     [
         (lambda m: m.layers[1].mlp.up_proj.weight.data.mul_(1.2), "layers.1.mlp.up_proj.weight of"),
         (lambda m: m.layers[0].self_attn.o_proj.weight.data[:, :16].zero_(), "o_proj.weight"),
-        (lambda m: m.layers.pop(1), "as layers.1"),
+        (lambda m: m.layers.pop(1), "without layers.1"),
         (lambda m: m.layers.__setitem__(1, copy.deepcopy(m.layers[0])), "layer_idx"),
         (lambda m: m.layers[1].load_state_dict(m.layers[0].state_dict()), "a copy of layers.0"),
         (lambda m: setattr(m.layers[0].self_attn, "scaling", 1.0), "changed scaling"),

@@ -4,13 +4,13 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from . import baseline, crossover, footprint, transformer
+from . import baseline, crossover, footprint, network, transformer
 from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
 TIMED += ("default_fit", "large_default_fit")
-PARTS = (*TIMED, "transformer", "crossover", "start_up", "growth", "vocabulary")
+PARTS = (*TIMED, "transformer", "network", "crossover", "start_up", "growth", "vocabulary")
 KERNELS = (
     "AttentionKernel",
     "BiasedAttentionKernel",
@@ -76,6 +76,10 @@ def main():
         if "JAX" in libraries:
             parts.append(transformer.against_jax(bench))
         parts += [transformer.costs(bench), transformer.per_token(bench)]
+    if "network" in arguments.only:
+        if "JAX" in libraries:
+            parts += [network.against_jax(bench), network.against_sampling(bench)]
+        parts.append(network.costs(bench))
     if arguments.baseline:
         parts.append(baseline.against_commit(bench, arguments.baseline, arguments.jobs))
     for part in parts:
@@ -95,6 +99,10 @@ def main():
         print("", *footprint.start_up(KERNELS[-1:] if arguments.tiny else KERNELS), sep="\n")
     if "growth" in arguments.only:
         print("", *footprint.growth([(9, 4, 3)] if arguments.tiny else SHAPES), sep="\n")
+    if "network" in arguments.only:
+        shapes = [(2, 19, 3)] if arguments.tiny else [(4, 1023, 16)]
+        kernel = 'rk.TransformerKernel(2, attention="standard", score_scale=0.31, causal=True)'
+        print("", *footprint.growth(shapes, kernel), sep="\n")
     if "vocabulary" in arguments.only:
         shape = (9, 4, 3, 20) if arguments.tiny else (2000, 63, 768, 50_257)
         print("", *footprint.growth([shape]), sep="\n")

@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 from rfkernels._base.checks import FloatArray, IntArray, check_count
-from rfkernels._estimators.base import KernelEstimator, all_or_nothing
+from rfkernels._estimators.conventions import KernelEstimator, all_or_nothing
 from rfkernels._estimators.fitted import TrainingSet
-from rfkernels._estimators.fitting import blas_threads
 from rfkernels._estimators.inputs import copy_kernel, read_random_state, read_samples
 from rfkernels._estimators.review import review_matrix
 from rfkernels._gram.batch import Batch
@@ -17,6 +17,7 @@ from rfkernels._gram.local import LocalOperator
 from rfkernels._gram.matrix import gram_matrix
 from rfkernels._kernels.base import Kernel
 from rfkernels._runtime.memory import allocate
+from rfkernels._runtime.threads import blas_threads
 from rfkernels._solvers.arrays import Scaling
 from rfkernels._solvers.nystrom import DEFAULT_RANK, LowRank, choose_landmarks, whiten
 from rfkernels._solvers.operator import MatrixOperator
@@ -55,7 +56,7 @@ class _KernelTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Kern
         -------
         ndarray of shape (m, kept)
         """
-        self._require_fitted()
+        check_is_fitted(self)
         new = self._training.bind(read_samples(self, self.kernel_, X, reset=False))
         with blas_threads(self.n_jobs):
             return self._transform(new)
@@ -145,26 +146,22 @@ class NystromFeatures(_KernelTransformer):
 
     Parameters
     ----------
-    kernel : kernel, optional
-        None is ``AttentionKernel()``.
+    kernel, n_jobs
+        As for `GramTransformer`.
     rank : int, optional
         The number of features (default 1,000). There are fewer if the Gram matrix has a lower rank.
     random_state : int, RandomState or None
         Draws the landmarks.
-    n_jobs : int, optional
-        Threads. None follows CPU affinity, CPU quota and OMP_NUM_THREADS; -1 is all cores.
 
     Attributes
     ----------
-    kernel_ : kernel
-        Its own copy of the kernel.
+    kernel_, n_features_in_
+        As for `GramTransformer`.
     landmarks_ : ndarray of shape (features,)
         The landmarks' indices in the training set.
     trace_left_out_ : float
         The share of the training Gram matrix's trace that the features miss. When the landmarks
         come from a subsample, it is estimated from that.
-    n_features_in_ : int
-        The dimension of the tokens.
 
     Examples
     --------
@@ -207,19 +204,19 @@ class NystromFeatures(_KernelTransformer):
         return low_rank
 
     def _transform(self, new: Batch) -> FloatArray:
-        return self._fill(self._empty(len(new)), np.arange(len(new)), new)
+        return self._features(len(new), np.arange(len(new)), new)
 
     def _fit_transform(self, data: TrainingSet) -> FloatArray:
-        low_rank, features = self._fit(data), self._empty(len(data.batch))
+        low_rank = self._fit(data)
+        rest = np.setdiff1d(np.arange(len(data)), low_rank.rows, assume_unique=True)
+        features = self._features(len(data), rest, data.batch[rest])
         features[low_rank.rows] = low_rank.factor
-        rest = np.setdiff1d(np.arange(len(features)), low_rank.rows, assume_unique=True)
-        return self._fill(features, rest, data.batch[rest])
+        return features
 
-    def _fill(self, features: FloatArray, rows: IntArray, batch: Batch) -> FloatArray:
+    def _features(self, n: int, rows: IntArray, batch: Batch) -> FloatArray:
+        """A matrix for n samples, with the features of `batch` in these rows."""
+        remedy = 'Transform fewer sequences at a time, or fit KernelRidge(solver="nystrom").'
+        features = allocate((n, len(self.landmarks_)), "feature matrix", remedy)
         for part, block in self._training.blocks(batch, self.n_jobs):
             features[rows[part]] = whiten(block.T, self._triangle)
         return features
-
-    def _empty(self, n: int) -> FloatArray:
-        remedy = 'Transform fewer sequences at a time, or fit KernelRidge(solver="nystrom").'
-        return allocate((n, len(self.landmarks_)), "feature matrix", remedy)

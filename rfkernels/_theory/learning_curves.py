@@ -188,7 +188,7 @@ class _Curves:
     ) -> None:
         self._d = dimension_of(f, minimum=2)
         alternative = "empirical_learning_curve measures that of KernelRidge for any kernel."
-        self._model = model_of(kernel, self._d, ("attention", "exp"), caller, alternative)
+        self._model = model_of(kernel, self._d, caller, alternative, with_spectrum=True)
         self._n_keys = check_integer(n_keys, "n_keys", minimum=1)
         self._modes = functools.cache(self._build_modes)
 

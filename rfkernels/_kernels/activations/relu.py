@@ -14,10 +14,7 @@ from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import PairWeights, Scores, WeightLaw
 from rfkernels._kernels.base import Request
-from rfkernels._kernels.parameters import (
-    parameter,
-    positive,
-)
+from rfkernels._kernels.parameters import parameter, positive
 from rfkernels._simd.coefficients import (
     CENTRAL_KAPPA,
     CENTRAL_TANGENT,
@@ -158,7 +155,7 @@ class AttentionKernel(AttentionBase):
     Parameters
     ----------
     weight_variance : float
-        The variance v of each weight. Here it only scales the kernel.
+        The variance v of each weight. With ReLU and no bias it only scales the kernel.
     offset : float
         The constant appended to every token.
     query : {"first", "last", "mean", "all"}

@@ -1,6 +1,6 @@
 """A network's NNGP and NTK between two sequences' tokens, layer by layer.
 
-Each layer first needs a `LayerSide` of every sequence: its tokens' standard deviations, and perhaps its
+Each layer first needs its side of every sequence: the tokens' standard deviations, and perhaps
 attention weights. Those come from running the recursion on each sequence against itself.
 """
 
@@ -103,7 +103,9 @@ class NetworkBatch(TokenBatch):
         deviations = stack.gather(other.deviations)
         gap, by_layer = parallel_gap(self.request.tangent), self.request.by_layer
         for run in self._panels(stack):
-            rows = self._of_sequences(run)
+            rows = (
+                self if run.stop - run.start == len(self.offsets) - 1 else self._of_sequences(run)
+            )
             state = aligned_empty(1 + self.request.tangent, len(rows.units), len(units))
             write_cosines(rows.units, units, gap, state[0])
             state[1:] = state[0]

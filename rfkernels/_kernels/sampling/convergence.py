@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rfkernels._base.checks import FloatArray, IntArray, check_integer, real_array
+from rfkernels._base.checks import FloatArray, IntArray, check_integer, must_be, real_array
 from rfkernels._gram.batch import plan_tiles, write_mirrored
 from rfkernels._kernels.base import Kernel, check_kernel, read
 from rfkernels._kernels.combined import Combinable
@@ -17,8 +17,8 @@ from rfkernels._kernels.sampling.layer import Layer, NoHeadsError, by_heads
 from rfkernels._kernels.sampling.sampled import SamplingWarning, sampled_layer, squared_gram_norms
 from rfkernels._kernels.sampling.seeds import Draw, check_seed
 from rfkernels._runtime.memory import require_memory
-from rfkernels._runtime.threads import thread_count
-from rfkernels.exceptions import InputError, NumericalError, ParameterError
+from rfkernels._runtime.threads import blas_threads, thread_count
+from rfkernels.exceptions import InputError, NumericalError
 
 # The variance across heads is estimated from at least this many, however small the widths.
 _FEWEST_HEADS = 512
@@ -29,17 +29,7 @@ Sampler = Callable[[Any, int, int], ArrayLike]
 
 @dataclass(frozen=True, eq=False)
 class Convergence:
-    """The error of the finite-width Gram matrix at each width, as `convergence` returns it.
-
-    Attributes
-    ----------
-    widths : ndarray of shape (n_widths,)
-    errors : ndarray of shape (n_widths,)
-        The Frobenius norm of ``K_M - K``, relative to that of the exact matrix ``K``.
-    expected_errors : ndarray of shape (n_widths,)
-        The root mean square of that error over seeds, estimated from the variance across heads,
-        or for a transformer across seeds.
-    """
+    """The error of the finite-width Gram matrix at each width, as `convergence` describes it."""
 
     widths: IntArray
     errors: FloatArray
@@ -61,6 +51,7 @@ def convergence(
     seed: int = 0,
     head_dim: int | None = None,
     sampler: Sampler | None = None,
+    n_jobs: int | None = None,
 ) -> Convergence:
     """Compare ``kernel.finite(width)(X)`` with ``kernel(X)`` at several widths.
 
@@ -72,7 +63,7 @@ def convergence(
     ----------
     kernel : kernel
         An exact kernel, or a softmax kernel far wider than `widths`, which stands for its limit.
-    X : sequences
+    X, n_jobs
         As for calling the kernel.
     widths : iterable of int
         The numbers of heads to compare, or a transformer's widths.
@@ -90,8 +81,9 @@ def convergence(
     Returns
     -------
     result
-        With the arrays ``widths``, ``errors`` (relative, in Frobenius norm) and ``expected_errors``
-        (from the variance across heads), and the fitted log-log ``slope``.
+        With ``widths``, ``errors`` (relative, in Frobenius norm) and ``expected_errors`` (their
+        root mean square over seeds, from the variance across heads), all of shape (n_widths,),
+        and the fitted log-log ``slope``.
 
     Warns
     -----
@@ -107,9 +99,12 @@ def convergence(
     >>> result.expected_errors.round(2).tolist(), round(result.slope, 1)
     ([0.6, 0.19, 0.06], -0.5)
     """
-    checked, seed = _check_widths(widths), check_seed(seed)
+    if not (isinstance(widths, Iterable) and (listed := list(widths))):
+        raise must_be("widths", "a list of at least one integer", widths)
+    checked = [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
+    seed, n_jobs = check_seed(seed), thread_count(n_jobs)
     if sampler is not None and not callable(sampler):
-        raise ParameterError(f"sampler must be a function of (X, width, seed), got {sampler!r}.")
+        raise must_be("sampler", "a function of (X, width, seed)", sampler)
     samples, traits, layer = read(check_kernel(kernel), X), kernel.traits, None
     # Left out, head_dim is the kernel's default, and a softmax kernel has one of its own.
     options = {} if head_dim is None else {"head_dim": head_dim}
@@ -125,12 +120,10 @@ def convergence(
                 raise
     n = len(samples)
     require_memory(3 * 8 * n**2, f"Comparing {n:,} x {n:,} matrices", "Pass fewer sequences.")
-    exact = kernel(samples)
+    exact = kernel(samples, n_jobs=n_jobs)
     largest = float(exact.max(initial=0))
     if largest == 0:
-        raise InputError(
-            "The exact Gram matrix of X is empty or zero, so no error is relative to it."
-        )
+        raise InputError("The Gram matrix of X is empty or zero, so no error is relative to it.")
     exact /= largest  # Fourth powers of the features must neither overflow nor underflow.
 
     def users_gram(width: int, seed: int) -> FloatArray:
@@ -146,7 +139,7 @@ def convergence(
     if traits.deep:
 
         def own_gram(width: int, seed: int) -> FloatArray:
-            return np.asarray(finite(width, seed)(samples) / largest)
+            return np.asarray(finite(width, seed)(samples, n_jobs=n_jobs) / largest)
 
         # It need not fall as 1 / width, so each width has its own.
         by_width = {w: _variance_across_seeds(own_gram, w, seed) for w in dict.fromkeys(checked)}
@@ -155,7 +148,8 @@ def convergence(
     elif layer is None:
         distances, variance = {}, _variance_across_seeds(users_gram, min(checked), seed)
     else:
-        distances, variance = _errors_by_width(layer, checked, exact, largest)
+        with blas_threads(n_jobs):
+            distances, variance = _errors_by_width(layer, checked, exact, largest, n_jobs)
     if sampler is not None:
         distances = {w: np.linalg.norm(users_gram(w, seed) - exact) for w in dict.fromkeys(checked)}
     shares = 1 / widths_array
@@ -168,15 +162,8 @@ def convergence(
     return Convergence(widths_array, errors, np.sqrt(variance * shares) / norm)
 
 
-def _check_widths(widths: object) -> list[int]:
-    listed = list(widths) if isinstance(widths, Iterable) else []
-    if not listed:
-        raise ParameterError(f"widths must be a list of at least one integer, got {widths!r}.")
-    return [check_integer(width, f"widths[{i}]", minimum=1) for i, width in enumerate(listed)]
-
-
 def _errors_by_width(
-    layer: Layer, widths: list[int], exact: FloatArray, unit: float
+    layer: Layer, widths: list[int], exact: FloatArray, unit: float, n_threads: int
 ) -> tuple[dict[int, Any], float]:
     """Each width's distance from `exact`, and one head's variance summed over the entries.
 
@@ -186,7 +173,7 @@ def _errors_by_width(
         return dict.fromkeys(widths, 0.0), 0.0
     total = np.zeros_like(exact)  # The sum of the Gram matrices of the heads seen so far.
     distances, squares, seen, size = {}, [], 0, layer.head.features
-    for group in by_heads([layer], thread_count(None)):
+    for group in by_heads([layer], n_threads):
         group *= (layer.width / unit) ** 0.5
         squares.append(squared_gram_norms(layer, group))
         first, last = seen, seen + group.shape[1] // size

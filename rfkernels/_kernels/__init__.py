@@ -25,7 +25,7 @@ NAMED = {
 # A model file may hold these too.
 _UNNAMED = (
     "network.kernel:NetworkKernel",
-    "network.from_torch:TorchKernel",
+    "network.module_kernel:ModuleKernel",
     "network.attention:Attention",
     "network.mlp:MLP",
     "network.layer:Norm",

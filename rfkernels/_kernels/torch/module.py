@@ -21,6 +21,7 @@ from rfkernels._kernels.combined import Wrapper, is_made_by, leaves_of
 from rfkernels._kernels.mlp import MLPKernel
 from rfkernels._kernels.network.attention import check_numbers
 from rfkernels._kernels.network.kernel import NetworkKernel, TransformerKernel
+from rfkernels._kernels.network.module_kernel import ModuleKernel
 from rfkernels._kernels.parameters import brief, fold, non_negative, positive, walk
 from rfkernels._kernels.sets import SetKernel
 from rfkernels._kernels.torch import one_layer
@@ -40,6 +41,7 @@ _FORMULAS: dict[type, Callable[[Any, bool], TorchFormula]] = {
     SetKernel: one_layer.SetMeans,
     NetworkKernel: Recursion,
     TransformerKernel: Recursion,
+    ModuleKernel: Recursion,
 }
 # The checks of the parameters that can be learned, and whether they are learned as logarithms.
 _IS_POSITIVE = {positive: True, non_negative: True, check_numbers: True}
@@ -227,9 +229,15 @@ def _gram_of(leaf: Any, live: Any) -> Callable[[dict[str, Padded], bool], Tensor
     values = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
 
     def entries(sides: dict[str, Padded], is_diagonal: bool) -> Tensor:
+        plain, tokens = kernel, [side.tokens for side in sides.values()]
+        if isinstance(kernel, ModuleKernel):
+            for name, side in sides.items():
+                kernel._as_read(side.ids or side.on_host(), name)
+            plain = kernel._as_network()
+            tokens = [x - x.mean(2, keepdim=True) if kernel.d_model else x for x in tokens]
         masks = {name: side.mask for name, side in sides.items()}
-        gram = Gram(kernel, _FORMULAS[type(kernel)], tangent, [*values], masks, is_diagonal)
-        return gram(*(side.tokens for side in sides.values()), *values.values())
+        gram = Gram(plain, _FORMULAS[type(plain)], tangent, [*values], masks, is_diagonal)
+        return gram(*tokens, *values.values())
 
     return entries
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from rfkernels._kernels.network.attention import WIDEST_EXP, WIDEST_STANDARD, Attention
 from rfkernels._kernels.network.layer import NetworkLayer, Residual
 from rfkernels._kernels.network.recursion import with_known_norms
+from rfkernels._kernels.network.standard import most_terms
 from rfkernels._kernels.tokenwise import sums
 from rfkernels._kernels.torch.functions import (
     hermite_coefficients,

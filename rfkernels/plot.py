@@ -183,8 +183,8 @@ def by_layer(
     ----------
     grams : array of shape (layers + 1, n, n)
         What ``kernel.by_layer(X)`` returns.
-    groups : array of shape (n,), optional
-        Only pairs within a group count. With the ``groups`` of a `PerToken`, the curve is that of
+    groups : array of shape (n,) or PerToken, optional
+        Only pairs within a group count. With a `PerToken`, the curve is that of
         tokens in one sequence, and reaches 1 at rank collapse.
     label, ax, **style
         As for `convergence`.
@@ -203,6 +203,7 @@ def by_layer(
     values = real_array(grams, "grams")
     if values.ndim != 3 or not np.array_equal(values, values.swapaxes(1, 2)):
         raise bad_input("grams", "must be symmetric matrices, from kernel.by_layer(X) without Y.")
+    groups = getattr(groups, "groups", groups)
     owners = np.zeros(values.shape[1]) if groups is None else np.asarray(groups)
     if owners.shape != values.shape[1:2]:
         raise bad_input("groups", f"must have shape {values.shape[1:2]}, got {owners.shape}.")

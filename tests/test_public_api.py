@@ -32,7 +32,7 @@ def members(name, cls):
 
 
 def public_objects(module=rk):
-    for short in module.__all__:
+    for short in [*module.__all__, *["torch"] * (module is rk)]:
         name, value = f"{module.__name__}.{short}", getattr(module, short)
         if inspect.ismodule(value):
             yield from public_objects(value)

@@ -4,13 +4,22 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from . import baseline, crossover, footprint, network, transformer
+from . import baseline, crossover, footprint, gradients, network, transformer
 from .cases import Bench
 
 RACES = ("relu", "biased", "exp", "tangent", "smooth", "mlp", "features", "softmax")
 TIMED = (*RACES, "tangent_costs", "approximation", "rates", "shapes", "predict", "self_attention")
 TIMED += ("default_fit", "large_default_fit")
-PARTS = (*TIMED, "transformer", "network", "crossover", "start_up", "growth", "vocabulary")
+PARTS = (
+    *TIMED,
+    "transformer",
+    "network",
+    "gradients",
+    "crossover",
+    "start_up",
+    "growth",
+    "vocabulary",
+)
 KERNELS = (
     "AttentionKernel",
     "BiasedAttentionKernel",
@@ -80,6 +89,8 @@ def main():
         if "JAX" in libraries:
             parts += [network.against_jax(bench), network.against_sampling(bench)]
         parts.append(network.costs(bench))
+    if "gradients" in arguments.only:
+        parts.append(gradients.races(bench))
     if arguments.baseline:
         parts.append(baseline.against_commit(bench, arguments.baseline, arguments.jobs))
     for part in parts:
@@ -103,6 +114,8 @@ def main():
         shapes = [(2, 19, 3)] if arguments.tiny else [(4, 1023, 16)]
         kernel = 'rk.TransformerKernel(2, attention="standard", score_scale=0.31, causal=True)'
         print("", *footprint.growth(shapes, kernel), sep="\n")
+    if "gradients" in arguments.only:
+        print("", *footprint.of_gradients(9 if arguments.tiny else 4096), sep="\n")
     if "vocabulary" in arguments.only:
         shape = (9, 4, 3, 20) if arguments.tiny else (2000, 63, 768, 50_257)
         print("", *footprint.growth([shape]), sep="\n")

@@ -16,10 +16,22 @@ print(imported - start, time.perf_counter() - imported)
 """
 
 # The resident size is read from Linux; writing 5 to clear_refs resets its high-water mark.
-GROWTH = """
+MEGABYTES = """
 import pathlib, time, numpy as np, rfkernels as rk
 def megabytes(field):
     return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024e-6
+"""
+GRADIENT = """
+import torch
+X = torch.tensor(rk.datasets.sphere_sequences({n}, 16, 16), requires_grad=True)
+module, weights = rk.torch.Kernel(rk.{name}()), torch.rand({n}, {n}, dtype=X.dtype)
+module(X[:2]).sum().backward()
+pathlib.Path("/proc/self/clear_refs").write_text("5")
+before, start = megabytes("VmRSS:"), time.perf_counter()
+(gram := module(X)).backward(weights)
+print(time.perf_counter() - start, megabytes("VmHWM:") - before - gram.nbytes / 1e6)
+"""
+GROWTH = """
 X, kernel = {data}, {kernel}
 kernel({batch}[:2])
 pathlib.Path("/proc/self/clear_refs").write_text("5")
@@ -54,8 +66,18 @@ def growth(shapes, kernel="rk.AttentionKernel()"):
             data = f"np.random.default_rng(0).normal(size=({size}, {d}))"
             ids = f"np.random.default_rng(1).integers({size}, size=({n}, {n_keys + 1}))"
             batch = f"rk.Tokens({ids}, X)"
-        time, tokens, result, peak = run(GROWTH.format(data=data, batch=batch, kernel=kernel))
+        time, tokens, result, peak = run(
+            MEGABYTES + GROWTH.format(data=data, batch=batch, kernel=kernel)
+        )
         yield (
             f"| {n:,} | {n_keys:,} | {d} | {time:.2f} s | {tokens:.3g} MB | {result:.3g} MB "
             f"| {peak - result:.0f} MB |"
         )
+
+
+def of_gradients(n):
+    yield f"| Gradient, n = {n:,} | Time | Peak memory, less the matrix and its gradient |"
+    yield "| --- | --- | --- |"
+    for name in ("AttentionKernel", "BiasedAttentionKernel"):
+        time, peak = run(MEGABYTES + GRADIENT.format(n=n, name=name))
+        yield f"| `{name}` | {time:.1f} s | {peak:.0f} MB |"

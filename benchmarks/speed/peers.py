@@ -49,12 +49,12 @@ def prepare(X, term, bias):
     return Side(units[:, 0], keys, weights * norms[:, 1:] / keys.shape[1], np.array(table))
 
 
-def density(z):
-    return np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+def density(z, xp=np):
+    return xp.exp(-z * z / 2) / np.sqrt(2 * np.pi)
 
 
-def hermite_coefficients(a):
-    table, previous, current = [a * ndtr(a) + density(a), ndtr(a)], 0.0, density(a)
+def hermite_coefficients(a, ndtr=ndtr, xp=np):
+    table, previous, current = [a * ndtr(a) + density(a, xp), ndtr(a)], 0.0, density(a, xp)
     for n in range(HERMITE_TERMS - 2):
         table.append(current / np.sqrt((n + 1) * (n + 2)))
         previous, current = current, (-a * current - np.sqrt(n) * previous) / np.sqrt(n + 1)

@@ -97,6 +97,17 @@ def per_token(bench):
 
 
 @functools.cache
+def jax_kappa():
+    """With a derivative of its own, which is finite at 1 and shares the arccos."""
+    import jax
+    import jax.numpy as jnp
+
+    kappa = jax.custom_jvp(lambda rho: peers.relu_term(jnp, rho))
+    kappa.defjvps(lambda change, _, rho: change * jnp.arccos(-jnp.clip(rho, -1, 1)) / (2 * np.pi))
+    return kappa
+
+
+@functools.cache
 def jax_functions(unroll):
     """The ReLU transformer's NNGP, by the same 77 powers."""
     import jax
@@ -122,7 +133,7 @@ def jax_functions(unroll):
         """`scale(step, sigma)` gives the factors that turn it into cosines."""
         for block in range(DEPTH):
             sigma += branch(sigma * scale(2 * block, sigma))
-            sigma += 2 * peers.relu_term(jnp, sigma * scale(2 * block + 1, sigma))
+            sigma += 2 * jax_kappa()(sigma * scale(2 * block + 1, sigma))
         return sigma * scale(2 * DEPTH, sigma)
 
     @jax.jit

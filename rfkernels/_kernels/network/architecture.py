@@ -51,7 +51,8 @@ class Architecture(NamedTuple):
         given = sequences_of(samples)
         if self.positions and len(late := np.flatnonzero(given.lengths > self.positions)):
             fault = f"has {given.lengths[late[0]]:,} tokens, but the network has only "
-            raise bad_input(name, f"{fault}{self.positions:,} positions.", late[0])
+            sequence = sample_name(late[0], name, "Sequence")
+            raise bad_input(sequence, f"{fault}{self.positions:,} positions.", late[0])
         if self.offset or self.positions or not (self.layers and self.layers[0]._normalises):
             return
         if len(zero := np.flatnonzero(normalise(rows_of(given).copy()) == 0)):

@@ -35,7 +35,8 @@ def check_numbers(value: object, name: str) -> FloatArray | None:
         return None
     numbers = real_array(value, name)
     if numbers.ndim != 1 or not len(numbers) or numbers.min() < 0:
-        raise must_be(name, "None or a list of numbers that are at least 0", value)
+        example = "base ** -(np.arange(0, r, 2) / r)" if name == "rotary" else "[0.5, 0.25]"
+        raise must_be(name, f"None or a list of numbers from 0, such as {example}", value)
     return numbers
 
 
@@ -149,9 +150,11 @@ class Attention(Residual):
         group.require(
             widths,
             WIDEST_STANDARD[group.tangent],
-            "The scale of standard softmax, times the token's variance, is {1:.3g} {0}. Its "
-            + ("tangent " if group.tangent else "")
-            + "kernel is accurate only up to {2:g}. Beyond that, sample with kernel.finite(width).",
+            "The scale of standard softmax"
+            + (" in layer {3} is {1:.3g}." if self.norm else ", times a variance, is {1:.3g} {0}.")
+            + f" Its {'tangent ' * group.tangent}kernel is accurate only up to {{2:g}}. Lower the "
+            + ("scale" if self.norm else "scale or the size of the tokens")
+            + ", or sample with {4}.",
         )
         found = [mean_weights(mask[0], keys, values, self.scale * widths) for mask in masks]
         weights, dampings = zip(*found, strict=True)

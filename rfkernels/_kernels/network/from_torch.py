@@ -67,8 +67,9 @@ def from_torch(module_or_config: object, *, pooling: str = "mean") -> NetworkKer
         config = source.config if is_model else source
         expressible(
             _is(config, "transformers", "GPT2Config", "BertConfig", "LlamaConfig"),
-            f"{type(source).__name__}. It takes nn.TransformerEncoder and its layer, and Hugging "
-            "Face's GPT-2, BERT and Llama, but no subclass or wrapper, which may compute otherwise",
+            f"{getattr(source, '__name__', type(source).__name__)}. It takes an instance of "
+            "nn.TransformerEncoder, its layer, or Hugging Face's GPT-2, BERT or Llama, but no "
+            "subclass or wrapper, which may compute otherwise",
         )
         kernel = _of_config(config)
         if is_model:
@@ -138,6 +139,7 @@ def _of_config(config: Any) -> ModuleKernel:
         scale=std,
         offset=float(kind == "bert"),  # The embedding of token type 0.
         positions=None if kind == "llama" else config.max_position_embeddings,
+        vocabulary=config.vocab_size,
         padding=padding and padding % config.vocab_size,
     )
 

@@ -30,6 +30,7 @@ from rfkernels._kernels.parameters import (
 from rfkernels._kernels.sampling.seeds import Draw
 from rfkernels.exceptions import ParameterError
 
+_MOST_POSITIONS = 2**15
 _POOLINGS = one_of("mean", "first", "last")
 _TRAITS = Traits(per_token=True, tangent=True, finite_options=Draw._fields, deep=True)
 
@@ -44,6 +45,12 @@ def _remedies(scale: str) -> Advice:
         ),
         uneven=f"Drop them, or lower {scale} or depth.",
     )
+
+
+def _check_positions(value: object, name: str) -> int | None:
+    if ((count := check_count(value, name)) or 0) > _MOST_POSITIONS:
+        raise must_be(name, f"at most {_MOST_POSITIONS:,}, since each is a coordinate", value)
+    return count
 
 
 def _check_layers(value: object, name: str) -> tuple[NetworkLayer, ...]:
@@ -142,7 +149,7 @@ class NetworkKernel(_Layered):
     scale: float = parameter(default=1.0, check=positive)
     offset: float = parameter(default=0.0, check=check_real)
     pooling: str = parameter(default="mean", check=_POOLINGS)
-    positions: int | None = parameter(default=None, check=check_count, largest_saved=2**20)
+    positions: int | None = parameter(default=None, check=_check_positions)
 
     @property
     def traits(self) -> Traits:

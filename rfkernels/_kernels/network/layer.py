@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
-from rfkernels._base.messages import compose, sample_name
+from rfkernels._base.messages import compose, sample_name, worded
 from rfkernels._gram.batch import overflow
 from rfkernels._kernels.network.panel import LayerSide, Panel
 from rfkernels._kernels.parameters import Parametrised
@@ -40,12 +40,17 @@ class Group(NamedTuple):
     names: Names
 
     def require(self, values: FloatArray, limit: float, template: str) -> None:
-        """Refuse values above `limit`. The template takes the place, the largest and the limit."""
+        """Refuse values above `limit`.
+
+        The template's fields are the place, the largest value, the limit, the layer, and the way
+        to a finite width.
+        """
         if values.max() > limit * (1 + 1e-9):
             sequence, token = np.unravel_index(values.argmax(), values.shape)
             sample = sample_name(self.names.numbers[sequence], self.names.batch)
             place = compose("in layer {}, at token {} of {}", self.layer, token, sample)
-            raise NumericalError(compose(template, place, values.max(), limit))
+            finite = worded("kernel.finite(width)", "--width")
+            raise NumericalError(compose(template, place, values.max(), limit, self.layer, finite))
 
     def require_in_range(self, fits: BoolArray) -> None:
         if not fits.all():

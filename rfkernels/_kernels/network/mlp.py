@@ -86,8 +86,8 @@ class MLP(Residual):
         group.require(
             sigmas,
             widest,
-            f"The input of {self.activation} {{}} has a standard deviation of {{:.3g}}, and its "
-            "series reaches {:g}. Lower the scale, normalise, or sample with kernel.finite(width).",
+            f"The input of {self.activation} {{0}} has a standard deviation of {{1:.3g}}, and its "
+            "series reaches {2:g}. Lower the scale, normalise, or sample with {4}.",
         )
         distinct, places = np.unique(sigmas.ravel(), return_inverse=True)
         norms, coefficients = _hermite_series(self.activation, distinct)

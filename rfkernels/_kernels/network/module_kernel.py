@@ -14,12 +14,13 @@ from rfkernels._base.checks import (
 from rfkernels._base.messages import sample_name
 from rfkernels._base.parts import owners_of
 from rfkernels._base.samples import Samples, sequences_of, with_tokens
-from rfkernels._base.tokens import Spelling, form_of
+from rfkernels._base.tokens import Spelling, form_of, nature_of
 from rfkernels._gram.batch import Batch
 from rfkernels._kernels.base import Request, Traits
 from rfkernels._kernels.network.kernel import NetworkKernel
 from rfkernels._kernels.network.module_checks import CHANCE
 from rfkernels._kernels.parameters import non_negative, parameter
+from rfkernels._runtime.memory import require_memory
 
 LARGEST_EPS = 0.03  # Of the variance that a norm sees.
 
@@ -35,6 +36,8 @@ class ModuleKernel(NetworkKernel):
     ----------
     d_model : int, optional
         The dimension of a module's input vectors. Without it the input is token ids.
+    vocabulary : int, optional
+        The number of ids.
     padding : int, optional
         The id whose embedding is zero.
     centres : bool
@@ -45,6 +48,7 @@ class ModuleKernel(NetworkKernel):
 
     _: KW_ONLY
     d_model: int | None = parameter(default=None, check=check_count)
+    vocabulary: int | None = parameter(default=None, check=check_count, largest_saved=2**24)
     padding: int | None = parameter(default=None, check=_check_id)
     centres: bool = parameter(default=False, check=check_flag)
     eps: float = parameter(default=0.0, check=non_negative)
@@ -54,7 +58,12 @@ class ModuleKernel(NetworkKernel):
         return super().traits
 
     def prepare(self, samples: Samples, request: Request) -> Batch:
-        return super().prepare(self._as_read(samples, request.name), request)
+        samples = self._as_read(samples, request.name)
+        if request.draw and self.vocabulary and len(given := sequences_of(samples)):
+            ids, remedy = Spelling.of(given).symbols, "Renumber the ids, and lower vocab_size."
+            require_memory(32 * len(ids) * self.vocabulary, "A sampled language model", remedy)
+            samples = with_tokens(samples, 1.0 * (ids[:, np.newaxis] == np.arange(self.vocabulary)))
+        return super().prepare(samples, request)
 
     def _as_read(self, samples: Samples, name: str) -> Samples:
         """Check the samples, and centre vectors."""
@@ -68,10 +77,14 @@ class ModuleKernel(NetworkKernel):
         if not len(given):
             return samples
         if own.d_model is None:
-            if (form := form_of(given)) != "one-hot Tokens":
-                raise bad_input(name, f"holds {form}, but a language model takes rk.Tokens(ids).")
+            form = nature_of(given) if form_of(given) == "one-hot Tokens" else form_of(given)
+            if form != "one-hot ids":
+                wanted = "rk.Tokens(ids), with the ids from its tokenizer"
+                raise bad_input(name, f"holds {form}, but a language model takes {wanted}.")
+            ids, count = Spelling.of(given).symbols, own.vocabulary or np.inf
+            refuse(ids >= count, f"has an id beyond the model's vocabulary of {count:,}.")
             refuse(
-                Spelling.of(given).symbols == own.padding,
+                ids == own.padding,
                 f"has the model's padding id {own.padding}, whose embedding is zero. Use "
                 "Tokens.from_padded(ids, mask), or a config with pad_token_id=None.",
             )

@@ -6,7 +6,7 @@ which lets Ctrl-C in between the calls.
 
 from typing import NamedTuple
 
-from rfkernels._base.checks import FloatArray
+from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import row_parts
 from rfkernels._kernels.sampling.layer import MULTIPLY_ADDS_BETWEEN_CHECKPOINTS
 from rfkernels._runtime.threads import checkpoint
@@ -35,10 +35,34 @@ def allow_interrupt() -> None:
 @either
 def over_rows(by: MeanWeights, matrix: FloatArray, out: FloatArray) -> None:
     """Write W M."""
+    _over_some_rows(by, matrix, 0, len(matrix), out)
+
+
+@either
+def _over_some_rows(
+    by: MeanWeights, matrix: FloatArray, top: int, end: int, out: FloatArray
+) -> None:
     if len(matrix) > BLAS_DEPTH:
-        _long_product(by.rows, matrix, out)
+        _long_product(by.rows[top:end], matrix, out[top:end])
     else:
-        _short_product(by.rows, matrix, by.causal, by.room, out)
+        seen = top + 1 if by.causal else len(matrix)
+        _short_product(by.rows[top:end], matrix, seen, by.room, out[top:end])
+
+
+@either
+def write_diagonal(
+    by: MeanWeights,
+    matrix: FloatArray,
+    positions: IntArray,
+    difference: int,
+    spare: FloatArray,
+    out: FloatArray,
+) -> None:
+    """Write W M W'^T, but only where the row is the slot's position plus `difference`."""
+    allow_interrupt()
+    end = min(positions.max() + difference + 1, len(matrix))
+    _over_some_rows(by, matrix, max(difference, 0), end, spare)
+    _write_dots(by, spare, positions, difference, out)
 
 
 @either
@@ -60,15 +84,15 @@ def _long_product(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
 
 @jit
 def _short_product(
-    left: FloatArray, right: FloatArray, is_lower: bool, room: FloatArray, out: FloatArray
+    left: FloatArray, right: FloatArray, seen: int, room: FloatArray, out: FloatArray
 ) -> None:
-    """Write left @ right. `is_lower` says that `left` is zero above its diagonal."""
+    """Write left @ right. Row i of `left` is zero from the column `seen` + i on."""
     for column in range(0, right.shape[1], LANES):
         for row in range(len(right)):  # In place, a column's vectors would evict each other.
             store(room, row, 0, load(right, row, column))
         for top in range(0, len(left), 2):
             bottom = min(top + 1, len(left) - 1)
-            depth = bottom + 1 if is_lower else len(right)
+            depth = min(seen + bottom, len(right))
             upper, lower = two_rows(left, top, bottom, depth, room, 0, LANES)
             store(out, top, column, upper)
             store(out, bottom, column, lower)
@@ -91,3 +115,24 @@ def _product_by_lanes(
             store(out, top, query * LANES, a)
             store(out, middle, query * LANES, b)
             store(out, bottom, query * LANES, c)
+
+
+@jit
+def _write_dots(
+    by: MeanWeights, matrix: FloatArray, positions: IntArray, difference: int, out: FloatArray
+) -> None:
+    for slot in range(0, len(positions), 1 if by.is_split else LANES):
+        # An unsplit stack's first lane holds its longest sequence, and so is never padding.
+        row = positions[slot] + difference
+        if not 0 <= row < len(matrix):
+            continue
+        if by.is_split:
+            dot = 0.0
+            for key in range(len(positions)):
+                dot += matrix[row, key] * by.columns[key, slot]
+            out[row, slot] = dot
+        else:
+            dots = filled(matrix, 0.0)
+            for key in range(0, len(positions), LANES):
+                dots = fma(load(matrix, row, key), load(by.columns, slot // LANES, key), dots)
+            store(out, row, slot, dots)

@@ -67,8 +67,9 @@ class NetworkBatch(TokenBatch):
             held = max((layer._matrices_held for layer in network.layers), default=1)
             require_memory(
                 8 * longest**2 * held * (1 + request.tangent) * threads,
-                f"A network on sequences of {longest:,} tokens, with {threads} threads,",
-                "Cut the sequences shorter, or set OMP_NUM_THREADS lower.",
+                f"A network on sequences of {longest:,} tokens",
+                "Cut the sequences shorter"
+                + (", or lower OMP_NUM_THREADS." if threads > 1 else "."),
             )
         deviations, advice = network.scale * normalise(tokens), network.advice(samples)
         fields = offsets, places, tokens, deviations, with_known_norms(network.layers), request

@@ -21,7 +21,7 @@ from rfkernels._kernels.network.branches import (
     loop_of,
     write_sized,
 )
-from rfkernels._kernels.network.products import MeanWeights, over_columns, over_rows
+from rfkernels._kernels.network.products import MeanWeights, over_columns, over_rows, write_diagonal
 from rfkernels._simd.functions import exp2
 from rfkernels._simd.jit import either, jit
 from rfkernels._simd.vectors import LANES, absolute, filled, fma, largest, load, maximum, store
@@ -57,13 +57,13 @@ def _standard_branch(pair: Pair, options: Standard, work: FloatArray, out: Float
         values = work[-1]
         write_sized(pair, 0.0, values)
     if not len(options.turns):
-        _write_series(pair, options, queries, queries, values, work, out)
+        _write_series(pair, options, queries, queries, values, 0, work, out)
         return
     # Rotary keys depend on the difference of the queries' positions, so each has a pass.
     keys, all_queries = work[-2], work[-3]
     for difference in range(2 * options.longest - 1 - len(options.turns), out.shape[1]):
         _write_turned(queries, options.turns[options.longest - 1 - difference :], keys)
-        _write_series(pair, options, queries, keys, values, work, all_queries)
+        _write_series(pair, options, queries, keys, values, difference, work, all_queries)
         _copy_diagonal(pair, all_queries, difference, out)
 
 
@@ -74,13 +74,20 @@ def _write_series(
     queries: FloatArray,
     keys: FloatArray,
     values: FloatArray,
+    difference: int,  # With rotary positions, only this diagonal of `out` counts.
     work: FloatArray,
     out: FloatArray,
 ) -> None:
     write_first_orders(pair.by, keys, values, work[1:], out)
-    order, spare, base, factors = work[1], work[2], work[3], work[5]
+    order, spare, base, power, factors = work[1], work[2], work[3], work[4], work[5]
     for n in range(1, _count_terms(pair, options, queries, base) + 1):
-        if n > 1:
+        if n > 1 and len(options.turns):
+            _multiply(power, base, power)
+            for k in range(len(out)):
+                write_diagonal(
+                    pair.by, power[k], pair.panel.positions, difference, spare[0], order[k]
+                )
+        elif n > 1:
             write_next_order(pair.by, work[1:])
         _add_term(pair, n, options.variance, queries, order, factors, spare[0, 0], out)
 

@@ -26,6 +26,7 @@ from rfkernels._kernels.torch.tiles import Items, Layout, Patch
 from rfkernels._runtime.threads import checkpoint, run_tasks, thread_count
 from rfkernels._simd.functions import PARALLEL_GAP, exp2, polynomial
 from rfkernels._simd.jit import inlined, jit
+from rfkernels._simd.products import BLAS_DEPTH, multiply, padded_zeros, two_rows
 from rfkernels._simd.vectors import (
     LANES,
     Vector,
@@ -43,7 +44,8 @@ from rfkernels._simd.vectors import (
 Partials = tuple[Vector, Vector, Vector, Vector]  # F, and its derivatives in s t, a and b.
 
 _TILE_SIDE = 8 * LANES
-_PANEL_ENTRIES = 2**16
+_PANEL_ROWS = 48
+_BETWEEN_CHECKPOINTS = 2**27
 _LOG2_E = math.log2(math.e)
 # Half of erfcx(z), in (3 - z) / (3 + z), with the top degree first.
 _HALF_ERFCX = (
@@ -61,17 +63,22 @@ class BackwardLoop(NamedTuple):
     def pull_back(self, x: Items, y: Items, layout: Layout, gradient: Tensor) -> list[Items]:
         rows = [each.detach().double().numpy() for each in x]
         columns = [_in_lanes(each.detach().double().numpy()) for each in y]
-        patches = [*layout.patches(_TILE_SIDE)]
+        columns[0] = columns[0].reshape(-1, y[0].shape[1], LANES)
+        patches, needs = [*layout.patches(_TILE_SIDE)], (x[1].requires_grad, y[1].requires_grad)
         # Each thread has its own tiles and sums, so that a result does not depend on their timing.
         threads = min(thread_count(None), len(patches))
         sums = [
-            [[np.zeros(a.shape) for a in side] for side in (rows, columns)] for _ in range(threads)
+            [
+                [padded_zeros(a, 1, a.size)[0, : a.size].reshape(a.shape) for a in side]
+                for side in (rows, columns)
+            ]
+            for _ in range(threads)
         ]
 
         def work(thread: int) -> None:
             for patch in patches[thread::threads]:
                 weights = layout.take(gradient, patch).double().numpy()
-                self._add_tile(rows, columns, patch, weights, *sums[thread])
+                self._add_tile(rows, columns, patch, weights, *sums[thread], needs)  # type: ignore[call-arg]
 
         run_tasks(work, range(threads), threads)
         in_x, in_y = (
@@ -92,34 +99,33 @@ class BackwardLoop(NamedTuple):
         weights: FloatArray,
         in_x: list[FloatArray],
         in_y: list[FloatArray],
+        needs: tuple[bool, bool],
     ) -> None:
         queries, keys, row_weights, shifts = (each[patch.rows] for each in x)
         in_queries, in_keys, in_weights, in_shifts = (each[patch.rows] for each in in_x)
-        (count, length, depth), width = keys.shape, y[1].shape[1]
+        (count, length, depth), width = keys.shape, y[1].shape[2]
         weights = np.pad(weights, ((0, 0), (0, -weights.shape[1] % LANES)))
-        table, parts = self._table(shifts), row_parts(count, length * width, _PANEL_ENTRIES)
-        room, spare = aligned_empty(parts[0].stop * length, width), np.empty((SPARE_VECTORS, LANES))
+        height = -(-(_PANEL_ROWS if depth <= BLAS_DEPTH else 256) // length) * length
+        room, spare = aligned_empty(height, width), aligned_empty(SPARE_VECTORS, LANES)
+        table, keys = self._table(shifts), keys.reshape(-1, depth)
         for left in range(0, weights.shape[1], LANES):
             at = (patch.columns.start + left) // LANES
-            cosines, own = (
-                queries @ (theirs := y[0][at].reshape(depth, LANES)),
-                weights[:, left : left + LANES].copy(),
-            )
+            cosines, own = queries @ y[0][at], weights[:, left : left + LANES].copy()
             column_table = self._table(y[3][at]).T.copy()
-            for part in parts:
+            for part in row_parts(count, length * width * depth, _BETWEEN_CHECKPOINTS):
                 checkpoint()
-                some = keys[part].reshape(-1, depth)
-                products = np.matmul(some, y[1][at].T, out=room[: len(some)])
-                some_table = table[part.start * length : part.stop * length]
-                strip = Strip(
-                    products, row_weights[part].ravel(), some_table, column_table, 0, spare
+                rows = slice(part.start * length, part.stop * length)
+                strip = Strip(room, row_weights[part].ravel(), table[rows], column_table, 0, spare)
+                by_rows = (
+                    keys[rows],
+                    in_keys[part].reshape(-1, depth),
+                    in_weights[part],
+                    in_shifts[part],
                 )
-                sums = in_weights[part], in_shifts[part], in_y[2][at], in_y[3][at]
-                self.sweep(strip, y[2][at], cosines[part], own[part], *sums)
-                in_keys[part] += (products @ y[1][at]).reshape(-1, length, depth)
-                in_y[1][at] += products.T @ some
-            in_queries += cosines @ theirs.T
-            in_y[0][at] += (queries.T @ cosines).ravel()
+                by_columns = y[1][at], y[2][at], in_y[1][at], in_y[2][at], in_y[3][at]
+                self.sweep(strip, cosines[part], own[part], by_rows, by_columns, needs)
+            in_queries += cosines @ y[0][at].T
+            in_y[0][at] += queries.T @ cosines
 
     def _table(self, shifts: FloatArray) -> FloatArray:
         if not self.has_shifts:
@@ -128,55 +134,93 @@ class BackwardLoop(NamedTuple):
 
 
 def _in_lanes(values: FloatArray) -> FloatArray:
-    """From (items, keys, ...) to (items / 16, keys x 16, ...). For queries, read coordinates."""
+    """From (items, keys, ...) to (items / 16, ..., keys x 16)."""
     padded = np.concatenate([values, np.zeros((-len(values) % LANES, *values.shape[1:]))])
-    blocks = padded.reshape(-1, LANES, *values.shape[1:]).swapaxes(1, 2)
-    return np.ascontiguousarray(blocks).reshape(len(blocks), -1, *values.shape[2:])
+    blocks = np.moveaxis(padded.reshape(-1, LANES, *values.shape[1:]), (2, 1), (-2, -1))
+    out = aligned_empty(*blocks.shape)
+    out[:] = blocks
+    return out.reshape(*out.shape[:-2], -1)
 
 
 def _from_lanes(values: FloatArray, shape: tuple[int, ...]) -> FloatArray:
-    blocks = values.reshape(-1, shape[1], LANES, *shape[2:])
-    return blocks.swapaxes(1, 2).reshape(-1, *shape[1:])[: shape[0]]
+    blocks = np.moveaxis(values.reshape(-1, *shape[2:], shape[1], LANES), (-2, -1), (2, 1))
+    return blocks.reshape(-1, *shape[1:])[: shape[0]]
 
 
 def _loop(partials: Callable[[Strip, int, Vector], Partials], has_shifts: bool) -> BackwardLoop:
     def sweep(
-        panel: Strip,
-        column_weights: FloatArray,
+        strip: Strip,
         cosines: FloatArray,  # Of the queries. Their gradients take their place.
         gradients: FloatArray,
-        in_weights: FloatArray,
-        in_shifts: FloatArray,
-        in_column_weights: FloatArray,
-        in_column_shifts: FloatArray,
+        by_rows: tuple[FloatArray, ...],
+        by_columns: tuple[FloatArray, ...],
+        needs: tuple[bool, bool],  # Whether each side's keys need a gradient.
     ) -> None:
-        products, length = panel.key_cosines, in_weights.shape[1]
-        for item in range(len(cosines)):
-            s, in_s = load(cosines, item, 0), filled(cosines, 0.0)
-            for key in range(length):
-                row, in_weight, in_a = item * length + key, filled(s, 0.0), filled(s, 0.0)
-                factor = load(gradients, item, 0) * panel.weights[row]
-                for column in range(0, products.shape[1], LANES):
-                    t, weight = load(products, row, column), factor * load(column_weights, column)
-                    strip = Strip(*panel[:4], column, panel.spare)
-                    moment, slope, by_a, by_b = partials(strip, row, s * t)
-                    store(products, row, column, fma(s * t, slope, moment) * weight)
-                    weight = weight * t
-                    in_s, term = fma(weight * t, slope, in_s), weight * moment
-                    in_weight = in_weight + term
-                    store(in_column_weights, column, load(in_column_weights, column) + term)
-                    if has_shifts:
-                        in_a = fma(weight, by_a, in_a)
-                        store(
-                            in_column_shifts,
-                            column,
-                            fma(weight, by_b, load(in_column_shifts, column)),
-                        )
-                in_weights[item, key] += total(in_weight)
-                in_shifts[item, key] += total(in_a)
-            store(cosines, item, 0, in_s)
+        keys, in_keys, in_weights, in_shifts = by_rows
+        other_keys, other_weights, in_other_keys, in_other_weights, in_other_shifts = by_columns
+        products, length = strip.key_cosines, in_weights.shape[1]
+        for top in range(0, len(keys), len(products)):
+            bottom = min(top + len(products), len(keys))
+            multiply(keys[top:bottom], other_keys, products)
+            for item in range(top // length, bottom // length):
+                s, in_s = load(cosines, item, 0), filled(cosines, 0.0)
+                for key in range(length):
+                    row, in_weight, in_a = item * length + key, filled(s, 0.0), filled(s, 0.0)
+                    factor = load(gradients, item, 0) * strip.weights[row]
+                    for at in range(0, products.shape[1], LANES):
+                        t, weight = load(products, row - top, at), factor * load(other_weights, at)
+                        here = Strip(*strip[:4], at, strip.spare)
+                        moment, slope, by_a, by_b = partials(here, row, s * t)
+                        store(products, row - top, at, fma(s * t, slope, moment) * weight)
+                        weight = weight * t
+                        in_s, term = fma(weight * t, slope, in_s), weight * moment
+                        in_weight = in_weight + term
+                        store(in_other_weights, at, load(in_other_weights, at) + term)
+                        if has_shifts:
+                            in_a = fma(weight, by_a, in_a)
+                            store(in_other_shifts, at, fma(weight, by_b, load(in_other_shifts, at)))
+                    in_weights[item, key] += total(in_weight)
+                    in_shifts[item, key] += total(in_a)
+                store(cosines, item, 0, in_s)
+            if needs[0]:
+                _add_to_rows(products[: bottom - top], other_keys, in_keys[top:bottom])
+            if needs[1]:
+                _add_to_columns(keys[top:bottom], products[: bottom - top], in_other_keys)
 
     return BackwardLoop(jit(sweep, inlined(partials)), has_shifts)
+
+
+@jit
+def _add_to_rows(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
+    """Add left @ right.T."""
+    if len(right) > BLAS_DEPTH:
+        out += left @ right.T
+        return
+    for top in range(0, len(left), 3):  # Three rows share their loads. The last may come again.
+        middle, bottom = min(top + 1, len(left) - 1), min(top + 2, len(left) - 1)
+        for k in range(len(right)):
+            a = b = c = filled(left, 0.0)
+            for at in range(0, left.shape[1], LANES):
+                factor = load(right, k, at)
+                a, b = fma(load(left, top, at), factor, a), fma(load(left, middle, at), factor, b)
+                c = fma(load(left, bottom, at), factor, c)
+            sums = out[top, k] + total(a), out[middle, k] + total(b), out[bottom, k] + total(c)
+            out[top, k], out[middle, k], out[bottom, k] = sums
+
+
+@jit
+def _add_to_columns(left: FloatArray, right: FloatArray, out: FloatArray) -> None:
+    """Add left.T @ right."""
+    if len(out) > BLAS_DEPTH:
+        out += left.T @ right
+        return
+    for at in range(0, right.shape[1], LANES):
+        for top in range(0, len(out), 2):
+            bottom = min(top + 1, len(out) - 1)
+            upper, lower = two_rows(left.T, top, bottom, len(right), right, at, right.shape[1])
+            upper, lower = upper + load(out, top, at), lower + load(out, bottom, at)
+            store(out, top, at, upper)
+            store(out, bottom, at, lower)
 
 
 def _relu(strip: Strip, row: int, rho: Vector) -> Partials:

@@ -36,7 +36,7 @@ def is_double(x: Tensor) -> bool:
 def nudged(x: Tensor) -> Tensor:
     """Move zeros by far less than rounding, so that they can divide."""
     tiny = 1e-30 if is_double(x) else 1e-9
-    return torch.where(x.abs() < tiny, tiny, x)
+    return torch.where(x.abs() < tiny, x - x.detach() + tiny, x)
 
 
 def sizes_and_units(tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,6 +47,11 @@ def sizes_and_units(tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 def with_offset(tokens: Tensor, offset: Tensor | float) -> Tensor:
     return torch.cat([tokens, offset * torch.ones_like(tokens[..., :1])], -1)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right``. Where one is broadcast, this makes few large products of many small."""
+    return torch.einsum("...ij,...jk->...ik", left, right)
 
 
 def rounded_parallel(cosines: Tensor) -> Tensor:
@@ -142,9 +147,18 @@ def hermite_moments(
     sizes = peaks[0] * peaks[1]
     # A term's derivative in its coefficients may matter where the term does not, unless it is late.
     last = int((sizes >= sizes.max() * (1e-15 if is_double(rho) else 1e-8)).nonzero().max())
-    moment = slope = rho.new_zeros(())
-    terms = zip(left.unbind(-1)[: last + 3], right.unbind(-1), strict=False)
-    for a, b in reversed([*terms]):
-        slope = torch.addcmul(moment, slope, rho) if tangent else slope
-        moment = torch.addcmul(a * b, moment, rho)
-    return moment, slope
+    terms = [a * b for a, b in zip(left.unbind(-1)[: last + 3], right.unbind(-1), strict=False)]
+    if terms[0].requires_grad:
+        moment, *slopes = _horner(terms, rho, tangent)
+        return moment, slopes[0] if tangent else moment
+    moment, slope, *half_curvature = _horner(terms, rho.detach(), 1 + tangent)  # Far quicker.
+    bent = _with_slopes(slope, *((rho, 2 * each) for each in half_curvature))
+    return _with_slopes(moment, (rho, slope)), bent
+
+
+def _horner(terms: list[Tensor], x: Tensor, derivatives: int) -> list[Tensor]:
+    """A polynomial's first Taylor coefficients at x."""
+    sums = [x.new_zeros(())] * (1 + derivatives)
+    for term in reversed(terms):
+        sums = [torch.addcmul(a, b, x) for a, b in zip([term, *sums], sums, strict=False)]
+    return sums

@@ -19,9 +19,10 @@ class Padded(NamedTuple):
 
     tokens: Tensor  # (n, T, d)
     mask: Tensor  # (n, T)
+    ids: Tokens | None = None  # If the tokens are one-hot.
 
     def on_host(self) -> Sequences:
-        return Sequences.from_padded(self.tokens.detach().numpy(), self.mask.numpy())
+        return Sequences.from_padded(self.tokens.detach().cpu().numpy(), self.mask.cpu().numpy())
 
 
 def read_padded(batches: dict[str, tuple[Any, Any]], like: Tensor, flat: bool) -> list[Padded]:
@@ -36,10 +37,11 @@ def read_padded(batches: dict[str, tuple[Any, Any]], like: Tensor, flat: bool) -
         if not isinstance(X, Tokens):
             both.append(_of_tensor(X, mask, name, mask_name, flat))
         elif mask is None:
-            both.append(_of_tensor(*_embedded(X, alphabet, like), name, mask_name, flat))
+            padded = _of_tensor(*_embedded(X, alphabet, like)[:2], name, mask_name, flat)
+            both.append(padded._replace(ids=X) if symbols else padded)
         else:
             raise bad_input(mask_name, "is for tensors. Write Tokens.from_padded(ids, mask).")
-    x, y = (f"d={X.shape[2]}, {X.dtype}, on {X.device}" for X, _ in (both[0], both[-1]))
+    x, y = (f"d={X.shape[2]}, {X.dtype}, on {X.device}" for X, *_ in (both[0], both[-1]))
     if x != y:
         raise bad_input("Y", f"has tokens of {y}, but X of {x}.")
     return both

@@ -9,9 +9,6 @@ import torch
 from torch import Tensor
 
 from rfkernels._base.checks import check_real, must_be, real_array
-from rfkernels._base.lookup import is_one_hot
-from rfkernels._base.sequences import rows_of
-from rfkernels._base.tokens import Tokens
 from rfkernels._kernels import base, operations
 from rfkernels._kernels.activations.biased import BiasedAttentionKernel
 from rfkernels._kernels.activations.exp import ExpAttentionKernel
@@ -171,16 +168,13 @@ class Kernel(torch.nn.Module):
             raise InputError(
                 "MLPKernel needs sequences of one length, but those of X and Y differ."
             )
-        X, values = (
-            batches["X"][0],
-            {name: value.to(like) for name, value in self._values().items()},
-        )
+        values = {name: value.to(like) for name, value in self._values().items()}
         for name in values:
             if not values[name].isfinite().all():
                 raise ParameterError(f"The learned {name} is not finite.", argument=name)
         kernel = copy.deepcopy(self._kernel).set_params(**values)
         is_matrix = any(np.ndim(value) == 2 for value in self._kernel.get_params().values())
-        if is_matrix and isinstance(X, Tokens) and is_one_hot(rows_of(X)):
+        if is_matrix and both[0].ids:
             raise UnsupportedError("A matrix as bias needs coordinates: give Tokens embeddings.")
         needs_diagonals = any(
             is_made_by(node, operations.NORMALIZED) or is_made_by(node, operations.READOUT)

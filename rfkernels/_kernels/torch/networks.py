@@ -18,6 +18,7 @@ from rfkernels._kernels.torch.functions import (
     hermite_coefficients,
     hermite_moments,
     is_double,
+    product,
     relu_moments,
     rounded_parallel,
     with_offset,
@@ -57,7 +58,7 @@ class Recursion(TorchFormula):
         self.layers = with_known_norms(self.kernel.layers)
 
     def prepare(self, sequences: Padded, name: str) -> Items:
-        (tokens, mask), network = sequences, self.kernel
+        (tokens, mask, _), network = sequences, self.kernel
         tokens, lengths = with_offset(tokens, network.offset) * network.scale, mask.sum(1)
         if network.positions:
             fault = f"is longer than the network's {network.positions:,} positions."
@@ -74,7 +75,10 @@ class Recursion(TorchFormula):
             deviations = variances.where(mask & (variances > 0), 1.0).sqrt()
             sizes = deviations * (mask & (variances > 0))
             own = Own(
-                deviations, sizes[:, :1] * 0 + 1 if layer._normalises else sizes, sizes, sizes
+                deviations,
+                torch.ones_like(sizes[:, :1]) if layer._normalises else sizes,
+                sizes,
+                sizes,
             )
             if isinstance(layer, Attention):
                 refuse = partial(
@@ -136,8 +140,12 @@ class Recursion(TorchFormula):
             keys = values if layer.rotary is None else values * _rotations(layer, lags.to(sigma))
             if layer.scores == "softmax":
                 return own._replace(weights=(logits + layer.scale * keys[:, None]).softmax(-1))
+            keys, values = (keys[:, None], values[:, None])
             found = mean_weights(
-                logits, keys[:, None], values[:, None], layer.scale * widths[:, None]
+                logits,
+                values if layer.rotary is None else keys,
+                values,
+                layer.scale * widths[:, None],
             )
             return own._replace(weights=found[0], table=found[1])
         if not (layer.causal or layer.window or layer.slopes is not None):
@@ -196,7 +204,9 @@ def _attention(layer: Attention, x: Own, y: Own, c: Tensor, p: Tensor, tangent: 
     def given(turns: Tensor | None) -> Tensor:
         """A, and if `tangent` the rest of the tangent, for keys that are turned like this."""
         if layer.scores == "softmax":
-            return x.weights @ (sizes * torch.stack([c, p][: 1 + tangent])) @ y.weights.mT
+            return product(
+                product(x.weights, sizes * torch.stack([c, p][: 1 + tangent])), y.weights.mT
+            )
         return (_standard if layer.scores == "standard" else _pointwise)(
             layer, Meeting(x, y, c, p, sizes, turns), tangent
         )
@@ -235,22 +245,19 @@ def _standard(layer: Attention, meeting: Meeting, tangent: bool) -> Tensor:
 
 def _pointwise(layer: Attention, meeting: Meeting, tangent: bool) -> Tensor:
     x, y, c, p, sizes, turns = meeting
-    factor, shrink = layer.scale**2 * sizes, (c.new_ones(()),) * 2
+    factor, queries, keys, shrink = layer.scale**2 * sizes, c, c, c.new_ones(())
     moments = sums.RELU if layer.scores == "relu" else sums.IDENTITY
     if layer.scores == "exp":  # Its series is in the covariance, over a bound on that.
-        peaks = [max(float(each.detach().max()), 1e-30) for each in (factor, sizes)]
-        shrink, moments = (
-            (factor / peaks[0], sizes / peaks[1]),
-            sums.exp_moments(peaks[0] * peaks[1]),
-        )
-        factor = c.new_tensor(peaks[0] * peaks[1]).exp()
-    keys = c * shrink[1] if turns is None else c * shrink[1] * turns
+        first, second = (max(float(each.detach().max()), 1e-30) for each in (factor, sizes))
+        queries, keys = c * (shrink := factor / first), c * (sizes / second)
+        factor, moments = c.new_tensor(first * second).exp(), sums.exp_moments(first * second)
+    keys = keys if turns is None else keys * turns
 
     def over_keys(series: sums.PowerSum, values: Tensor, lowered: bool = False) -> Tensor:
-        matrices = c * shrink[0], keys, sizes * values
-        return factor * sum_over_keys(series, *matrices, x.weights, y.weights, lowered)
+        weights = x.weights, y.weights
+        return factor * sum_over_keys(series, queries, keys, sizes * values, *weights, lowered)
 
     if not tangent:
         return over_keys(moments.plain, c)[None]
-    by_scores = (2 * c + p) * shrink[0] * over_keys(moments.slope, c, lowered=True)
+    by_scores = (2 * c + p) * shrink * over_keys(moments.slope, c, lowered=True)
     return torch.stack([over_keys(moments.plain, c), over_keys(moments.tangent, p) + by_scores])

@@ -64,7 +64,7 @@ class PairSums(TorchFormula):
         return relu_moments(rho)
 
     def prepare(self, sequences: Padded, name: str) -> Items:
-        (tokens, mask), kernel = sequences, self.kernel
+        (tokens, mask, _), kernel = sequences, self.kernel
         keys, lengths = with_offset(tokens, kernel.offset), mask.sum(1, keepdim=True)
         if kernel.query == "all":
             queries, shares = keys, key_shares(mask, kernel.causal, keys)
@@ -140,7 +140,7 @@ class ReLUPowers(TorchFormula):
     """ReLU self-attention, which factorises."""
 
     def prepare(self, sequences: Padded, name: str) -> Items:
-        (tokens, mask), kernel = sequences, self.kernel
+        (tokens, mask, _), kernel = sequences, self.kernel
         sizes, units = sizes_and_units(with_offset(tokens, kernel.offset))
         as_queries = sizes * kernel.weight_variance**0.5 * key_shares(mask, False, sizes)[:, 0]
         return [units, key_shares(mask, kernel.causal, sizes) * sizes[:, None] ** 2, as_queries]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rfkernels._kernels.tokenwise.sums import PowerSum, truncated
-from rfkernels._kernels.torch.functions import is_double, nudged
+from rfkernels._kernels.torch.functions import is_double, nudged, product
 
 
 def sum_over_keys(
@@ -23,16 +23,18 @@ def sum_over_keys(
 
     If `lowered`, it is divided by the queries. Weights that all queries share may have one row.
     """
-    terms, shape = (
-        series.truncations[0],
-        (*(left.sum((-2, -1)) * right.sum((-2, -1))).shape, -1, -1),
-    )
-    queries, keys, values = (each.expand(shape) for each in (queries, keys, values))
+    terms, bases = series.truncations[0], torch.stack([queries, keys][: 1 + (keys is not queries)])
     if series.doubling and queries.device.type == "cpu":  # Elsewhere it would have to wait.
-        sizes = torch.maximum(*(each.abs().where(each.abs() < 1, 0.0) for each in (queries, keys)))
-        terms = truncated(series, float(sizes.detach().max()))
+        sizes = bases.detach().abs()
+        terms = truncated(series, float(sizes.where(sizes < 1, 0.0).max()))
+    shape = torch.broadcast_shapes(values.shape[:-2], left.shape[:-2], right.shape[:-2])  # type: ignore[no-untyped-call]
+    if left.shape[-2] == right.shape[-2] == 1:  # Each power then needs only a total.
+        values, left, right = values * left.mT * right, left[:0], right[:0]
+    else:  # The other side may have one row, which the backward pass does not expect.
+        left, right = (each.expand(*each.shape[:-2], each.shape[-1], -1) for each in (left, right))
+    matrices = nudged(bases).expand(-1, *shape, -1, -1), values.expand(*shape, -1, -1)
     constants = terms.ravel().tolist(), series.doubling, int(lowered)
-    sums: Tensor = _SumOfPowers.apply(queries, keys, values, left, right, constants)  # type: ignore[no-untyped-call]
+    sums: Tensor = _SumOfPowers.apply(*matrices, left, right, constants)  # type: ignore[no-untyped-call]
     return sums
 
 
@@ -41,35 +43,47 @@ class _SumOfPowers(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> Tensor:
-        context.save_for_backward(*inputs[:5])
-        context.constants = inputs[5]
-        queries, keys, values, left, right, (terms, doubling, lowered) = inputs
-        both, sums = nudged(torch.stack([queries, keys])), torch.zeros_like(values)
-        for term, (_, powers) in zip(terms, _powers(both, doubling), strict=False):
-            sums.addcmul_(powers[0], left @ (powers[1] * values) @ right.mT, value=term)
-        return sums / both[0] if lowered else sums
+        context.save_for_backward(*inputs[:4])
+        bases, values, left, right, context.constants = inputs
+        (terms, doubling, lowered), sums = context.constants, torch.zeros_like(values)
+        for term, (_, powers) in zip(terms, _powers(bases, doubling), strict=False):
+            sums.addcmul_(powers[0], _averaged(left, powers[-1] * values, right), value=term)
+        return sums / bases[0] if lowered else sums
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, values, left, right = context.saved_tensors
-        (terms, doubling, lowered), both = context.constants, nudged(torch.stack([queries, keys]))
-        gradient = gradients[0] / both[0] if lowered else gradients[0]
+        (bases, values, left, right), (terms, doubling, lowered) = (
+            context.saved_tensors,
+            context.constants,
+        )
+        gradient = gradients[0] / bases[0] if lowered else gradients[0]
         in_queries, in_keys, in_values, in_left, in_right = (
             torch.zeros_like(each) for each in (values, values, values, left, right)
         )
-        for term, (exponent, powers) in zip(terms, _powers(both, doubling), strict=False):
-            half = (weighted := powers[1] * values) @ right.mT
-            sums = left @ half
-            in_sums = (gradient * powers[0]).sum_to_size(sums.shape) * term
-            in_weighted = (left.mT @ in_sums @ right).mul_(powers[1])
+        for term, (exponent, powers) in zip(terms, _powers(bases, doubling), strict=False):
+            weighted, in_sums = powers[-1] * values, powers[0] * gradient
+            sums, in_weighted = (
+                _averaged(left, weighted, right),
+                _averaged(left.mT, in_sums, right.mT),
+            )
             in_queries.addcmul_(powers[0], sums, value=term * (exponent - lowered))
-            in_keys.add_(in_weighted, alpha=exponent)
-            in_values.add_(in_weighted)
-            if any(context.needs_input_grad[3:]):
-                in_left += (in_sums @ half.mT).sum_to_size(left.shape)
-                in_right += (in_sums.mT @ (left @ weighted)).sum_to_size(right.shape)
-        in_queries, in_keys = in_queries * gradient / both[0], in_keys * values / both[1]
-        return in_queries, in_keys, in_values, in_left, in_right, None
+            in_keys.addcmul_(powers[-1], in_weighted, value=term * exponent)
+            in_values.addcmul_(powers[-1], in_weighted, value=term)
+            if len(left) and any(context.needs_input_grad[2:]):
+                in_left += term * product(in_sums, product(right, weighted.mT)).sum_to_size(
+                    left.shape
+                )
+                in_right += term * product(in_sums.mT, product(left, weighted)).sum_to_size(
+                    right.shape
+                )
+        in_bases = torch.stack([in_queries * gradient, in_keys * values]) / bases
+        return in_bases.sum_to_size(bases.shape), in_values, in_left, in_right, None
+
+
+def _averaged(left: Tensor, matrix: Tensor, right: Tensor) -> Tensor:
+    if not len(left):
+        return matrix.sum((-2, -1), keepdim=True)
+    return product(product(left, matrix), right.mT)
 
 
 def _powers(base: Tensor, doubling: bool) -> Iterator[tuple[float, Tensor]]:

@@ -1,32 +1,29 @@
 """Standard softmax in PyTorch: its series, and the fixed point of its weights and dampings."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from rfkernels._kernels.network.standard import EXPONENT, MOST_TERMS
-from rfkernels._kernels.torch.functions import is_double
+from rfkernels._kernels.torch.functions import is_double, product
 
 _MOST_SWEEPS = 500
 
 
-def _orders(keys: Tensor, values: Tensor, left: Tensor, right: Tensor) -> Iterator[Tensor]:
-    """Yield W V W'^T, and then O_1, O_2, ..."""
+def _first_orders(keys: Tensor, values: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
+    """W V W'^T, O_1, the centred S, and that times the centred V."""
 
     def averages(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        by_rows, by_columns = left @ matrix, matrix @ right.mT
-        both = left @ by_columns
+        by_rows, by_columns = product(left, matrix), product(matrix, right.mT)
+        both = product(left, by_columns)
         return by_rows, by_columns, both, matrix - by_rows - by_columns + both
 
     v = averages(values)
     s = v if keys is values else averages(keys)
-    yield v[2]
-    yield (left @ (keys * values) - s[0] * v[0]) @ right.mT - left @ (s[1] * v[1]) + s[2] * v[2]
-    power = s[3] * v[3]
-    while True:
-        yield left @ (power := power * s[3]) @ right.mT
+    first = product(product(left, keys * values).addcmul(s[0], v[0], value=-1), right.mT)
+    first = (first - product(left, s[1] * v[1])).addcmul(s[2], v[2])
+    return [v[2], first, s[3], s[3] * v[3]]
 
 
 def standard_branch(
@@ -39,14 +36,17 @@ def standard_branch(
     terms: int,
 ) -> Tensor:
     """`dampings` are gamma of the rows and of the columns."""
-    orders = _orders(keys, values, left, right)
-    total, power = next(orders), queries
-    for n, order in zip(range(1, terms + 1), orders, strict=False):
-        rows, columns = (each ** (n**EXPONENT) for each in dampings)
-        power = power * queries if n > 1 else power
-        total = total.addcmul(
-            power * order, (rows / math.gamma(n + 1))[..., None] * columns[..., None, :]
+    mean, first, base, power = _first_orders(keys, values, left, right)
+    rows, columns = (each[..., None] for each in dampings)
+    orders = [mean, first * rows * columns.mT]
+    for n in range(2, terms + 1):
+        power, exponent = power * base, n**EXPONENT
+        orders.append(
+            product(product(left * rows**exponent, power), (right * columns**exponent).mT)
         )
+    total = orders.pop()
+    while orders:  # Horner's rule.
+        total = orders.pop().addcmul(total, queries, value=1 / (len(orders) + 1))
     return total
 
 
@@ -64,15 +64,16 @@ def mean_weights(
 
     def sweep(state: Tensor) -> Tensor:
         weights, damping = state[..., :-1], state[..., -1]
-        (spread, varies), orders = spread_of(weights), _orders(keys, values, weights, weights)
+        _, order, base, power = _first_orders(keys, values, weights, weights)
+        (spread, varies), order = spread_of(weights), order.diagonal(0, -2, -1)
         factor, residual, slope = varies / spread.where(varies, 1.0), damping - 1, 1.0
-        for n, order in zip(range(MOST_TERMS), orders, strict=False):
-            if n:
-                factor, power = factor * queries / n, 2 * n**EXPONENT
-                term = factor * damping**power * order.diagonal(0, -2, -1)
-                residual, slope = residual + term, slope + term.detach() * power / damping.detach()
-                if n % 2 and term.abs().max() < tolerance:
-                    break
+        for n in range(1, MOST_TERMS):
+            factor, exponent = factor * queries / n, 2 * n**EXPONENT
+            term = factor * damping**exponent * order
+            residual, slope = residual + term, slope + (term * exponent / damping).detach()
+            if n % 2 and term.abs().max() < tolerance:
+                break
+            order = (weights @ (power := power * base) * weights).sum(-1)
         pull, means = (queries * damping * varies / 2)[..., None], weights @ keys
         change = (logits + pull * (key_sizes - 2 * means)).softmax(-1) - weights
         share = 1 / (1 + pull * (weights * (key_sizes - means)).sum(-1, keepdim=True)).detach()

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import runpy
 import tracemalloc
 from pathlib import Path
@@ -170,12 +171,16 @@ def test_a_series_holds_up_to_its_widest_input(activation, function, widest):
             kernel(1.01 * X)
 
 
-@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 2}], ids=str)
+@pytest.mark.parametrize("mask", [{"causal": True}, {"window": 3}, {"rotary": [1.0]}], ids=str)
 def test_standard_softmax_is_as_near_to_sampled_scores_as_the_docs_say(mask):
-    script = runpy.run_path(ROOT / "benchmarks/softmax_error.py")
-    for X in script["geometries"](np.random.default_rng(1), lengths=[6], d=3):
-        for scale, bounds in {0.31: [5e-4, 5e-3], 1: [0.02, 0.08], 2: [0.07]}.items():
-            assert np.less(script["errors"](X, scale, 2**13, **mask), bounds).all()
+    """The table's shortest cases, against the worst errors that it shows, as rounded."""
+    script, page = runpy.run_path(ROOT / "benchmarks/softmax_error.py"), ROOT / "docs/networks.md"
+    rows = re.findall(r"^\| ([\d.]+) \| (.*, .*)$", page.read_text("utf-8"), re.MULTILINE)
+    assert len(rows) == 4
+    for X in script["geometries"](np.random.default_rng(0), lengths=[4]):
+        for scale, cells in rows:
+            worst = np.array(re.findall(r", ([\d.]+)", cells), float)
+            assert (script["errors"](X, float(scale), 2**13, **mask) < 1.05 * worst).all()
 
 
 def test_the_preset_is_a_network():
@@ -246,8 +251,8 @@ def test_a_file_knows_every_layer(tmp_path):
         ([Attention(rotary=[np.nan])], "rotary"),
         ([Attention(rotary=True)], "rotary must be"),
         ([Attention(rotary=10_000)], "rotary must be"),
-        ([MLP(), Attention(scale=2.1)], r"is 2.1 in layer 1, .*up to 2\. .*kernel.finite"),
-        ([MLP(gain=9), Attention(norm=False)], "times the token's variance"),
+        ([MLP(), Attention(scale=2.1)], r"in layer 1 is 2.1\. .*up to 2\. .*kernel.finite"),
+        ([MLP(gain=9), Attention(norm=False)], "times a variance.*size of the tokens"),
         ([MLP(gain=9), Attention("exp", norm=False)], "overflows"),
         ([Attention("relu", norm=False, gain=9)] * 12, "overflows"),
     ],

@@ -171,7 +171,7 @@ def test_compiled_and_tiled_gradients_agree_in_any_tiles(case, monkeypatch):
 
     expected = gradients()
     monkeypatch.setattr(backward_loops, "_TILE_SIDE", 16)
-    monkeypatch.setattr(backward_loops, "_PANEL_ENTRIES", 1000)
+    monkeypatch.setattr(backward_loops, "_BETWEEN_CHECKPOINTS", 1000)
     results = [gradients()]
     monkeypatch.setattr(tiles, "COMPILED_DEVICES", ())
     monkeypatch.setitem(tiles._NUMBERS_HELD, "cpu", 100_000)

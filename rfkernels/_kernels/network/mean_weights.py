@@ -16,14 +16,23 @@ from rfkernels._kernels.network.standard import (
 from rfkernels._kernels.tokenwise.batch import aligned_empty
 from rfkernels._simd.jit import either, jit
 from rfkernels._simd.vectors import LANES
+from rfkernels.exceptions import NumericalError
+
+UNSETTLED = "The mean weights of standard softmax do not settle. Lower its scale."
+
+# Gamma is 1 - F / V, which is only rounding if V is. So it fades to 0 below this share of the
+# values' size, where the output is not random and the series does not count.
+LEAST_SPREAD = 1e-6
+NEARLY_SETTLED = 1e-9  # Rounding can keep a sequence from doing better.
+MOST_SWEEPS = 2000
 
 _SETTLED = 1e-13
-_MOST_SWEEPS = 500  # At the largest scale, some 60 are needed.
 _LOG_NOTHING = -230.0  # Products of two smaller weights could be denormal.
 
 # The rows of a sequence's table: each query's variance Q, its gamma and the log of that, the
-# variance of the values that it sees, and over this Q^n / n!, the series F and its derivative.
-_QUERY, _DAMPING, _LOG_DAMPING, _SPREAD, _FACTOR, _SERIES, _SLOPE, _N_ROWS = range(8)
+# variance V of the values that it sees, the fading, and times fading / V: Q^n / n!, the series F
+# and its derivative.
+_QUERY, _DAMPING, _LOG_DAMPING, _SPREAD, _FADING, _FACTOR, _SERIES, _SLOPE, _N_ROWS = range(9)
 
 
 def softmax(logits: FloatArray) -> FloatArray:
@@ -51,10 +60,12 @@ def mean_weights(
     work = aligned_empty(SPARES[keys is not values], 1, length, padded)
     room = np.zeros((padded, padded)), np.empty((length, LANES))
     is_long = weights.size * length * MOST_TERMS**2 > LONGEST_COMPILED * 10
-    (_settle if is_long else _compiled)(log_mask, matrices, weights, tables, work, *room)
-    # Where all visible values are equal, the output is not random, and the series is 0.
+    if (_settle if is_long else _compiled)(
+        log_mask, matrices, weights, tables, work, *room
+    ) > NEARLY_SETTLED:
+        raise NumericalError(UNSETTLED)
     dampings = tables[:, _DAMPING]
-    return weights, np.dstack([dampings * (tables[:, _SPREAD] > 0), np.log2(dampings)])
+    return weights, np.dstack([dampings * (dampings > 1e-16), np.log2(dampings)])
 
 
 def _settle(
@@ -65,13 +76,24 @@ def _settle(
     work: FloatArray,
     transposed: FloatArray,
     room: FloatArray,
-) -> None:
+) -> float:
+    """Sweep until each sequence settles, and return the largest of their last moves."""
+    worst = 0.0
     for i in range(len(weights)):
-        by, moved = MeanWeights(weights[i], transposed, True, False, room), 1.0
-        for _ in range(_MOST_SWEEPS):
-            moved = _sweep(by, log_mask, matrices[i, 0], matrices[i, -1], tables[i], work, moved)
-            if moved < _SETTLED:
+        by, own = MeanWeights(weights[i], transposed, True, False, room), matrices[i]
+        limit, pace, moved = 1e-2, 1.0, np.inf
+        for _ in range(MOST_SWEEPS):
+            moved, before = (
+                _sweep(by, log_mask, own[0], own[-1], tables[i], work, limit, pace),
+                moved,
+            )
+            if moved < _SETTLED or before <= moved < NEARLY_SETTLED:
                 break
+            pace = max(pace / 2, 0.02) if moved > 0.99 * before else pace
+            # Early sweeps need few terms. If a later one took fewer again, they could cycle.
+            limit = max(min(limit, moved / 100), _SETTLED)
+        worst = max(worst, moved)
+    return worst
 
 
 _compiled = jit(_settle)
@@ -85,19 +107,23 @@ def _sweep(
     values: FloatArray,
     table: FloatArray,
     work: FloatArray,
-    moved: float,
+    limit: float,  # The series ends with two terms below this, since every other one may be 0.
+    pace: float,  # The share of its step that W takes.
 ) -> float:
     """Improve gamma and then W, and return how far they moved."""
     _transpose(by.rows, by.columns)
     write_first_orders(by, keys, values, work[1:], work[0])
     _start_series(by.rows, values[0], work[0, 0], table)
+    term = np.inf
     for n in range(1, MOST_TERMS):
-        # An odd order vanishes only with all later ones. Early sweeps need few.
-        if _add_order(n, work[1, 0], table) < max(moved / 100, _SETTLED) and n % 2:
+        term, previous = _add_order(n, work[1, 0], table), term
+        if max(term, previous) < limit:
             break
         write_next_order(by, work[1:])
     over_rows(by, keys[0], work[0, 0])
-    return max(_move_dampings(table), _move_weights(by.rows, log_mask, keys[0], work[0, 0], table))
+    return max(
+        _move_dampings(table), _move_weights(by.rows, log_mask, keys[0], work[0, 0], table, pace)
+    )
 
 
 @jit
@@ -115,9 +141,9 @@ def _start_series(
         size = 0.0
         for i in range(len(weights)):
             size += weights[t, i] * values[i, i]
-        spread = size - means[t, t]
-        varies = spread > 1e-12 * size
-        table[_SPREAD, t], table[_FACTOR, t] = (spread, 1 / spread) if varies else (0.0, 0.0)
+        table[_SPREAD, t] = spread = max(size - means[t, t], 0.0)
+        table[_FACTOR, t] = spread / (spread**2 + (LEAST_SPREAD * size) ** 2 + 1e-300)
+        table[_FADING, t] = spread * table[_FACTOR, t]
         table[_LOG_DAMPING, t] = math.log(table[_DAMPING, t])
         table[_SERIES, t] = table[_SLOPE, t] = 0.0
 
@@ -137,11 +163,12 @@ def _add_order(n: int, order: FloatArray, table: FloatArray) -> float:
 
 @jit
 def _move_dampings(table: FloatArray) -> float:
-    """Take a step of Newton's method on gamma = 1 - F / spread."""
+    """Take a step of Newton's method on gamma = fading (1 - F / V)."""
     moved = 0.0
     for t in range(table.shape[1]):
-        residual = table[_DAMPING, t] - 1 + table[_SERIES, t]
-        table[_DAMPING, t] -= residual / (1 + table[_SLOPE, t])
+        residual = table[_DAMPING, t] - table[_FADING, t] + table[_SERIES, t]
+        step = residual / (1 + table[_SLOPE, t])
+        table[_DAMPING, t] = max(table[_DAMPING, t] - step, 1e-20)
         # It counts as far as the values spread, and is no more accurate than that.
         moved = max(moved, abs(residual) * table[_SPREAD, t] * table[_QUERY, t])
     return moved
@@ -154,11 +181,12 @@ def _move_weights(
     keys: FloatArray,
     means: FloatArray,
     table: FloatArray,
+    pace: float,
 ) -> float:
     """Move W towards the mask times exp(Q gamma d / 2), where d is a key's squared deviation."""
     moved = 0.0
     for t in range(len(weights)):
-        pull = table[_QUERY, t] * table[_DAMPING, t] * (table[_SPREAD, t] > 0) / 2
+        pull = table[_QUERY, t] * table[_DAMPING, t] / 2
         own, target, total, variance = weights[t], means[t], 0.0, 0.0
         for i in range(len(own)):
             if own[i]:
@@ -167,7 +195,7 @@ def _move_weights(
                 target[i] = math.exp(max(logit, _LOG_NOTHING))
                 total += target[i]
         # A whole step would overshoot, by up to twice this product.
-        share = 1 / (1 + pull * variance)
+        share = pace / (1 + pull * variance)
         for i in range(len(own)):
             if own[i]:
                 change = target[i] / total - own[i]

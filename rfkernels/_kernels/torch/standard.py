@@ -1,14 +1,20 @@
 """Standard softmax in PyTorch: its series, and the fixed point of its weights and dampings."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from rfkernels._kernels.network.mean_weights import (
+    LEAST_SPREAD,
+    MOST_SWEEPS,
+    NEARLY_SETTLED,
+    UNSETTLED,
+)
 from rfkernels._kernels.network.standard import EXPONENT, MOST_TERMS
 from rfkernels._kernels.torch.functions import is_double, product
-
-_MOST_SWEEPS = 500
+from rfkernels.exceptions import NumericalError
 
 
 def _first_orders(keys: Tensor, values: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
@@ -54,34 +60,33 @@ def mean_weights(
     logits: Tensor, keys: Tensor, values: Tensor, queries: Tensor
 ) -> tuple[Tensor, Tensor]:
     """W and gamma, from each sequence's own S and V, and the diagonal of its Q."""
-    tolerance = 1e-14 if is_double(values) else 1e-7
+    tolerance, least = (1e-14, LEAST_SPREAD) if is_double(values) else (1e-7, 1e-3)
     key_sizes, value_sizes = (each.diagonal(0, -2, -1)[..., None, :] for each in (keys, values))
 
-    def spread_of(weights: Tensor) -> tuple[Tensor, Tensor]:
-        size = (weights * value_sizes).sum(-1)
-        spread = size - (weights @ values * weights).sum(-1)
-        return spread, spread > 100 * tolerance * size
-
     def sweep(state: Tensor) -> Tensor:
-        weights, damping = state[..., :-1], state[..., -1]
-        _, order, base, power = _first_orders(keys, values, weights, weights)
-        (spread, varies), order = spread_of(weights), order.diagonal(0, -2, -1)
-        factor, residual, slope = varies / spread.where(varies, 1.0), damping - 1, 1.0
+        weights, damping = state[..., :-1], state[..., -1].clamp(min=1e-20)
+        mean, order, base, power = _first_orders(keys, values, weights, weights)
+        size, order = (weights * value_sizes).sum(-1), order.diagonal(0, -2, -1)
+        spread = (1 - mean.diagonal(0, -2, -1) / (size := size.where(size > 0, 1.0))).clamp(min=0)
+        fading = spread / (spread**2 + least**2) * (weights * value_sizes).any(-1)
+        factor, residual, slope = fading / size, damping - fading * spread, 1.0
+        previous = order.new_ones(())
         for n in range(1, MOST_TERMS):
             factor, exponent = factor * queries / n, 2 * n**EXPONENT
             term = factor * damping**exponent * order
             residual, slope = residual + term, slope + (term * exponent / damping).detach()
-            if n % 2 and term.abs().max() < tolerance:
+            if torch.maximum(term.abs().max(), previous) < tolerance:
                 break
+            previous = term.abs().max()
             order = (weights @ (power := power * base) * weights).sum(-1)
-        pull, means = (queries * damping * varies / 2)[..., None], weights @ keys
+        pull, means = (queries * damping / 2)[..., None], weights @ keys
         change = (logits + pull * (key_sizes - 2 * means)).softmax(-1) - weights
         share = 1 / (1 + pull * (weights * (key_sizes - means)).sum(-1, keepdim=True)).detach()
         return torch.cat([weights + share * change, (damping - residual / slope)[..., None]], -1)
 
     start = torch.nn.functional.pad(logits.detach().softmax(-1), (0, 1), value=1.0)
     state = _fixed_point(sweep, start, 10 * tolerance)
-    return state[..., :-1], state[..., -1] * spread_of(state[..., :-1])[1]
+    return state[..., :-1], state[..., -1].clamp(min=0)
 
 
 def _fixed_point(sweep: Callable[[Tensor], Tensor], state: Tensor, tolerance: float) -> Tensor:
@@ -102,11 +107,12 @@ def _fixed_point(sweep: Callable[[Tensor], Tensor], state: Tensor, tolerance: fl
 
 
 def _settled(step: Callable[[Tensor], Tensor], state: Tensor, tolerance: float) -> Tensor:
-    moves = [torch.inf] * 8
-    for _ in range(_MOST_SWEEPS):
-        state, before = step(state), state
-        moves.append(float((state - before).abs().max()))
-        # Where tokens nearly coincide, gamma is only rounding, and stops improving.
-        if moves[-1] <= tolerance * state.abs().max() or moves[-1] >= moves[-9]:
-            break
-    return state
+    pace, moved, near = 1.0, math.inf, NEARLY_SETTLED if is_double(state) else 1e-3
+    for _ in range(MOST_SWEEPS):
+        change, before = step(state) - state, moved
+        state = state + pace * change
+        moved = float(change.abs().max() / state.abs().max().clamp(min=1e-37))
+        if not moved > tolerance or before <= moved < near:  # NaN is for the caller to report.
+            return state
+        pace = max(pace / 2, 0.02) if moved > 0.99 * before else pace
+    raise NumericalError(UNSETTLED)

@@ -11,11 +11,13 @@ import mpmath as mp
 import numpy as np
 import pytest
 from naive import assert_close
+from probes import bound
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 import rfkernels as rk
 from rfkernels._kernels.network import branches, mean_weights, recursion
+from rfkernels._kernels.network.panel import DEVIATION
 from rfkernels._kernels.tokenwise import batch
 from rfkernels.exceptions import NumericalError, ParameterError, UnsupportedError
 from rfkernels.layers import MLP, Attention, Norm
@@ -181,6 +183,14 @@ def test_standard_softmax_is_as_near_to_sampled_scores_as_the_docs_say(mask):
         for scale, cells in rows:
             worst = np.array(re.findall(r", ([\d.]+)", cells), float)
             assert (script["errors"](X, float(scale), 2**13, **mask) < 1.05 * worst).all()
+
+
+def test_a_mean_of_unit_values_is_no_longer_than_1_at_the_largest_scale():
+    """Repeated words under rotary positions have a small first order, and large later ones."""
+    rng = np.random.default_rng(0)
+    tokens = rk.PerToken(rng.normal(size=(3, 6))[rng.integers(3, size=(24, 16))])
+    kernel = rk.NetworkKernel([Attention(scale=2, skip=0, rotary=[1.0])])
+    assert bound(kernel, tokens).sides[0].table[:, DEVIATION].max() <= 1
 
 
 def test_the_preset_is_a_network():

@@ -33,11 +33,9 @@ _DATE = rf"({_DAY})([ T,].*)?|(\w+,? )?(\d+\S*[ -])?{_MONTH}[-., ]+\d.*|{CLOCK}"
 
 
 class Notation(NamedTuple):
-    decimal: str
-    is_certain: bool  # Only then is 1,234 taken for a thousand and more.
-
-
-POINT = Notation(".", is_certain=False)
+    decimal: str = "."
+    is_certain: bool = False  # Only then is 1,234 taken for a thousand and more.
+    is_unknown: bool = False  # Then 1.234 is not taken for a fraction either.
 
 
 def plain(column: Column) -> Column:
@@ -105,14 +103,16 @@ def content_of(column: Column) -> str:
     return next((kind for kind in kinds if matches(some, kinds[kind]).mean() >= 0.5), "text")
 
 
-def find_notation(columns: list[Column], ids: list[int], stated: Any, usual: str = ".") -> Notation:
+def find_notation(columns: list[Column], ids: Any, stated: Any, delimiter: str = "") -> Notation:
     """Go by the cells that can be read in one way only."""
     texts = [each[:1000] for at, each in enumerate(columns) if is_text(each) and at not in ids]
     cells = pa.chunked_array([chunk for each in texts for chunk in each.chunks], pa.large_string())
     point, comma = (np.isfinite(to_numbers(cells, Notation(mark, True))) for mark in ".,")
     points, commas = np.sum(point & ~comma), np.sum(comma & ~point)
-    decimal = stated or (usual if points == commas else "." if points > commas else ",")
-    return Notation(decimal, bool(stated or (points == 0) != (commas == 0)))
+    if stated or points != commas:
+        decimal = stated or ("." if points > commas else ",")
+        return Notation(decimal, is_certain=bool(stated or 0 in (points, commas)))
+    return Notation(",", is_unknown=True) if delimiter == ";" else Notation()
 
 
 def to_numbers(column: Column, notation: Notation) -> FloatArray:
@@ -120,6 +120,8 @@ def to_numbers(column: Column, notation: Notation) -> FloatArray:
     if pa.types.is_decimal(column.type):  # Arrow's direct cast is not correctly rounded.
         column = column.cast(pa.string())
     elif is_text(column) and notation.decimal == ",":
+        if notation.is_unknown:
+            column = pc.if_else(matches(column, _EITHER), "", column)
         for old, new in (".", "\0"), (",", "."), ("\0", ","):
             column = pc.replace_substring(column, old, new)
     with suppress(pa.ArrowInvalid):

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -32,6 +32,13 @@ from rfkernels.exceptions import FileError, InputError
 _COPIES = 6  # The bytes of memory that a byte of text takes while it is read.
 _BYTES_A_CELL = 32
 _PIECE = 2**24
+_ENCODINGS = [
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "cp1252",
+]  # With the next, those that spreadsheets write.
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _PACKED: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY": bz2.open,
@@ -58,7 +65,9 @@ def read_file(path: str, start: bytes, request: ReadOptions) -> Reading:
     if start.startswith(b"PAR1\x15"):
         return read_table(_from_parquet(path, request), request)
     with _damage("compressed file or workbook"), open(path, "rb") as file:
-        data = _unpacked(file, start, request)
+        data, is_sheet = _unpacked(file, start, request)
+    if is_sheet:
+        return read_table(read_delimited(data, request._replace(delimiter=",")), request)
     others = [name for name, mark in _OTHER_FORMATS.items() if re.match(mark, data[:512])]
     for other in others + re.findall(_OTHER_SUFFIXES, path.lower()):
         raise FileError(f"its format, {other}, is not read. Save it as CSV, Parquet or JSON Lines")
@@ -90,40 +99,46 @@ def _require_room(size: float, what: str = "Reading {} of data") -> None:
     require_memory(_COPIES * size, what.format(format_bytes(size)), "Split it into parts.")
 
 
-def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> bytes:
+def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> tuple[bytes, bool]:
+    """The contents, and whether they come from a workbook."""
     _require_room(size := os.fstat(file.fileno()).st_size)
     if start.startswith(b"PK\x03\x04") and start[30:38] != b"mimetype":
         with zipfile.ZipFile(file) as archive:
             _require_room(sum(member.file_size for member in archive.infolist()))
             if "xl/workbook.xml" in archive.namelist():
-                return _sheet_as_csv(file, request)
+                return _sheet_as_csv(file, request), True
             names = [name for name in archive.namelist() if not re.search("^__MACOSX|/$", name)]
             if len(names) != 1:
                 raise FileError(f"it is a zip file of {len(names)} files. Unpack the one to read")
             with archive.open(names[0]) as member:
-                return member.read(archive.getinfo(names[0]).file_size)
+                return member.read(archive.getinfo(names[0]).file_size), False
     if not (openers := [opener for mark, opener in _PACKED.items() if re.match(mark, start)]):
-        return file.read()
+        return file.read(), False
     with openers[0](file) as stream, io.BytesIO() as data:
         while data.write(stream.read(_PIECE)) == _PIECE:  # The size is not stored, so foresee it.
             _require_room(data.tell() * size / file.tell(), "Unpacking an estimated {}")
         data.write(stream.read())
-        return data.getvalue()
+        return data.getvalue(), False
 
 
-def _as_utf8(data: bytes, encoding: str | None) -> bytes:
-    if not encoding and data.isascii() and b"\0" not in data:
-        return data  # Decoding would only copy it.
-    # With no sample to weigh, it takes a byte-order mark, else UTF-8, else Windows-1252.
-    known = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    weights: Any = {"steps": 1, "chunk_size": 1, "threshold": np.inf, "preemptive_behaviour": False}
-    match = charset_normalizer.from_bytes(data, cp_isolation=known, **weights).best()
-    if match is None or b"\0" in (data := data if match.encoding == "utf_8" else match.output()):
+def _as_utf8(data: bytes, given: str | None) -> bytes:
+    """Past the first piece, which tells the encoding, the parsers find what is not UTF-8."""
+    found = chardet.detect(data, max_bytes=_PIECE, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = given or found["encoding"] or "utf-8"
+    try:
+        if given or found["encoding"] not in ("ascii", "utf-8"):
+            data = data.decode(encoding).encode()
+    except UnicodeError:
+        data = b"\0"
+    if b"\0" in data:
         template = "it is neither text in {} nor a known format. If it is text, give its `encoding`"
-        raise refusal(template, encoding or "a usual encoding", kind=FileError)
-    if match.encoding == "cp1252" and not encoding:
+        raise refusal(template, given or "a usual encoding", kind=FileError)
+    if encoding == "cp1252" and not given:
         warn("The file is not UTF-8, so it was read as Windows-1252. `encoding` names another.")
-    return data.removeprefix(b"\xef\xbb\xbf")
+    # Joined files have byte-order marks inside, DOS ends a file with ^Z, and old Macs a line with CR.
+    data = data if data.isascii() else data.replace(b"\xef\xbb\xbf", b"")
+    data = re.sub(rb"\r(?!\n)", b"\n", data) if b"\r" in data else data
+    return data.replace(b"\x1a", b"")
 
 
 def _spelt(cell: object, request: ReadOptions) -> str:

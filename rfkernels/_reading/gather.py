@@ -156,7 +156,7 @@ def _labels(table: Table, at: int, task: str | None) -> tuple[NDArray[Any], IntA
     """The distinct labels, and the place among them of each row's, or -1."""
     (distinct, codes), notation = table.encoded(at), table.notation
     if pa.types.is_decimal(distinct.type):  # As text, large ones stay apart.
-        distinct, notation = distinct.cast(pa.large_string()).fill_null(""), cells.POINT
+        distinct, notation = distinct.cast(pa.large_string()).fill_null(""), cells.Notation()
     is_missing = cells.matches(distinct, cells.MISSING)
     if not cells.is_text(distinct):
         values = np.asarray(distinct.filter(~is_missing))  # A null would make integers floats.

@@ -26,7 +26,8 @@ class Table:
     row: str = "row {}"
     has_header: bool = True
     n_indexes: int = 0  # The last columns may be pandas' index, and have no number.
-    notation: cells.Notation = cells.POINT
+    notation: cells.Notation = cells.Notation()
+    delimiter: str = ""
 
     def title(self, at: int) -> str | int:
         return self.names[at] if self.has_header and self.names[at] else at
@@ -106,7 +107,8 @@ class Table:
 
     def offer(self) -> str:
         if self.has_header:
-            return f"The columns are {listing(self.names)}"
+            hint = said(". If it is cut wrongly, give `delimiter`") if self.delimiter else ""
+            return said("The columns are {}{}", listing(self.names), hint)
         return f"No header was found, so the columns go by number, from 0 to {len(self.names) - 1}"
 
     @cached_property

@@ -41,6 +41,10 @@ SAME = {
     "utf-8-sig": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16-be": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32 without a mark": CLEAN.encode("utf-32-be"),
+    "long preamble": "The gain is set to 3\n" * 12 + CLEAN,
+    "padded tabs": CLEAN.replace(",", "\t "),
     "code fence": f"```csv\n{CLEAN}```\n",
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": GERMAN,
@@ -153,7 +157,13 @@ def test_options_settle_what_is_ambiguous(read):
         (CLEAN + "Total,1202.25,302,\n", {}, "row 5 looks like a row of totals"),
         (CLEAN + "mean,400,101,a\n", {}, "row 5 looks like a row of totals"),
         (CLEAN + ",1202.25,302,\n", {}, "row 5.*a row of totals"),
-        (CLEAN.encode("utf-16-be"), {}, "give its `encoding`"),
+        (CLEAN.encode() + b"\x81\x8d", {}, "give its `encoding`"),
+        ("name;x;class\na;1,200;0\na;950;0\n", {}, "row 2.*decimals or thousands"),
+        ("name;x;class\na;1,200;0\na;3,450;0\n", {}, "row 2.*decimals or thousands"),
+        (CLEAN + 'c,1,2,"a\nd,1,2,b\n', {}, "row 5 has a quotation mark"),
+        (CLEAN.replace("\nb", '\n"b"c'), {}, "row 3 has a quotation mark"),
+        (CLEAN.replace(",", ":"), {}, "give `delimiter`"),
+        ("s,400,y\na,5,p\nb,7,p\nc,1,q\nd,2,q", {"by": 0, "label": 2}, "may be a header"),
         ("name;x;class\na;1.234;0\n", {}, "row 2.*decimals or thousands"),
         (GERMAN.replace("0,25", "0.25"), {}, "row 3.*'0.25' is not a number with the table's"),
         (
@@ -234,6 +244,21 @@ def test_doubtful_ids_and_labels_are_reported(read, row, message):
         assert len(read(CLEAN + row).X) == 3
 
 
+@pytest.mark.parametrize("name", ["Ж", "€", "−2", "北京"])
+@pytest.mark.parametrize("n_before", [0, 50_000])
+def test_utf8_is_never_taken_for_another_encoding(read, name, n_before):
+    assert read("name;x;class\n" + "b;0,5;a\n" * n_before + f"{name};1,5;a\n").ids[-1] == name
+
+
+def test_a_line_in_a_quoted_cell_is_no_comment(read):
+    assert read('name,x,class\n"a\n# b\n,,",1,0\n# c\n').ids.tolist() == ["a\n# b\n,,"]
+
+
+def test_a_fraction_elsewhere_settles_a_comma_under_semicolons(read):
+    assert read("name;x;class\na;1,200;0\na;0,125;0\n").X[0].tolist() == [[1.2], [0.125]]
+    assert read("name;x;class\na;1,200;0\na;0.5;0\n").X[0].tolist() == [[1200], [0.5]]
+
+
 def test_true_and_false_are_features(read):
     assert read("name,f,class\na,TRUE,0\na,false,0").X[0].tolist() == [[1], [0]]
 
@@ -248,7 +273,7 @@ def test_a_late_fault_has_its_row_after_cells_that_span_blocks(read, monkeypatch
     monkeypatch.setattr(delimited, "_BLOCK", 60)
     table = "name,x,class\n" + "a,1.5,0\n" * 10 + '"b\n\nc",2,1\n\n' * 20
     assert read(table, columns="x").X.lengths.tolist() == [10, 20]
-    with pytest.raises(ValueError, match="row 92, column 'x'"):
+    with pytest.raises(ValueError, match="row 52, column 'x'"):
         read(table + "d,oops,1")
 
 
@@ -283,6 +308,6 @@ def test_ids_that_suggest_another_delimiter_get_a_warning(read, name, delimiter)
     content = f"{name}{delimiter}1.5\n{name}{delimiter}2.5\n"
     with warnings.catch_warnings(record=True, action="always") as caught:
         read(content, by=0, label=None)
-    assert f"{delimiter!r} gives numbers too" in str(caught[0].message)
+    assert all(words in str(caught[0].message) for words in (repr(delimiter), "`delimiter`"))
     data = read(content, by=0, label=None, delimiter=delimiter)
     assert (data.ids.tolist(), data.X[0].tolist()) == ([name], [[1.5], [2.5]])

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
+import pandas as pd
 from sklearn.base import is_classifier
 
 from rfkernels._base.checks import real_array, require
@@ -163,8 +164,9 @@ def _write_table(path: str | None, columns: dict[str, Any]) -> None:
 
 def _rows(columns: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     yield tuple(columns)
-    lists = [(a.astype(str) if a.dtype.kind in "Mm" else a).tolist() for a in columns.values()]
-    yield from zip(*lists, strict=True)
+    # pandas leaves the time of day out where all are midnight.
+    arrays = [pd.Index(a).astype(str) if a.dtype.kind in "Mm" else a for a in columns.values()]
+    yield from zip(*(a.tolist() for a in arrays), strict=True)
 
 
 def _as_text(columns: dict[str, Any], delimiter: str) -> str:

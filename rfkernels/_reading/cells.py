@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from rfkernels._base.checks import BoolArray, FloatArray, IntArray
 from rfkernels._base.ids import id_key
-from rfkernels._reading.request import quote, refusal, said
+from rfkernels._reading.request import quote, said
 
 Column = Any  # A pyarrow.ChunkedArray.
 
@@ -30,12 +30,19 @@ CLOCK = r"\d\d?:\d\d[\d:.,]*(?i: ?[ap]m)?"
 _MONTH = f"(?i:{'|'.join(chain(*dateutil.parser.parserinfo.MONTHS))})"
 _DAY = r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d-[01]\d"
 _DATE = rf"({_DAY})([ T,].*)?|(\w+,? )?(\d+\S*[ -])?{_MONTH}[-., ]+\d.*|{CLOCK}"
+_FIELDS = re.compile(r"(\d\d?)([-/.])(\d\d?)[-/.](\d+)")  # Of a date that starts with no long year.
+TIMELY = re.compile(r"(?i)time|date|stamp|epoch|unix|created|(^|[ _])(t|ts|dt|at|day|when)($|[ _])")
+
+_FIFTY_YEARS = 50 * 365 * 86_400
 
 
 class Notation(NamedTuple):
     decimal: str = "."
     is_certain: bool = False  # Only then is 1,234 taken for a thousand and more.
     is_unknown: bool = False  # Then 1.234 is not taken for a fraction either.
+
+
+POINT = Notation()
 
 
 def plain(column: Column) -> Column:
@@ -56,22 +63,12 @@ def plain(column: Column) -> Column:
     return pa.chunked_array([np.asarray(column).astype(float)]) if is_half else column
 
 
-def with_lists(column: Column) -> Column:
-    """Text as lists, if that is what it spells: pandas writes lists and arrays to CSV so."""
-    if not (is_text(column) and matches(column[:100], r"""\[[\s\[]*[-\d'"](?s:.*)\]""").all()):
-        return column
-    texts = trimmed(column).to_pylist()
-    texts = [
-        x if "," in x else re.sub(r"""(?<=[\d.'"\]])\s+(?=[-\d'"\[])""", ",", x) for x in texts
-    ]
-    try:
-        return pa.chunked_array([[ast.literal_eval(text) if text else None for text in texts]])
-    except (SyntaxError, ValueError, pa.ArrowException, RecursionError):
-        if not matches(column[:100], r"(?s:.*)[,\s](?s:.*)").any():  # As in SMILES: [13C].[2H]
-            return column
-        raise refusal(
-            "a column of lists has one that is damaged or abridged. Save it as Parquet"
-        ) from None
+def read_list(text: str) -> Any:
+    """A list or an array as pandas writes it to CSV, or None."""
+    text = text if "," in text else re.sub(r"""(?<=[\d.'"\]])\s+(?=[-\d'"\[])""", ",", text)
+    with suppress(SyntaxError, ValueError, TypeError, OverflowError, RecursionError):
+        return pa.scalar(ast.literal_eval(text)).as_py()
+    return None
 
 
 def is_text(column: Column) -> bool:
@@ -112,7 +109,7 @@ def find_notation(columns: list[Column], ids: Any, stated: Any, delimiter: str =
     if stated or points != commas:
         decimal = stated or ("." if points > commas else ",")
         return Notation(decimal, is_certain=bool(stated or 0 in (points, commas)))
-    return Notation(",", is_unknown=True) if delimiter == ";" else Notation()
+    return Notation(",", is_unknown=True) if delimiter == ";" else POINT
 
 
 def to_numbers(column: Column, notation: Notation) -> FloatArray:
@@ -134,32 +131,53 @@ def to_numbers(column: Column, notation: Notation) -> FloatArray:
 
 
 def to_times(column: Column, dayfirst: bool | None) -> list[FloatArray]:
-    """The time of each cell, or NaN: twice, if the cells do not tell days from months."""
+    """The time of each cell, or NaN, for each order of day, month and year that the cells allow."""
     for kind in [pa.timestamp("us"), pa.timestamp("us", "UTC")] if is_text(column) else [None]:
         with suppress(pa.ArrowInvalid):  # It takes ISO 8601 alone, and is far quicker.
-            times = column.cast(kind or column.type)
-            return [
-                np.where(matches(times, ""), np.nan, np.asarray(pc.rank(times, tiebreaker="min")))
-            ]
+            ranks = pc.rank(times := column.cast(kind or column.type), tiebreaker="min")
+            return [np.where(matches(times, ""), np.nan, np.asarray(ranks))]
     distinct, codes = encoded(column)
-    ways = {
-        False: matches(distinct, r"\d\d?[-/.](1[3-9]|[23]\d)[-/.].*").any(),
-        True: matches(distinct, r"(1[3-9]|[23]\d)[-/.]\d.*|\d\d?\.\d\d?\..*").any(),
+    texts = distinct.to_pylist()
+    fields = [match.groups() for match in map(_FIELDS.match, texts) if match]
+    first, second, third = (max((int(x[i]) for x in fields), default=0) for i in (0, 2, 3))
+    is_dotted = dayfirst is None and any(x[1] == "." for x in fields)
+    allowed = {
+        "month": first <= 12 and not is_dotted,
+        "day": first <= 31 and second <= 12 and bool(fields),
+        "year": second <= 12 and 0 < third <= 31 and all(len(x[0]) == 2 for x in fields),
     }
-    tried = [way for way in ways if ways[way] or not any(ways.values())]
+    ways = [way for way in allowed if allowed[way]] or ["month", "day"]
+    if dayfirst is not None:
+        ways = ([way for way in ways if (way == "day") == dayfirst] or ways)[:1]
 
-    def seconds(text: str, dayfirst: bool) -> Any:
+    def seconds(text: str, way: str) -> Any:
         text = re.sub(r"^([A-Za-z]+-\d\d)$", r"1-\1", text)  # Excel's Jan-24 has no day.
         text = re.sub(r"(?<=\d{4})[- ]?Q(?=[1-4]$)", "-0", text)  # Quarters sort as months do.
-        dayfirst &= not text[:4].isdigit()
+        order = {f"{way}first": True} if way != "month" and _FIELDS.match(text) else {}
         with suppress(ValueError, OverflowError):  # Times without a zone are read as UTC.
             return dateutil.parser.parse(
-                text, default=datetime(2000, 1, 1), dayfirst=dayfirst, tzinfos=lambda _, at: at or 0
+                text, default=datetime(2000, 1, 1), tzinfos=lambda _, at: at or 0, **order
             ).timestamp()
         return np.nan
 
-    texts, tried = distinct.to_pylist(), tried if dayfirst is None else [dayfirst]
-    return [np.array([seconds(text, way) for text in texts])[codes] for way in tried]
+    return [np.array([seconds(text, way) for text in texts])[codes] for way in ways]
+
+
+def lack_of_times(column: Column, times: FloatArray) -> str:
+    """What `to_times` had to assume, if the order may depend on it."""
+    zoned = column.filter(matches(column, ".* [A-Z]{2,3}T")).to_pylist()
+    if len({text.split()[-1] for text in zoned}) > 1:
+        return "time zones"
+    is_short = matches(column, r"\d\d?[-/. ]\w+[-/. ]\d\d\b.*").any()
+    return "century" if is_short and np.ptp(times) > _FIFTY_YEARS else ""
+
+
+def are_stamps(values: FloatArray) -> bool:
+    """Whether all are Unix times from 1995 to 2039, in any unit, or dates such as 20240131."""
+    low, high = values.min(), values.max()
+    if 18e6 < low <= high < 22e6:
+        return bool(((values // 100 % 100 <= 12) & (values % 100 <= 31)).all())
+    return any(8e8 * unit < low <= high < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
 def encoded(column: Column) -> tuple[Column, IntArray]:

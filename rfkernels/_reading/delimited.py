@@ -20,7 +20,7 @@ from rfkernels.exceptions import FileError
 
 _BLOCK = 2**22  # In bytes. The first block decides the layout.
 _DELIMITERS = "\t;,| "  # Of those that do equally well, the first wins.
-_RIVAL = 0.8  # The share of the best score from which another delimiter gets a warning.
+_RIVAL = 0.7  # The share of the best score from which another delimiter gets a warning.
 _COMMENTS = "# ", "% "
 _is_number = re.compile(cells.NUMBER_LIKE).fullmatch
 _is_value = re.compile(f"{cells.NUMBER_LIKE}|(?i:[+-]?inf)|(?=.){cells.MISSING}").fullmatch

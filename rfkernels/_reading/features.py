@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from rfkernels._base.checks import FloatArray, IntArray, numeric_array, real_array
 from rfkernels._base.parts import row_parts
@@ -12,7 +13,7 @@ from rfkernels._base.sequences import Sequences, from_packed, pack
 from rfkernels._base.tokens import read_tokens
 from rfkernels._reading import cells
 from rfkernels._reading.archives import COMPANIONS, NAMES, refuse_padded_ids
-from rfkernels._reading.leaks import Leaks
+from rfkernels._reading.leaks import DOUBTS, OUTCOME, Leaks
 from rfkernels._reading.request import ReadOptions, listing, quote, refusal, warn
 from rfkernels._reading.table import Table
 
@@ -61,10 +62,10 @@ def sequence_column(table: Table, contents: dict[int, str], request: ReadOptions
     return found
 
 
-def token_columns(
-    table: Table, contents: dict[int, str], times: list[int], leaks: Leaks
-) -> tuple[list[int], dict[int, str]]:
-    """The columns of numbers and vectors, or else the one of words; and why others are left out."""
+def find_tokens(
+    table: Table, contents: dict[int, str], times: list[int], rows: IntArray, leaks: Leaks
+) -> tuple[list[int], NDArray[Any], dict[int, str]]:
+    """The columns of numbers and vectors, or one of words; their tokens; and why others are out."""
 
     def objection(at: int) -> str:
         if contents[at] == "nothing":
@@ -75,54 +76,67 @@ def token_columns(
             return "an index"
         if _KEY.fullmatch(name := table.names[at]) and name.lower() not in _IDS:
             return "an id or a date"
-        if contents[at] in ("numbers", "flags"):
-            return leaks.find(table.to_numbers(at))
-        if contents[at] != "lists" or cells.content_of(_items(table, at)) != "numbers":
-            return "not numbers"
-        vectors = _coordinates(table, at)  # They may be the label, one-hot.
-        is_code = np.isin(vectors, (0, 1)).all() and all(map(leaks.find, vectors.T[:20]))
-        return "unclear" if is_code else ""
+        is_vector = contents[at] == "lists" and cells.content_of(_items(table, at)) == "numbers"
+        return "" if is_vector or contents[at] in ("numbers", "flags") else "not numbers"
 
     objections = {at: objection(at) for at in contents}
-    chosen = [at for at in contents if not objections[at]]
-    if unclear := [table.title(at) for at in contents if objections[at] == "unclear"]:
-        raise refusal(
-            "{} goes with the labels, and may be a feature, a second label or a running number. "
-            "Name the features in `columns`. The others are {}",
-            listing(unclear),
-            listing(map(table.title, chosen), 12) or "none",
-        )
+    numeric = [at for at in contents if not objections[at]]
+    tokens, sources = _matrix(table, numeric, rows)
+    for at in numeric:
+        start, stop = np.searchsorted(sources, [at, at + 1])
+        found = (leaks.find(table.names[at], each) for each in tokens.T[start:stop][:20])
+        if contents[at] != "lists":
+            objections[at] = next(found)
+        elif np.isin(tokens[:, start:stop], (0, 1)).all() and all(found):  # The label, one-hot.
+            objections[at] = OUTCOME
+    chosen = [at for at in numeric if not objections[at]]
+    for at in (at for at in numeric if objections[at] in DOUBTS):
+        others = listing(map(table.title, chosen), 12) or "none"
+        template = "column {!r} {}. Name the features in `columns`. The others are {}"
+        raise refusal(template, table.title(at), objections[at], others)
     words = [at for at in contents if (contents[at], objections[at]) == ("text", "not numbers")]
     if not chosen and (len(words) != 1 or table.names[words[0]].lower() in _TEXTS):
         template = "there is no column of numbers left to be a feature. Name one in `columns`. {}"
         raise refusal(template, table.offer())
+    if chosen != numeric or not chosen:
+        del tokens
+        tokens = tokens_of(table, chosen or words, rows)
     # Nobody expects a date, or the nothing after a trailing delimiter, to be a feature.
     blank = [at for at in contents if objections[at] == "empty" and table.title(at) == at]
     quiet = blank + [at for at in times if contents.get(at) == "dates"]
-    return chosen or words, {at: why for at, why in objections.items() if at not in quiet}
+    return chosen or words, tokens, {at: why for at, why in objections.items() if at not in quiet}
 
 
-def from_rows(table: Table, chosen: list[int], rows: IntArray, lengths: Any, names: Any) -> Any:
-    """The sequences whose tokens are these `rows`."""
-    column, is_id = table.columns[at := chosen[0]], table.names[at].lower() in _IDS
-    if len(chosen) == 1 and (is_id or cells.content_of(column) == "text"):
-        table.check(at, cells.matches(column, ""), "the cell is empty")
-        symbols = table.to_numbers(at) if is_id else np.asarray(cells.trimmed(column))
-        return read_tokens(np.split(symbols[rows], np.cumsum(lengths)[:-1]), "X")
-    parts = [_coordinates(table, at) for at in chosen]
-    tokens = np.empty((len(column), sum(part.shape[1] for part in parts)))
-    places, overlap = np.arange(len(tokens)), len(rows) > len(tokens)  # Windows repeat rows.
-    if not overlap:
-        places[rows] = np.arange(len(rows))
-    for block in row_parts(len(tokens), tokens.shape[1], 2**16):  # Each stays in the cache.
-        tokens[places[block]] = np.concatenate([part[block] for part in parts], axis=1)
-    tokens = tokens[rows] if overlap else tokens
+def tokens_of(table: Table, chosen: list[int], rows: IntArray) -> NDArray[Any]:
+    """A word, or a vector, for each of the `rows`."""
+    if len(chosen) == 1 and cells.content_of(column := table.columns[chosen[0]]) == "text":
+        table.check(chosen[0], cells.matches(column, ""), "the cell is empty")
+        return np.asarray(cells.trimmed(column))[rows]
+    return _matrix(table, chosen, rows)[0]
+
+
+def from_rows(tokens: NDArray[Any], lengths: IntArray, names: tuple[str, ...]) -> Sequences:
+    if tokens.ndim == 1 or (tokens.shape[1] == 1 and names[0].lower() in _IDS):
+        return read_tokens(np.split(tokens.ravel(), np.cumsum(lengths)[:-1]), "X")
     return from_packed(tokens, lengths, "X", names if len(names) == tokens.shape[1] else None)
 
 
-def _coordinates(table: Table, at: int) -> FloatArray:
+def _matrix(table: Table, chosen: list[int], rows: IntArray) -> tuple[FloatArray, IntArray]:
+    """The tokens of the `rows`, and the column from which each coordinate comes."""
+    parts = [_coordinates(table, at) for at in chosen]
+    sources = np.repeat(chosen, [np.asarray(part[:1]).size for part in parts]).astype(int)
+    tokens, places = np.empty((len(rows), len(sources))), np.empty_like(rows)
+    places[rows] = np.arange(len(rows))
+    for block in row_parts(
+        len(rows) * bool(parts), len(sources), 2**18
+    ):  # Each stays in the cache.
+        tokens[places[block]] = np.vstack([np.asarray(part[block]).T for part in parts]).T
+    return tokens, sources
+
+
+def _coordinates(table: Table, at: int) -> Any:
     if cells.content_of(table.columns[at]) != "lists":
-        return table.to_numbers(at)[:, np.newaxis]
+        return table.to_numbers(at)
     vectors = table.to_lists(at, like=None)
     return real_array(vectors, table.names[at]).reshape(len(vectors), -1)
 

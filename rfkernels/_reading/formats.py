@@ -10,11 +10,13 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from decimal import Decimal
 from typing import IO, Any
 
 import chardet
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
@@ -75,10 +77,12 @@ def read_file(path: str, start: bytes, request: ReadOptions) -> Reading:
     first = re.sub(rb"(?<![^\r\n])[ \t]*([#%;]|//|```)[^\r\n]*", b"", data[: 2**20]).lstrip()
     if kind := next((kind for kind in FORMATS if re.search(FORMATS[kind][0], first)), None):
         with _damage(f"{kind} file"):
-            frame, defaults = FORMATS[kind][1](data, request)
+            rows, defaults = FORMATS[kind][1](data, request)
         unset = {name: each for name, each in defaults.items() if getattr(request, name) is None}
         request = request._replace(**unset)
+        frame = _to_arrow([*pd.DataFrame(rows, dtype=object).items()], request).flatten()
         table = _from_arrow(frame, request, row="record {} (counting from 0)")
+        del rows, frame
     else:
         table = read_delimited(data, request)
     del data
@@ -135,7 +139,7 @@ def _as_utf8(data: bytes, given: str | None) -> bytes:
         raise refusal(template, given or "a usual encoding", kind=FileError)
     if encoding == "cp1252" and not given:
         warn("The file is not UTF-8, so it was read as Windows-1252. `encoding` names another.")
-    # Joined files have byte-order marks inside, DOS ends a file with ^Z, and old Macs a line with CR.
+    # Joined files hold byte-order marks, old Macs end a line with CR, and DOS a file with ^Z.
     data = data if data.isascii() else data.replace(b"\xef\xbb\xbf", b"")
     data = re.sub(rb"\r(?!\n)", b"\n", data) if b"\r" in data else data
     return data.replace(b"\x1a", b"")
@@ -143,6 +147,8 @@ def _as_utf8(data: bytes, given: str | None) -> bytes:
 
 def _spelt(cell: object, request: ReadOptions) -> str:
     """A typed cell as text. A number gets the decimal mark with which it will be read."""
+    if isinstance(cell, datetime):  # A spreadsheet has no type for a date alone.
+        return str(cell).removesuffix(" 00:00:00")
     is_number = isinstance(cell, float | np.floating | Decimal)
     return str(cell).replace(".", request.decimal or ".") if is_number else str(cell)
 
@@ -187,19 +193,25 @@ def read_frame(frame: Any, request: ReadOptions) -> Reading:
         return read_table(_from_arrow(frame, request), request)
     if not hasattr(frame, "iloc"):
         raise InputError(f"A {type(frame).__name__} is no pandas, Polars, Dask or Arrow table.")
+    levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
+    levels = [each for each in levels if each.name not in frame]
+    levels = [
+        (each.name, each) for each in levels if each.name is not None or each.dtype.kind == "M"
+    ]
+    arrow = _to_arrow([*frame.items(), *levels], request)
+    return read_table(_from_arrow(arrow, request, n_indexes=len(levels)), request)
+
+
+def _to_arrow(named: list[Any], request: ReadOptions) -> Any:
+    """A column of mixed types, as with a word among numbers, becomes text."""
 
     def converted(column: Any) -> Any:
-        with suppress(pa.ArrowException, TypeError, OverflowError):  # Such as a word among numbers.
+        with suppress(pa.ArrowException, TypeError, OverflowError):
             if "extension<pandas" not in str((array := pa.array(column, from_pandas=True)).type):
                 return array  # The text of periods and intervals says more.
         return pa.array([_spelt(cell, request) for cell in column], mask=np.asarray(column.isna()))
 
-    levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
-    levels = [each for each in levels if each.name not in frame]
-    levels = [each for each in levels if each.name is not None or each.dtype.kind == "M"]
-    columns = [*(each for _, each in frame.items()), *levels]
-    arrow = pa.table([*map(converted, columns)], names=[str(each.name) for each in columns])
-    return read_table(_from_arrow(arrow, request, n_indexes=len(levels)), request)
+    return pa.table([converted(each) for _, each in named], names=[str(name) for name, _ in named])
 
 
 def _from_arrow(

@@ -28,7 +28,8 @@ _MIXED = said("it is no number, as the other labels are. For classes, say `task=
 
 def read_table(table: Table, request: ReadOptions) -> Reading:
     table = _without_empty_rows(table)
-    table.columns = [*map(cells.with_lists, table.columns)]
+    for at in range(len(table.columns)):
+        table.read_lists(at)
     by, label, groups, query, named = _roles(table, request)
     free = sorted({*range(len(table.names))} - {*by, *label, *groups, *query})
     contents = {at: cells.content_of(table.columns[at]) for at in free}
@@ -56,28 +57,31 @@ def read_table(table: Table, request: ReadOptions) -> Reading:
         y = _one_each(table, at, *_labels(table, at, request.task), samples, names)
     for at in groups:
         related = _one_each(table, at, *_names(table, at), samples, names)
+    for at in query:
+        rows, n_queries = _queries_first(table, at, rows, owners)
     chosen = named or whole
     expected = (*COMPANIONS, "input_ids")  # Beside a model's output.
     left_out = {at: "unused" for at in free if not (named or table.names[at].lower() in expected)}
     if not chosen:
-        leaks = Leaks(rows, owners, None if y is None else y[samples], keys)
-        chosen, left_out = features.token_columns(table, contents, times, leaks)
-
+        name = table.names[label[0]] if label else ""
+        leaks = Leaks(rows, owners, None if y is None else y[samples], name, keys)
+        chosen, tokens, left_out = features.find_tokens(table, contents, times, rows, leaks)
+    elif not whole:
+        tokens = features.tokens_of(table, chosen, rows)
     if request.window:
         is_short = lengths[owners] < request.window
         table.check((by or chosen)[0], is_short, said("its series has fewer rows than `window`"))
-        rows = _windows(rows, lengths, request.window, len(chosen))
-        ends, lengths = rows[:, -1], np.full(len(rows), request.window)
+        windows = _windows(lengths, request.window, tokens[0:1].size)
+        ends, tokens = rows[windows[:, -1]], tokens[windows.ravel()]
         ids = {name: each[owners[ends]] for name, each in ids.items()}
-        ids["row"] = table.numbers[ends]
+        ids["row"], lengths = table.numbers[ends], np.full(len(ends), request.window)
         y, related = (None if each is None else each[ends] for each in (y, related))
-    for at in query:
-        rows, n_queries = _queries_first(table, at, rows, owners)
     columns = features.names_of(table, request, chosen)
-    if whole:
-        X = features.from_cells(table, chosen)
-    else:
-        X = features.from_rows(table, chosen, rows.ravel(), lengths, columns)
+    X = (
+        features.from_cells(table, chosen)
+        if whole
+        else features.from_rows(tokens, lengths, columns)
+    )
     X = with_ids(X, Ids(joined(ids))) if by else X
     recipe = {"known_columns": columns, "rows_are_tokens": not whole, "window": request.window}
     recipe |= {"order": order or False, "query_rows": request.query_rows}
@@ -156,7 +160,7 @@ def _labels(table: Table, at: int, task: str | None) -> tuple[NDArray[Any], IntA
     """The distinct labels, and the place among them of each row's, or -1."""
     (distinct, codes), notation = table.encoded(at), table.notation
     if pa.types.is_decimal(distinct.type):  # As text, large ones stay apart.
-        distinct, notation = distinct.cast(pa.large_string()).fill_null(""), cells.Notation()
+        distinct, notation = distinct.cast(pa.large_string()).fill_null(""), cells.POINT
     is_missing = cells.matches(distinct, cells.MISSING)
     if not cells.is_text(distinct):
         values = np.asarray(distinct.filter(~is_missing))  # A null would make integers floats.
@@ -196,15 +200,15 @@ def _one_each(table: Table, at: int, values: Any, codes: IntArray, owners: Any, 
     return values[found]
 
 
-def _windows(rows: IntArray, lengths: IntArray, length: int, width: int) -> Any:
-    """The rows of every window that lies within one sequence."""
+def _windows(lengths: IntArray, length: int, width: int) -> Any:
+    """The tokens of every window that lies within one sequence."""
     ends = np.flatnonzero(positions_of(offsets_of(lengths)) >= length - 1)
     require_memory(16 * len(ends) * length * (width + 1), "Cutting windows", "Use shorter ones.")
-    return rows[ends[:, np.newaxis] + np.arange(1 - length, 1)]
+    return ends[:, np.newaxis] + np.arange(1 - length, 1)
 
 
 def _queries_first(table: Table, at: int, rows: IntArray, owners: IntArray) -> tuple[Any, Any]:
-    is_query = table.to_numbers(at)
+    is_query = np.asarray(table.to_numbers(at))
     table.check(at, ~np.isin(is_query, (0, 1)), "a query is marked 1 or true, a key 0 or false")
     counts = np.bincount(owners, is_query).astype(np.int64)
     lacks = counts % np.bincount(owners) == 0

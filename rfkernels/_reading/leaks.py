@@ -1,77 +1,131 @@
-"""Tell from its values whether a column would leak the labels."""
+"""Tell from its name and values whether a column of numbers would leak the labels."""
 
 import re
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import FloatArray, IntArray
 from rfkernels._base.parts import positions_of
+from rfkernels._reading import cells
+from rfkernels._reading.request import said
 
 _LEAST = 12  # Among fewer values, a measurement may look like a counter by chance.
 _CHANCE = 0.01  # That a column which is unrelated to the labels is asked about.
+_COUNTER = re.compile(
+    r"(?i)(^|[ _.])(#|[ijkn]|no|nr|num|number|row(num)?|line|index|idx|counter|obs|rec(ord)?|serial"
+    r"|seq|token|pos(ition)?|step|sample|case|subject)\.?$"
+)
+_OUTCOMES = {"label", "class", "target", "outcome"}
+
+# What cannot be told from a feature.
+OUTCOME = "goes with the labels, and may be a feature, a second label or a running number"
+_COUNT = "takes each whole number of a range once, and may be a feature or a running number"
+_STAMP = said("may be a feature, or Unix times or dates, which `order` would name")
+DOUBTS = OUTCOME, _COUNT, _STAMP
 
 
 class Leaks:
-    """Tells what a column is, if it may be no feature. `rows` is the order of the table's rows."""
+    """Tells what a column is, if it may be no feature.
 
-    def __init__(self, rows: IntArray, owners: IntArray, labels: Any, ids: Any) -> None:
+    `rows` are the table's, in the order of the tokens. `owners` are the sequences of the table's
+    rows, and `labels` their labels, from the column that is named `label`.
+    """
+
+    def __init__(self, rows: IntArray, owners: IntArray, labels: Any, label: str, ids: Any) -> None:
         begins = np.diff(owners[rows], prepend=-1) != 0
         self._within = ~begins[1:]
         if labels is not None:  # For windows, each run of one label counts as a sequence.
             begins[1:] |= (ordered := labels[rows])[1:] != ordered[:-1]
         self._is_series = bool((begins[1:] & self._within).any())
-        self._rows, self._starts = rows, np.flatnonzero(begins)
-        self._y = None if labels is None else labels[rows[begins]]
+        self._starts, self._places = np.flatnonzero(begins), np.empty_like(rows)
+        self._places[rows] = np.arange(len(rows))
+        self._y: Any = None if labels is None else labels[rows[begins]]
         self._ids = None if ids is None else ids[owners[rows[begins]]]
+        self._outcomes = {*_OUTCOMES, label.lower()}
 
-    def find(self, column: FloatArray) -> str:
-        rows, starts, some = self._rows, self._starts, self._starts[:100]
-        head = column[rows[: some[-1] + 1]]  # It clears most features, and quickly.
-        is_suspect = _are_whole(head) or _are_apart(head, some) or _is_monotone(column[:1000])
-        is_suspect |= self._is_series or 3 * np.sum(np.diff(head) == 0) > len(head)
-        if len(rows) < _LEAST or not is_suspect or np.ptp(column) == 0:
+    def find(self, name: str, values: FloatArray) -> str:
+        """Why to leave out a column of the tokens, or one of the `DOUBTS`, or nothing."""
+        starts, some = self._starts, self._starts[:100]
+        if cells.are_stamps(values[:1000]) and cells.are_stamps(values) and np.ptp(values):
+            return "a time or step" if cells.TIMELY.search(name) else _STAMP
+        head = values[: some[-1] + 1]  # It clears most features, and quickly.
+        is_suspect = not (head % 1).any() or 3 * np.sum(np.diff(head) == 0) > len(head)
+        is_suspect |= _are_apart(head, some) or _is_monotone(values[self._places[:1000]])
+        if len(values) < _LEAST or not (is_suspect or self._is_series) or np.ptp(values) == 0:
             return ""
-        values, places = column[rows], positions_of(np.append(starts, len(rows)))
+        values, places = values.copy(), positions_of(np.append(starts, len(values)))
         firsts, is_static = values[starts], not np.diff(values)[places[1:] > 0].any()
-        if _are_whole(values):
+        if (values == np.rint(values)).all():
             gaps = np.diff(np.sort(firsts if is_static else values))
             share = 0.9 if is_static else 0.5  # The ages of a few people are often consecutive.
             counts_all = len(gaps) + 1 >= _LEAST and gaps.all() and np.mean(gaps == 1) > share
-            if counts_all or any((values == places + first).all() for first in (0, 1)):
+            counts_each = any((values == places + first).all() for first in (0, 1))
+            # A dose may count too, but it does not run on from one sequence into the next.
+            runs_on = counts_all and not is_static and len(starts) > 1
+            if runs_on or ((counts_all or counts_each) and _COUNTER.search(name)):
                 return "a counter"
             if is_static and self._ids is not None and all(map(_is_in, firsts, self._ids)):
                 return "the id"
-        return "" if self._y is None else self._against_labels(column, is_static)
+            if counts_all and is_static:
+                return _COUNT
+        return "" if self._y is None else self._against_labels(name, values, is_static)
 
-    def _against_labels(self, column: FloatArray, is_static: bool) -> str:
-        values, starts, y = column[self._rows], self._starts, cast(NDArray[Any], self._y)
-        has_classes = self._has_classes
-        has_rows = len(starts) < len(values)  # Otherwise every feature is constant in a sample.
+    def _against_labels(self, name: str, values: FloatArray, is_static: bool) -> str:
+        starts, has_classes = self._starts, self._has_classes
         if self._is_series and has_classes and (np.diff(values)[self._within] > 0).all():
-            return "unclear"  # A clock tells the class, since classes come in runs.
+            return OUTCOME  # A clock tells the class, since classes come in runs.
         lows, peaks = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        if not (_is_monotone(column) or _are_apart(values, starts)):
+        is_monotone = _is_monotone(values[self._places])
+        if not (is_monotone or _are_apart(values, starts)):
             # An outcome may have a stray cell, or be a flag in one row.
-            if (is_constant := lows == peaks).mean() > 0.9:
-                is_outcome = _compare(peaks[is_constant], y[is_constant], has_classes)[1]
-                return "unclear" if is_outcome else ""
-            is_flag = np.isin(values, (0, 1)).all()
-            return "unclear" if is_flag and all(_compare(peaks, y, has_classes)) else ""
-        is_copy, is_related = _compare(peaks, y, has_classes)
+            is_constant = lows == peaks
+            is_flag = np.isin(values, (0, 1)).all() and self._is_copy(peaks)
+            is_outcome = is_constant.mean() > 0.9 or is_flag
+            return OUTCOME if is_outcome and self._relation(peaks)[0] else ""
+        is_copy, (is_related, is_close) = self._is_copy(peaks), self._relation(peaks)
         if is_copy and is_static:
-            return "the label" if is_related else "unclear"
+            return "the label" if is_related else OUTCOME
         # A measurement may rise through a table, and predict a number that rises with it.
-        is_running = _is_monotone(column) and (has_classes or is_copy)
-        is_outcome = has_rows and (has_classes or not self._is_series)
-        return "unclear" if is_related and (is_running or is_outcome) else ""
+        is_running = is_monotone and (has_classes or is_copy)
+        # Where a row is a sample, every feature is constant in it, so an outcome needs more signs.
+        is_outcome = len(starts) < len(values) and (has_classes or not self._is_series)
+        is_outcome |= is_close or not self._outcomes.isdisjoint(re.split(r"[\W_]", name.lower()))
+        return OUTCOME if is_related and (is_running or is_outcome) else ""
+
+    @cached_property
+    def _codes(self) -> IntArray:
+        return np.unique(self._y, return_inverse=True)[1]
 
     @cached_property
     def _has_classes(self) -> bool:
-        y = cast(NDArray[Any], self._y)
-        return y.dtype.kind not in "iuf" or len(np.unique(y)) <= min(len(y) / 2 + 1, 20)
+        return self._y.dtype.kind not in "iuf" or self._codes.max() < min(len(self._y) // 2 + 1, 20)
+
+    def _is_copy(self, values: FloatArray) -> bool:
+        """Whether each sample's value follows from its label."""
+        ranked = values[np.argsort(self._codes)]
+        is_function = not np.diff(ranked)[np.diff(np.sort(self._codes)) == 0].any()
+        return is_function and (self._has_classes or _is_monotone(ranked))
+
+    def _relation(self, values: FloatArray) -> tuple[bool, bool]:
+        """Whether they go with the labels beyond chance, and whether they nearly restate them."""
+        from scipy import stats  # It is slow to load, and seldom needed.
+
+        codes, n_values = self._codes, len(np.unique(values))
+        firsts = np.flatnonzero(np.diff(np.sort(codes), prepend=-1))
+        # Among few samples, not even a column that splits the classes would pass the test.
+        can_split = len(codes) >= 3 * len(firsts) > 3 and n_values > 2
+        if can_split and _are_apart(values[np.argsort(codes)], firsts):
+            return True, True
+        labels = codes if self._has_classes else _binned(self._y)
+        counts = stats.contingency.crosstab(_binned(values), labels).count
+        if stats.chi2_contingency(counts, correction=False).pvalue >= _CHANCE:
+            return False, False
+        if self._has_classes:
+            return True, n_values <= len(firsts) and stats.contingency.association(counts) > 0.6
+        return True, abs(stats.spearmanr(values, codes).statistic) > 0.995
 
 
 def _are_apart(values: FloatArray, starts: IntArray) -> bool:
@@ -79,22 +133,6 @@ def _are_apart(values: FloatArray, starts: IntArray) -> bool:
     lows, highs = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
     ranked = np.lexsort([highs, lows])
     return bool((highs[ranked][:-1] <= lows[ranked][1:]).all())
-
-
-def _compare(values: FloatArray, y: NDArray[Any], has_classes: bool) -> tuple[bool, bool]:
-    """Whether the values follow from the labels, and whether they go with them beyond chance."""
-    from scipy.stats import contingency  # It is slow to load, and seldom needed.
-
-    codes = np.unique(y, return_inverse=True)[1]
-    ranked = values[np.argsort(codes)]
-    is_copy = not np.diff(ranked)[np.diff(np.sort(codes)) == 0].any()
-    is_copy &= has_classes or _is_monotone(ranked)
-    counts = contingency.crosstab(_binned(values), codes if has_classes else _binned(y)).count
-    # Among few sequences no test reaches that level, not even for a column that splits the classes.
-    firsts = np.flatnonzero(np.diff(np.sort(codes), prepend=-1))
-    if len(y) >= 3 * len(firsts) > 3 and len({*values}) > 2 and _are_apart(ranked, firsts):
-        return is_copy, True
-    return is_copy, contingency.chi2_contingency(counts, correction=False).pvalue < _CHANCE
 
 
 def _is_in(number: float, name: object) -> bool:
@@ -110,7 +148,3 @@ def _binned(values: NDArray[Any]) -> NDArray[Any]:
 
 def _is_monotone(values: FloatArray) -> bool:
     return bool((np.diff(values) >= 0).all() or (np.diff(values) <= 0).all())
-
-
-def _are_whole(values: FloatArray) -> bool:
-    return bool((values == np.rint(values)).all())

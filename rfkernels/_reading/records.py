@@ -1,23 +1,27 @@
-"""Text with a record for each sequence. A reader gives an Arrow table, and defaults for options."""
+"""Text with a record for each sequence. A reader gives its rows, and defaults for options."""
 
 import io
+import json
 import re
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.json
 
 from rfkernels._reading.request import ReadOptions
 from rfkernels.exceptions import FileError
 
-Records = tuple[Any, dict[str, Any]]
+Records = tuple[list[dict[str, Any]], dict[str, Any]]
 
 
 def _json_lines(data: bytes, _: ReadOptions) -> Records:
-    blocks = pyarrow.json.ReadOptions(block_size=min(len(data), 2**30))  # So that any line fits.
-    data = re.sub(rb"(?:\A|\n)(?:#|//|```).*", b"", data)
-    return pyarrow.json.read_json(pa.py_buffer(data), blocks).flatten(), {}
+    rows = []
+    for number, line in enumerate(io.BytesIO(data), 1):
+        try:
+            rows += [{**json.loads(line)}] if re.match(rb"\s*+(?!#|//|```|$)", line) else []
+        except (ValueError, TypeError) as error:
+            fault = getattr(error, "msg", error)
+            raise FileError(f"line {number} is not one JSON object ({fault})") from None
+    return rows, {}
 
 
 def _fasta(data: bytes, request: ReadOptions) -> Records:
@@ -35,7 +39,7 @@ def _fasta(data: bytes, request: ReadOptions) -> Records:
         rows.append(row | fields | dict(pairs) | row)
     has_ids = len({row["id"] for row in rows}) == len(rows) and request.label != "id"
     defaults = {"by": "id" if has_ids else None, "columns": "sequence", "rows_are_tokens": False}
-    return _table(rows), defaults
+    return rows, defaults
 
 
 def _ts(data: bytes, _: ReadOptions) -> Records:
@@ -47,9 +51,8 @@ def _ts(data: bytes, _: ReadOptions) -> Records:
             raise FileError(f"record {len(rows)} (counting from 0) has no label after a colon")
         row = {"label": channels.pop()} if has_labels else {}
         rows.append(row | _channels([each.replace("?", "nan").split(",") for each in channels]))
-    table = _table(rows)
-    channels = [name for name in table.column_names if name != "label"]
-    return table, {"label": "label" if has_labels else None, "columns": channels}
+    channels = [name for name in max(rows, key=len, default={}) if name != "label"]
+    return rows, {"label": "label" if has_labels else None, "columns": channels}
 
 
 def _arff(data: bytes, request: ReadOptions) -> Records:
@@ -74,23 +77,15 @@ def _arff(data: bytes, request: ReadOptions) -> Records:
         elif is_series:
             row |= _channels([[row.pop(name) for name in others]])
         rows.append(row)
-    table = _table(rows)
-    channels = [name for name in table.column_names if name not in kinds]
-    has_labels = label and table[label].null_count < len(table)  # A test set may have only "?".
-    return table, {"label": label if has_labels else None, "columns": channels or None}
+    channels = [name for name in max(rows, key=len, default={}) if name not in kinds]
+    has_labels = any(row.get(label) is not None for row in rows)  # A test set may have only "?".
+    return rows, {"label": label if has_labels else None, "columns": channels or None}
 
 
 def _channels(channels: Any) -> dict[str, Any]:
     """Columns of lists, without the missing values with which short series are filled up."""
     arrays = (np.array(channel, float) for channel in channels)
     return {f"dim_{i}": a[: len(np.trim_zeros(~np.isnan(a), "b"))] for i, a in enumerate(arrays)}
-
-
-def _table(rows: list[dict[str, Any]]) -> Any:
-    """Unlike ``from_pylist``, it keeps the keys that the first row lacks."""
-    if not rows:
-        raise FileError("it has no data")
-    return pa.Table.from_struct_array(pa.array(rows))
 
 
 def _text(data: bytes) -> io.StringIO:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rfkernels._base.checks import BoolArray, FloatArray, IntArray
+from rfkernels._base.checks import BoolArray, IntArray
 from rfkernels._base.columns import normalise_name
 from rfkernels._reading import cells
 from rfkernels._reading.request import listing, quote, refusal, said
@@ -26,7 +26,7 @@ class Table:
     row: str = "row {}"
     has_header: bool = True
     n_indexes: int = 0  # The last columns may be pandas' index, and have no number.
-    notation: cells.Notation = cells.Notation()
+    notation: cells.Notation = cells.POINT
     delimiter: str = ""
 
     def title(self, at: int) -> str | int:
@@ -47,18 +47,29 @@ class Table:
             fault = fault or cells.fault(self.columns[at][row].as_py())
             raise refusal("{}: {}{}", place, fault, hint)
 
-    def to_numbers(self, at: int) -> FloatArray:
+    def to_numbers(self, at: int) -> cells.Column:
         content = cells.content_of(column := self.columns[at])
         if content not in ("numbers", "nothing") and not cells.is_text(column):
             raise refusal("column {!r} holds {}, not numbers", self.title(at), quote(column.type))
         if content == "flags":
             flags = [cells.matches(column, f"(?i:{word})") for word in ("true", "false")]
-            values = np.select(flags, [1.0, 0.0], np.nan)
-        else:
-            values = cells.to_numbers(column, self.notation)
-        self.check(at, ~np.isfinite(values))
-        self.columns[at] = pa.chunked_array([values])  # So it is converted once, and held once.
-        return values
+            column = pa.chunked_array([np.select(flags, [1.0, 0.0], np.nan)])
+        elif column.type != pa.float64():
+            column = pa.chunked_array([cells.to_numbers(column, self.notation)])
+        self.check(at, ~np.asarray(pc.is_finite(column).fill_null(False)))
+        self.columns[at] = column  # So it is held once.
+        return column
+
+    def read_lists(self, at: int) -> None:
+        """Turn text into lists, if that is what it spells. SMILES such as [13C].[2H] do not."""
+        column = self.columns[at]
+        starts = cells.matches(column[:100], r"""\[[\s\[]*[-\d'"](?s:.*)\]""")
+        if starts.all():
+            lists = [*map(cells.read_list, cells.trimmed(column).to_pylist())]
+            if None not in lists or cells.matches(column[:100], r"(?s:.*[,\s].*)").any():
+                is_bad = np.array([each is None for each in lists])
+                self.check(at, is_bad, "the list is damaged or abridged, or lacks a value")
+                self.columns[at] = pa.chunked_array([lists])
 
     def to_lists(self, at: int, like: int | None) -> Any:
         """An array for each row: as long as in the column `like`, or else all of one length."""

@@ -3,6 +3,7 @@
 import io
 import re
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -407,6 +408,22 @@ def test_one_row_is_one_token_if_it_was_in_the_fit(run, cells):
     [found] = parsed(run(PREDICT).out).prediction
     batch = rk.Tokens if isinstance(cells[0], str) else rk.Sequences
     assert found == rk.load("model.npz").predict(batch([cells[:1]]))[0]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx", "jsonl"])
+def test_dates_as_ids_are_written_back_as_they_were(fit, run, suffix):
+    fit(VALUES)
+    for step, spelling in ("D", "%Y-%m-%d"), ("61min", "%Y-%m-%d %H:%M:%S"):
+        times = pd.date_range("2024-01-01 00:00", periods=len(X) + 1, freq=step)[1:]
+        frame = table(ids=times.strftime(spelling) if suffix == "jsonl" else times)
+        writers = {
+            "parquet": frame.to_parquet,
+            "xlsx": partial(frame.to_excel, index=False),
+            "jsonl": partial(frame.to_json, orient="records", lines=True),
+        }
+        writers[suffix](f"new.{suffix}")
+        rows = run(f"predict model.npz new.{suffix} --by molecule").out.splitlines()[1:]
+        assert [row.split(",")[0] for row in rows] == list(times.strftime(spelling))
 
 
 def test_a_missing_id_is_written_to_a_workbook(fit, run):

@@ -182,7 +182,16 @@ def test_lists_of_fixed_size_and_tensors():
         ({"id": [1, 1], "u": [[1], [2, 3]]}, {"by": "id"}, "record 1.*as long as the first"),
         ({"id": [1, 1], "sequence": ["AC", "GT"]}, {"by": "id"}, "no column of numbers"),
         ({"sequence": ["s1"] * 3, "x": [0.5, 2, 1]}, {}, "`by` must name"),
-        ({"x": [1, "a"]}, {}, "JSON Lines.*row 1"),
+        *(
+            (
+                {"id": [1, 1, 1], "x": [0.5, gap, 2]},
+                {"by": "id"},
+                "record 1.*'x': the value is miss",
+            )
+            for gap in (None, np.nan, "NA")
+        ),
+        ({"id": [1, 1, 1], "x": [0.5, "", 2]}, {"by": "id"}, "record 1.*'x': the cell is empty"),
+        ({"u": [[1.5], [2.5, "NA"]]}, {}, "record 1.*'u'.*lacks a value"),
     ],
 )
 def test_a_fault_in_lists_is_named(read, columns, options, message):
@@ -199,6 +208,12 @@ def test_a_full_mask_keeps_what_looks_like_padding(read):
 
 def test_json_lines_may_have_comments(read):
     assert read('```json\n{"u": [1]}\n// more\n{"u": [2]}\n```\n')[0] == [[[1]], [[2]]]
+
+
+@pytest.mark.parametrize("line", ['{"u": [NA]}', '{"u": }', '{"u": [2', "[2]"])
+def test_a_damaged_line_of_json_has_its_number(read, line):
+    with pytest.raises(ValueError, match="line 3 is not one JSON object"):
+        read(f'{{"u": [1]}}\n\n{line}\n')
 
 
 def test_text_in_a_csv_file(read):

@@ -19,8 +19,8 @@ def static(values):
     return np.repeat(values, T)
 
 
-def read(column, labels="words", shuffle=False, **options):
-    frame = NOISE.assign(other=column, y=LABELS[labels])
+def read(column, labels="words", shuffle=False, name="other", **options):
+    frame = NOISE.assign(**{name: column}, y=LABELS[labels])
     frame = frame.sample(frac=1, random_state=0) if shuffle else frame
     return rk.read_sequences(frame, by="id", label="y", **options).X
 
@@ -32,7 +32,6 @@ def read(column, labels="words", shuffle=False, **options):
         (ROW, "words", "a counter"),
         (1000.0 - ROW, "numbers", "a counter"),
         (ROW + ROW // 5, "words", "a counter"),
-        (NUMBER + 1, "words", "a counter"),
         (7 * NUMBER + 3, "words", "the id"),
         (CLASS, "words", "the label"),
         (CLASS == 0, "words", "the label"),
@@ -47,9 +46,54 @@ def test_a_leak_is_left_out(column, labels, reason, shuffle):
     assert read(column, labels, shuffle, columns="x,other").shape == (N, T, 2)
 
 
-def test_a_count_within_each_sequence_is_left_out():
+@pytest.mark.parametrize("column", [ROW % T + 1, NUMBER + 1], ids=["tokens", "sequences"])
+@pytest.mark.parametrize("name", ["row", "Atom no.", "token_index"])
+def test_a_count_that_is_named_as_one_is_left_out(column, name):
     with pytest.warns(UserWarning, match="a counter"):
-        assert read(ROW % T + 1).shape == (N, T, 1)
+        assert read(column, name=name).shape == (N, T, 1)
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_a_dose_that_counts_is_kept_or_asked_about(labels):
+    np.testing.assert_array_equal(read(ROW % T + 1, labels, name="dose").tokens[:, 1], ROW % T + 1)
+    with pytest.raises(ValueError, match=r"'dose' takes each whole number.*`columns`"):
+        read(NUMBER + 1, labels, name="dose")
+    assert read(NUMBER + 1, labels, name="dose", columns="x,dose").shape == (N, T, 2)
+
+
+@pytest.mark.parametrize("start", [17 * 10**8, 1.7e12, 17 * 10**17])
+def test_unix_times_are_no_feature(start):
+    times = start + (static(rng.permutation(N)) + ROW % T) * (start // 10**6)
+    with pytest.raises(ValueError, match=r"'other' may be a feature, or Unix times.*`order`"):
+        read(times)
+    for options in ({"order": "other"}, {"name": "epoch_ms"}, {"name": "ts", "order": False}):
+        with pytest.warns(UserWarning, match="a time or step"):
+            assert read(times, **options).shape == (N, T, 1)
+
+
+def one_row_each(name, column, y):
+    frame = pd.DataFrame({"n": ROW, "x": NOISE.x, name: column, "price": y})
+    return rk.read_sequences(frame.sample(frac=1, random_state=0), by="n", label="price").X
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "y"),
+    [
+        ("other", CLASS ^ (rng.random(N * T) < 0.1), CLASS),
+        ("other", CLASS + rng.random(N * T), CLASS),
+        ("other", np.sin(ROW) + rng.normal(size=N * T) / 100, np.sin(ROW)),
+        ("price_2", np.sin(ROW) + rng.normal(size=N * T), np.sin(ROW)),
+        ("Outcome", CLASS + rng.normal(size=N * T), CLASS),
+    ],
+)
+def test_a_second_outcome_is_asked_about_where_a_row_is_a_sample(name, column, y):
+    with pytest.raises(ValueError, match=f"'{name}' goes with the labels"):
+        one_row_each(name, column, y)
+
+
+@pytest.mark.parametrize("y", [CLASS, np.sin(ROW)])
+def test_a_good_feature_stays_where_a_row_is_a_sample(y):
+    assert one_row_each("size", y + rng.normal(size=N * T) / 3, y).shape == (N * T, 1, 2)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,12 @@ def test_dates_in_an_unnamed_index_order_the_rows():
             {},
             [1, 2, 3],
         ),
+        ({"birth_date": DAYS}, {"order": "birth_date"}, [1, 2, 3]),
+        ({"created_at": [1.7e12, 1.5e12, 1.6e12]}, {}, [1, 2, 3]),
+        ({"ts": [1_700_000_900, 1_700_000_000, 1_700_000_007]}, {}, [1, 2, 3]),
+        ({"d": ["24/02/01", "24/01/30", "24/01/31"]}, {"order": "d", "dayfirst": False}, [1, 2, 3]),
+        ({"d": ["24/02/01", "24/01/30", "24/01/31"]}, {"order": "d", "dayfirst": True}, [3, 1, 2]),
+        ({"d": ["99/02/01", "98/01/02", "99/01/03"]}, {"order": "d", "dayfirst": True}, [1, 2, 3]),
         ({"rank": [0.3, 0.1, 0.2]}, {"order": "rank"}, [1, 2, 3]),
         ({"y": [2024, 2023, 2023], "m": [1, 2, 11]}, {"order": ["y", "m"]}, [1, 2, 3]),
         ({"at": ["1:00 PM", "9:00 AM", "10:00 AM"]}, {"order": "at"}, [1, 2, 3]),
@@ -111,11 +117,14 @@ def test_the_order_is_found_or_given(read, columns, options, expected):
             "`order`",
         ),
         ({"at": ["23:00", "00:00", "01:00"]}, "not in the order of 'at'.*`order=False`"),
-        ({"date": ["24/01/30", "24/01/31", "24/02/01"]}, "not in the order of 'date'"),
-        ({"date": ["1/1/55", "1/1/65", "1/1/99"]}, "not in the order of 'date'"),
+        ({"date": ["24/01/30", "24/01/31", "24/02/01"]}, "two ways"),
+        ({"date": ["1/1/55", "1/1/65", "1/1/99"]}, "do not tell their century"),
         ({"date": [30122023, 31122023, 1012024]}, "not in the order of 'date'"),
         ({"time": [2330, 0, 30]}, "not in the order of 'time'"),
-        ({"at": [f"2024-11-03 01:{end}" for end in ("30 EDT", "10 EST", "20 EST")]}, "`order`"),
+        ({"at": [f"2024-11-03 01:{end}" for end in ("30 EDT", "10 EST", "20 EST")]}, "time zones"),
+        ({"birth_date": DAYS}, "not in the order of 'birth_date'"),
+        ({"expiry_date": [20240213, 20231203, 20240102]}, "not in the order of 'expiry_date'"),
+        ({"hired_at": [1.7e9, 1.5e9, 1.6e9]}, "not in the order of 'hired_at'"),
         ({"time": [0.71, 0.32, 0.55]}, "not in the order of 'time'"),
         ({"date": ["2024-01-03", "2024-01-01", "2024-02-31"]}, "row 4, column 'date'"),
         ({"date": ["3. März 2024", "1. März 2024", "2. März 2024"]}, "row 2.*`order=False`"),
@@ -125,6 +134,28 @@ def test_an_unclear_order_is_refused(read, columns, message):
     with pytest.raises(ValueError, match=message):
         read(columns)
     assert read(columns, order=False) == [3, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("dates", "message"),
+    [
+        (["24/02/01", "24/01/30", "24/01/31"], "two ways"),
+        (["24-01-01", "23-11-01", "23-12-01"], "two ways"),
+        (["1/1/99", "1/1/55", "1/1/65"], "century"),
+        ([f"2024-11-03 01:{end}" for end in ("20 EST", "30 EDT", "10 EST")], "time zones"),
+    ],
+)
+def test_naming_the_order_does_not_settle_how_its_dates_read(read, dates, message):
+    with pytest.raises(ValueError, match=message):
+        read({"d": dates}, order="d")
+
+
+@pytest.mark.parametrize("spelling", ["%y/%m/%d", "%d/%m/%y", "%m/%d/%y"])
+@pytest.mark.parametrize("order", [None, "date"])
+def test_many_rows_in_order_tell_how_short_dates_read(spelling, order):
+    dates = pd.date_range("2010-11-01", periods=12, freq="MS") + pd.to_timedelta([4, 1] * 6, "D")
+    frame = pd.DataFrame({"id": "a", "date": dates.strftime(spelling), "x": np.sin(np.arange(12))})
+    assert rk.read_sequences(frame, by="id", order=order).X[0][:, 0].tolist() == frame.x.tolist()
 
 
 def test_the_order_is_a_feature_only_if_it_is_named():

@@ -59,13 +59,13 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     table.notation = cells.find_notation(columns, ids, request.decimal, delimiter)
     fraction = rf"-?\d*[{table.notation.decimal}]\d+([eE][+-]?\d+)?"
     floats = {at for at, each in enumerate(columns) if cells.matches(each, fraction).mean() > 0.5}
-    floats -= {*ids, *table.find(request.label, "`label`")}
+    floats -= floats if table.notation.is_unknown else {*ids, *table.find(request.label, "`label`")}
 
     repeated = lines[header.number - 1].strip(b" \r\n") if header else b""
     text = _tidied(data, sum(map(len, lines[: start - 1])), table, repeated)
-    table.columns = _parse(text, start, table, set() if table.notation.is_unknown else floats)
+    table.columns = _parse(text, start, table, floats, has_quotes := b'"' in data)
     table.numbers = start + np.arange(len(table.columns[0]))
-    if b'"' in data:
+    if has_quotes:
         _check_quotes(text, start, table)
     if b"#" in data and 0 < (hashed := cells.matches(table.columns[0], r"#\S.*")).mean() < 1:
         warn("Row {} is read as data. A comment starts with '# '.", start + hashed.argmax())
@@ -144,18 +144,16 @@ def _tidied(data: bytes, top: int, table: Table, header: bytes) -> Any:
     return re.sub(rb"(?<![^\n])%b|%b%b" % (skipped, quoted, padding), rb"\1", text)
 
 
-def _parse(text: Any, start: int, table: Table, floats: set[int]) -> Any:
+def _parse(text: Any, start: int, table: Table, floats: set[int], has_quotes: bool) -> Any:
     """Columns of `floats` are converted at once. If that fails, text tells which cell is bad."""
     names, faults = [str(at) for at in range(len(table.names))], list[Any]()
 
-    def columns(floats: set[int], on_fault: Any) -> Any:
+    def columns(floats: set[int], block: int, on_fault: Any = None) -> Any:
         types = {name: pa.float64() if int(name) in floats else pa.large_string() for name in names}
-        rows = {"newlines_in_values": True, "ignore_empty_lines": False}
+        rows = {"newlines_in_values": has_quotes, "ignore_empty_lines": False}
         return pyarrow.csv.read_csv(
             pa.py_buffer(text or b"\n"),
-            pyarrow.csv.ReadOptions(
-                use_threads=not on_fault, block_size=_BLOCK, column_names=names
-            ),
+            pyarrow.csv.ReadOptions(use_threads=not on_fault, block_size=block, column_names=names),
             pyarrow.csv.ParseOptions(
                 delimiter=table.delimiter, invalid_row_handler=on_fault, **rows
             ),
@@ -165,9 +163,9 @@ def _parse(text: Any, start: int, table: Table, floats: set[int]) -> Any:
         ).columns
 
     with suppress(pa.ArrowInvalid):
-        return columns(floats, None)
+        return columns(floats, min(_BLOCK, max(2**18, 2**13 * len(names))))  # It fits the cache.
     try:
-        return columns(set(), lambda row: faults.append(row) or "error")
+        return columns(set(), 16 * _BLOCK, lambda row: faults.append(row) or "error")
     except pa.ArrowInvalid as error:
         template = "its rows cannot be parsed ({!s:.100}). If it is not UTF-8, give its `encoding`"
         if not faults:

@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import FloatArray, IntArray, numeric_array, real_array
-from rfkernels._base.parts import row_parts
 from rfkernels._base.sequences import Sequences, from_packed, pack
 from rfkernels._base.tokens import read_tokens
 from rfkernels._reading import cells
@@ -16,6 +16,7 @@ from rfkernels._reading.archives import COMPANIONS, NAMES, refuse_padded_ids
 from rfkernels._reading.leaks import DOUBTS, OUTCOME, Leaks
 from rfkernels._reading.request import ReadOptions, listing, quote, refusal, warn
 from rfkernels._reading.table import Table
+from rfkernels._runtime.threads import run_tasks, thread_count
 
 _IDS = ("input_ids", "token_ids", "token_id")
 _TEXTS = ("sequence", "seq", "text", "sentence", "smiles")
@@ -123,22 +124,26 @@ def from_rows(tokens: NDArray[Any], lengths: IntArray, names: tuple[str, ...]) -
 
 def _matrix(table: Table, chosen: list[int], rows: IntArray) -> tuple[FloatArray, IntArray]:
     """The tokens of the `rows`, and the column from which each coordinate comes."""
-    parts = [_coordinates(table, at) for at in chosen]
-    sources = np.repeat(chosen, [np.asarray(part[:1]).size for part in parts]).astype(int)
-    tokens, places = np.empty((len(rows), len(sources))), np.empty_like(rows)
+    parts = [(at, each) for at in chosen for each in _coordinates(table, at)]
+    tokens, places = np.empty((len(rows), len(parts))), np.empty_like(rows)
     places[rows] = np.arange(len(rows))
-    for block in row_parts(
-        len(rows) * bool(parts), len(sources), 2**18
-    ):  # Each stays in the cache.
-        tokens[places[block]] = np.vstack([np.asarray(part[block]).T for part in parts]).T
-    return tokens, sources
+    columns = pa.table([each for _, each in parts], names=[""] * len(parts))
+    batches = columns.to_batches(max_chunksize=1 + 2**16 // (len(parts) or 1))  # For the cache.
+    ends = np.cumsum([*map(len, batches)], dtype=int)
+    tasks = [*zip(batches, np.split(places, ends), strict=False)]
+
+    def scatter(task: Any) -> None:
+        tokens[task[1]] = task[0].to_tensor().to_numpy()
+
+    run_tasks(scatter, tasks, thread_count(None))
+    return tokens, np.array([at for at, _ in parts])
 
 
 def _coordinates(table: Table, at: int) -> Any:
     if cells.content_of(table.columns[at]) != "lists":
-        return table.to_numbers(at)
+        return [table.to_numbers(at)]
     vectors = table.to_lists(at, like=None)
-    return real_array(vectors, table.names[at]).reshape(len(vectors), -1)
+    return real_array(vectors, table.names[at]).reshape(len(vectors), -1).T
 
 
 def _items(table: Table, at: int) -> cells.Column:
@@ -167,7 +172,7 @@ def from_cells(table: Table, chosen: list[int]) -> Sequences:
         items = [item[mask != 0] for item, mask in zip(items, masks[0], strict=True)]
     elif len({*map(len, items)}) == 1:
         for place in (places[name] for name in _IDS if name in places):
-            refuse_padded_ids(_coordinates(table, place))
+            refuse_padded_ids(_coordinates(table, place).T)
     if are_symbols:
         return read_tokens(items, "X")
     # `pack` refuses embeddings that look padded. In a series of numbers, zeros are data.

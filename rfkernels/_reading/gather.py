@@ -112,7 +112,8 @@ def _roles(table: Table, request: ReadOptions) -> list[list[int]]:
 def _without_empty_rows(table: Table) -> Table:
     is_empty = np.ones(len(table.numbers), dtype=bool)
     for column in table.columns:
-        is_empty &= is_empty.any() and cells.matches(column, "")
+        if not (is_empty := is_empty & cells.matches(column, "")).any():
+            break
     if is_empty.all():
         raise refusal("the table has no rows")
     if not is_empty.any():

@@ -56,7 +56,8 @@ class Table:
             column = pa.chunked_array([np.select(flags, [1.0, 0.0], np.nan)])
         elif column.type != pa.float64():
             column = pa.chunked_array([cells.to_numbers(column, self.notation)])
-        self.check(at, ~np.asarray(pc.is_finite(column).fill_null(False)))
+        if column.null_count or not np.isfinite(pc.sum(column).as_py()):  # The sum is quick.
+            self.check(at, ~np.isfinite(np.asarray(column)))
         self.columns[at] = column  # So it is held once.
         return column
 

@@ -79,23 +79,14 @@ def _guess_task(y: NDArray[Any], task: str | None) -> tuple[str, NDArray[Any]]:
     if y.dtype.kind not in "biuf":
         return "classification", y
     numbers = real_array(y, "labels")
+    are_whole = ((numbers == np.round(numbers)) & (np.abs(numbers) < 2**63)).all()
     are_few = len(np.unique(y)) <= min(_MOST_NUMBERED_CLASSES, max(len(y) // 2, 2))
-    if task == "regression" or (task is None and not (_are_whole(numbers) and are_few)):
+    if task == "regression" or (task is None and not (are_whole and are_few)):
         return "regression", numbers
-    return "classification", _as_classes(y)
-
-
-def _are_whole(y: NDArray[Any]) -> bool:
-    return bool(((y == np.round(y)) & (np.abs(y) < 2**63)).all())
-
-
-def _as_classes(y: NDArray[Any]) -> NDArray[Any]:
-    """Float labels as integers, or else as text, since scikit-learn refuses fractions."""
-    if y.dtype.kind != "f":
-        return y
-    if _are_whole(y):
-        return y.astype(np.int64)
-    return np.array([str(label).removesuffix(".0") for label in y])
+    if y.dtype.kind == "f":  # scikit-learn refuses fractions as classes.
+        texts = [str(label).removesuffix(".0") for label in y]
+        y = y.astype(np.int64) if are_whole else np.array(texts)
+    return "classification", y
 
 
 def _new_model(task: str, kernel: Kernel | str, y: Any, arguments: argparse.Namespace) -> RidgeBase:
@@ -104,9 +95,8 @@ def _new_model(task: str, kernel: Kernel | str, y: Any, arguments: argparse.Name
     model = kind(kernel, alpha=alpha, solver=arguments.solver, n_jobs=arguments.n_jobs)
     if isinstance(model, KernelRidgeClassifier):  # Only the direct solver can calibrate.
         options = Options.of(model)
-        model.probability = (
-            options.solver == "direct" or options.solver_for(len(y), None) == "direct"
-        )
+        solver = options.solver_for(len(y), None) if options.solver == "auto" else options.solver
+        model.probability = solver == "direct"
         model.class_weight = _class_weight(arguments.class_weight, y)
     elif arguments.class_weight:
         raise ParameterError("--class-weight is for classification, and this is a regression")

@@ -16,7 +16,7 @@ from rfkernels._kernels.base import Kernel
 from rfkernels._kernels.combined import Combinable
 from rfkernels._reading.archives import check_sizes
 from rfkernels._reading.request import Reading, ReadOptions, joined
-from rfkernels._reading.sources import naming, read_source, warn_of_left_out
+from rfkernels._reading.sources import naming, read_source
 from rfkernels.exceptions import FileError, ParameterError
 
 _TYPED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -35,7 +35,7 @@ def read_input(path: str, arguments: argparse.Namespace, **implied: Any) -> Read
         given["delimiter"] = _TYPED_DELIMITERS[arguments.delimiter]
     data = read_source(path, ReadOptions(**implied | given))
     if arguments.command != "fit" or arguments.quiet:  # Otherwise its report tells.
-        warn_of_left_out(data)
+        data.warn_of_left_out()
     return data
 
 

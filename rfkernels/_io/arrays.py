@@ -60,12 +60,11 @@ def read_header(stream: IO[bytes], size: int, kinds: str) -> Header:
     version = np.lib.format.read_magic(start)
     if version not in ((1, 0), (2, 0), (3, 0)):
         raise FileError(f".npy format {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")
+    # 3.0 differs from 2.0 only in the encoding of field names, which numbers lack.
+    read = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
     try:
         with filtering("ignore"):
-            if version == (1, 0):
-                fields = np.lib.format.read_array_header_1_0(start)
-            else:  # 3.0 differs only in the encoding of field names, which numbers lack
-                fields = np.lib.format.read_array_header_2_0(start)
+            fields = read(start)
     except Exception:  # the header is Python source, so any of the parser's errors can come
         raise FileError("damaged .npy header") from None
 
@@ -141,12 +140,8 @@ def read_arrays(
                         except ValueError as error:
                             raise FileError(f"{name[:40]!r}: {error}") from None
 
-                check(
-                    {
-                        name: read(name, read_header, members[name].file_size, kinds)
-                        for name in members
-                    }
-                )
+                sizes = {name: member.file_size for name, member in members.items()}
+                check({name: read(name, read_header, sizes[name], kinds) for name in members})
                 return {name: read(name, _read_data) for name in members}
         except _ZIP_ERRORS as error:
             cause = str(error)[:100] or "it ends too soon"

@@ -182,12 +182,14 @@ def are_stamps(values: FloatArray) -> bool:
 
 def encoded(column: Column) -> tuple[Column, IntArray]:
     """The distinct cells in order of appearance, whatever their spaces and Unicode form."""
-    found = column.combine_chunks().dictionary_encode("encode")
+    found = (
+        (column.fill_null("") if is_text(column) else column)
+        .combine_chunks()
+        .dictionary_encode("encode")
+    )
     distinct, codes = pa.chunked_array([found.dictionary]), np.asarray(found.indices, np.int64)
-    if (
-        not is_text(column)
-        or pc.all(pc.match_substring_regex(distinct, "^[!-~]+$"), skip_nulls=False).as_py()
-    ):
+    # Printable ASCII without spaces has one spelling.
+    if not is_text(column) or pc.all(pc.match_substring_regex(distinct, "^[!-~]+$")).as_py():
         return distinct, codes
     texts = [unicodedata.normalize("NFC", text) for text in trimmed(distinct).to_pylist()]
     merged = pa.array(map(id_key, texts), column.type).dictionary_encode()

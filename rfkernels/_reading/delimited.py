@@ -20,8 +20,9 @@ from rfkernels.exceptions import FileError
 
 _BLOCK = 2**22  # In bytes. The first block decides the layout.
 _DELIMITERS = "\t;,| "  # Of those that do equally well, the first wins.
-_RIVAL = 0.7  # The share of the best score from which another delimiter gets a warning.
+_RIVAL = 0.55  # The share of the best score from which another delimiter gets a warning.
 _COMMENTS = "# ", "% "
+_NO_ROWS = "it holds no table with rows of data, or a cell of over {:,} characters"
 _is_number = re.compile(cells.NUMBER_LIKE).fullmatch
 _is_value = re.compile(f"{cells.NUMBER_LIKE}|(?i:[+-]?inf)|(?=.){cells.MISSING}").fullmatch
 
@@ -37,12 +38,14 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
         data = data[stated.end() :]
     keys = [request.by, request.label, request.columns or request.known_columns]
     keys = [key for each in keys for key in (each if isinstance(each, tuple) else [each])]
-    asked = {normalise_name(key) for key in keys if isinstance(key, str) and not _is_number(key)}
-    asked.discard("")
+    asked = {normalise_name(key) for key in keys if isinstance(key, str) and not _is_value(key)}
     lines = data[:_BLOCK].splitlines(keepends=True)[:1000]
-    texts = [line.decode(errors="ignore") for line in lines]
-    delimiter = request.delimiter or (stated[1].decode() if stated else _sniff(texts, asked))
-    header, body = _split_at_header(_first_rows(texts, delimiter), asked, request.header)
+    head = [line.decode(errors="ignore") for line in lines]
+    delimiter = request.delimiter or (stated[1].decode() if stated else _sniff(head, asked))
+    rows = _first_rows(head, delimiter)
+    header, body = _split_at_header(rows, asked, request.header) if rows else (None, [])
+    if not body:
+        raise FileError(_NO_ROWS.format(csv.field_size_limit()))
     width, start = _usual_width(body), body[0].number
     names = header.cells[:] if header else [f"column {at} of {width}" for at in range(width)]
     some = [row.cells for row in body if len(row.cells) == width and not row.is_comment]
@@ -65,8 +68,12 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     text = _tidied(data, sum(map(len, lines[: start - 1])), table, repeated)
     table.columns = _parse(text, start, table, floats, has_quotes := b'"' in data)
     table.numbers = start + np.arange(len(table.columns[0]))
-    if has_quotes:
-        _check_quotes(text, start, table)
+    texts = filter(cells.is_text, table.columns if has_quotes else [])
+    joins = np.flatnonzero(np.any([cells.matches(each, r"(?s:.*\n.*)") for each in texts], axis=0))
+    if has_quotes and (len(joins) or len(text) < _BLOCK):  # It takes longer than the parsing.
+        _check_quotes(text, start, delimiter)
+    if len(joins) and delimiter == "\t":
+        warn("A quotation mark joins row {} with those below it.", start + joins[0])
     if b"#" in data and 0 < (hashed := cells.matches(table.columns[0], r"#\S.*")).mean() < 1:
         warn("Row {} is read as data. A comment starts with '# '.", start + hashed.argmax())
     return table
@@ -78,8 +85,8 @@ def _sniff(lines: list[str], asked: set[str]) -> str:
     from clevercsv.dialect import SimpleDialect
 
     text = re.sub(r'(?m)("[^"]*")+|^[#%] .*', lambda match: "0" * bool(match[1]), "".join(lines))
-    rows = re.findall(r"\S.*", re.sub(r"(?<=[\t;,| ]) +| +(?=\t|\r?\n)|\r", "", text))[:200]
-    sample = "\n".join(rows[len(rows) // 2 :])[: 2**16]  # Titles stand in the upper half.
+    rows = re.findall(r"\S.*", re.sub(r"(?<=[\t;,| ]) +| +(?=\t|\r?\n)|\r", "", text))
+    sample = "\n".join(rows[len(rows) // 2 :])[: 2**14]  # Titles stand in the upper half.
     titles = [line.replace('"', "") for line in lines[:100] if not line.startswith(_COMMENTS)]
     usable = [
         each
@@ -87,12 +94,13 @@ def _sniff(lines: list[str], asked: set[str]) -> str:
         if any(each in line and asked & {*map(normalise_name, line.split(each))} for line in titles)
     ]
     dialects = [SimpleDialect(each, "", "") for each in usable or _DELIMITERS]
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
-    best, *others = sorted(dialects, key=lambda each: -scores[each].Q)
-    if not usable and scores[others[0]].Q > _RIVAL * scores[best].Q > 0.01:
-        template = "Rows are cut at {!r}, but {!r} fits too. `delimiter` says which."
-        warn(template, best.delimiter, others[0].delimiter)
-    return str(best.delimiter)
+    found = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+    scores = {each.delimiter: found[each].Q or 0.0 for each in dialects}
+    best, *others = sorted(scores, key=lambda each: -scores[each])
+    rivals = [each for each in others if scores[each] > _RIVAL * scores[best] > 0.01]
+    if rivals and not usable and (best, rivals) != (" ", [","]):  # Those are decimal commas.
+        warn("Rows are cut at {!r}, but {!r} fits too. `delimiter` says which.", best, rivals[0])
+    return str(best)
 
 
 def _first_rows(lines: list[str], delimiter: str) -> list[_Row]:
@@ -112,16 +120,10 @@ def _first_rows(lines: list[str], delimiter: str) -> list[_Row]:
             is_comment = lines[start].startswith(_COMMENTS)
             rows.append(_Row(start + 1, [cell.strip() for cell in row], is_comment))
             start = reader.line_num
-    if not (rows := [row for row in rows if any(row.cells)]):
-        raise _no_rows()
+    rows = [row for row in rows if any(row.cells)]
     if (width := _usual_width(rows)) > 20_000:
         raise FileError(f"it has {width:,} columns, and the limit is 20,000")
     return rows[: 20 + 20_000 // width]
-
-
-def _no_rows() -> FileError:
-    cell = f"a cell of over {csv.field_size_limit():,} characters"
-    return FileError(f"it holds no table with rows of data, or {cell}")
 
 
 def _tidied(data: bytes, top: int, table: Table, header: bytes) -> Any:
@@ -147,30 +149,26 @@ def _tidied(data: bytes, top: int, table: Table, header: bytes) -> Any:
 def _parse(text: Any, start: int, table: Table, floats: set[int], has_quotes: bool) -> Any:
     """Columns of `floats` are converted at once. If that fails, text tells which cell is bad."""
     names, faults = [str(at) for at in range(len(table.names))], list[Any]()
+    quick = floats, min(_BLOCK, max(2**18, 2**13 * len(names))), None  # The blocks fit the cache.
 
-    def columns(floats: set[int], block: int, on_fault: Any = None) -> Any:
-        types = {name: pa.float64() if int(name) in floats else pa.large_string() for name in names}
-        rows = {"newlines_in_values": has_quotes, "ignore_empty_lines": False}
-        return pyarrow.csv.read_csv(
-            pa.py_buffer(text or b"\n"),
-            pyarrow.csv.ReadOptions(use_threads=not on_fault, block_size=block, column_names=names),
-            pyarrow.csv.ParseOptions(
-                delimiter=table.delimiter, invalid_row_handler=on_fault, **rows
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=types, null_values=[""], decimal_point=table.notation.decimal
-            ),
-        ).columns
+    def note(row: Any) -> str:
+        faults.append(row)
+        return "error"
 
-    with suppress(pa.ArrowInvalid):
-        return columns(floats, min(_BLOCK, max(2**18, 2**13 * len(names))))  # It fits the cache.
-    try:
-        return columns(set(), 16 * _BLOCK, lambda row: faults.append(row) or "error")
-    except pa.ArrowInvalid as error:
-        template = "its rows cannot be parsed ({!s:.100}). If it is not UTF-8, give its `encoding`"
-        if not faults:
-            raise refusal(template, error, kind=FileError) from None
-    _check_quotes(faults[0].text.encode(), number := start + faults[0].number - 1, table)
+    for typed, block, on_fault in quick, (set(), 16 * _BLOCK, note):
+        rows = pyarrow.csv.ParseOptions(delimiter=table.delimiter, invalid_row_handler=on_fault)
+        rows.newlines_in_values, rows.ignore_empty_lines = has_quotes, False
+        types = {name: pa.float64() if int(name) in typed else pa.large_string() for name in names}
+        values = pyarrow.csv.ConvertOptions(column_types=types, null_values=[""])
+        values.decimal_point = table.notation.decimal
+        how = pyarrow.csv.ReadOptions(
+            use_threads=not on_fault, block_size=block, column_names=names
+        )
+        with suppress(pa.ArrowInvalid):
+            return pyarrow.csv.read_csv(pa.py_buffer(text or b"\n"), how, rows, values).columns
+    if not faults:
+        raise refusal("not all of it is UTF-8. Give its `encoding`", kind=FileError)
+    _check_quotes(faults[0].text.encode(), number := start + faults[0].number - 1, table.delimiter)
     template = (
         "row {} has {} cells, but the table has {} columns, with {!r} between them. If it holds no "
         "data, start it with '# '. `delimiter` names another character"
@@ -179,22 +177,15 @@ def _parse(text: Any, start: int, table: Table, floats: set[int], has_quotes: bo
     raise refusal(template, *counts, table.delimiter, kind=FileError)
 
 
-def _check_quotes(text: Any, start: int, table: Table) -> None:
-    """Arrow lets a stray quotation mark vanish, or join rows."""
-    texts = filter(cells.is_text, table.columns)
-    joins = np.any([cells.matches(each, r"(?s:.*\n.*)") for each in texts], axis=0)
-    if joins.any() or len(text) < _BLOCK:  # Otherwise the check takes longer than the parsing.
-        lines = io.TextIOWrapper(io.BytesIO(text), "utf-8", "ignore", newline="")
-        reader, number = csv.reader(lines, delimiter=table.delimiter, strict=True), start
-        try:
-            for _ in reader:
-                number += 1
-        except csv.Error as error:
-            fault = "a quotation mark that is stray or never closed, or a cell that is too long"
-            raise FileError(f"row {number} has {fault} ({error})") from None
-    for column in filter(cells.is_text, table.columns if table.delimiter == "\t" else []):
-        for row in np.flatnonzero(cells.matches(column, r"(?s:.*\t.*\n.*)"))[:1]:
-            warn("A quotation mark joins row {} with those below it.", start + row)
+def _check_quotes(text: Any, number: int, delimiter: str) -> None:
+    """Arrow lets a stray quotation mark vanish, or join rows. The first row has this `number`."""
+    lines = io.TextIOWrapper(io.BytesIO(text), "utf-8", "ignore", newline="")
+    try:
+        for _ in csv.reader(lines, delimiter=delimiter, strict=True):
+            number += 1
+    except csv.Error as error:
+        fault = "a quotation mark that is stray or never closed, or a cell that is too long"
+        raise FileError(f"row {number} has {fault} ({error})") from None
 
 
 def _usual_width(rows: list[_Row]) -> int:
@@ -202,7 +193,7 @@ def _usual_width(rows: list[_Row]) -> int:
     votes = Counter[int]()
     for row in reversed(rows):
         votes[len(row.cells)] += 1 + 2 * any(map(_is_number, row.cells[1:]))
-    return votes.most_common(1)[0][0]
+    return max(votes, key=votes.__getitem__, default=1)
 
 
 def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tuple[Any, list[_Row]]:
@@ -237,7 +228,8 @@ def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tupl
     if not names(header) or (values(header) and recur):
         words = [row for row in above if fits(row) and not values(row)] if numeric else [first]
         header = (words or [row for row in above if fits(row)] or [first])[-1]
-        if not words and has_header is None and _may_be_header(first, full, numeric):
+        below = [row for row in full[full.index(first) :] if row.cells != first.cells]
+        if not words and has_header is None and _may_be_header(first, below, numeric):
             template = "row {} may be a header or data. Say `header=True` or `header=False`"
             raise refusal(template, first.number, kind=FileError)
         has_header = bool(words) if has_header is None else has_header
@@ -247,21 +239,16 @@ def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tupl
         return None, rows[start:]
     for row in [row for row in rows[: rows.index(header)] if values(row) > 1][:1]:
         warn("Skipped row {}, which has numbers but stands above the header.", row.number)
-    if header is rows[-1]:
-        raise _no_rows()
     return header, rows[rows.index(header) + 1 :]
 
 
-def _may_be_header(row: _Row, full: list[_Row], numeric: list[int]) -> bool:
-    """Columns may be named by numbers: by their places, or by years or wavelengths."""
-    words = {at for at, cell in enumerate(row.cells) if cell and not _is_value(cell)}
+def _may_be_header(row: _Row, below: list[_Row], numeric: list[int]) -> bool:
+    """Columns may be named by their places, or by years or wavelengths. Ids and classes recur."""
+    words = [at for at, cell in enumerate(row.cells) if cell and not _is_value(cell)]
+    are_new = words and below and all(row.cells[at] != x.cells[at] for x in below for at in words)
     texts = [cell.replace(",", ".") for cell in row.cells if _is_number(cell)]
     steps = np.diff([float(text) for text in texts if re.fullmatch(cells.PLAIN, text)])
     is_steady = len(steps) > 1 and 0 < steps.max() <= 1.001 * steps.min()
     is_steady |= len(steps) > 7 and abs(np.sign(steps).sum()) == len(steps)
     counts = len(steps) and texts == [*map(str, range(len(texts)))]
-    below = {at: [each.cells[at] for each in full if each.cells != row.cells] for at in words}
-    are_new = words and all(row.cells[at] not in below[at] for at in words)
-    # Ids and classes repeat.
-    repeat = len(words) > 1 and any(0 < 2 * len({*each}) <= len(each) for each in below.values())
-    return bool(words & {*numeric} or counts or (are_new and (is_steady or repeat)))
+    return bool({*words} & {*numeric} or counts or (are_new and (is_steady or len(words) > 1)))

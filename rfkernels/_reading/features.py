@@ -100,7 +100,7 @@ def find_tokens(
         template = "there is no column of numbers left to be a feature. Name one in `columns`. {}"
         raise refusal(template, table.offer())
     if chosen != numeric or not chosen:
-        del tokens
+        del tokens  # It is as large as the next.
         tokens = tokens_of(table, chosen or words, rows)
     # Nobody expects a date, or the nothing after a trailing delimiter, to be a feature.
     blank = [at for at in contents if objections[at] == "empty" and table.title(at) == at]
@@ -129,13 +129,12 @@ def _matrix(table: Table, chosen: list[int], rows: IntArray) -> tuple[FloatArray
     places[rows] = np.arange(len(rows))
     columns = pa.table([each for _, each in parts], names=[""] * len(parts))
     batches = columns.to_batches(max_chunksize=1 + 2**16 // (len(parts) or 1))  # For the cache.
-    ends = np.cumsum([*map(len, batches)], dtype=int)
-    tasks = [*zip(batches, np.split(places, ends), strict=False)]
+    starts = np.cumsum([0, *map(len, batches)])
 
-    def scatter(task: Any) -> None:
-        tokens[task[1]] = task[0].to_tensor().to_numpy()
+    def scatter(i: int) -> None:
+        tokens[places[starts[i] : starts[i + 1]]] = batches[i].to_tensor().to_numpy()
 
-    run_tasks(scatter, tasks, thread_count(None))
+    run_tasks(scatter, range(len(batches)), thread_count(None))
     return tokens, np.array([at for at, _ in parts])
 
 

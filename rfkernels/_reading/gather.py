@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rfkernels._base.checks import IntArray
@@ -149,8 +150,8 @@ def _spelt(distinct: cells.Column, title: object) -> NDArray[Any]:
     values, seen = np.asarray(distinct), dict[str, str]()
     if not cells.is_text(distinct):
         return values
-    for word in values:
-        if (other := seen.setdefault(word.casefold(), word)) != word:
+    for word in values if len(pc.utf8_lower(distinct).unique()) < len(values) else ():
+        if (other := seen.setdefault(word.lower(), word)) != word:
             warn("{} and {} in column {!r} are kept apart.", quote(other), quote(word), title)
             break
     # NumPy's strings all take the room of the longest.

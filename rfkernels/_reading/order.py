@@ -1,7 +1,6 @@
 """Put the rows of each sequence in order, by the columns given or by one that clearly is a time."""
 
 import re
-from functools import cache
 
 import numpy as np
 
@@ -37,7 +36,7 @@ class Order:
         self._table, self._request, self._owners = table, request, owners
         self._rows = np.sort(owners * len(owners) + np.arange(len(owners))) % len(owners)
         self._within = np.diff(owners[self._rows]) == 0
-        self._keys = cache(self._read_keys)
+        self._known: dict[int, list[FloatArray]] = {}
 
     def find(self, contents: dict[int, str]) -> tuple[list[str], list[int], IntArray]:
         """The names of the columns that order the rows, those of all times, and the rows."""
@@ -80,10 +79,11 @@ class Order:
         is_clock = "time" not in known or contents[known["time"]] == "dates"
         return [known[name] for name in parts] if is_clock and parts[:2] in _CALENDAR_STARTS else []
 
-    def _read_keys(self, at: int) -> list[FloatArray]:
+    def _keys(self, at: int) -> list[FloatArray]:
         if cells.content_of(column := self._table.columns[at]) == "numbers":
             return [cells.to_numbers(column, self._table.notation)]
-        return cells.to_times(column, self._request.dayfirst)
+        self._known[at] = self._known.get(at) or cells.to_times(column, self._request.dayfirst)
+        return self._known[at]
 
     def _is_followed(self, at: int) -> bool:
         """Whether the rows are in its order. Many rows do not follow a wrong reading by chance."""
@@ -102,7 +102,9 @@ class Order:
         is_named = _TIME.fullmatch(name)
         if content == "dates" or (is_named and content == "text"):
             varies = np.diff(self._table.encoded(at)[1][self._rows])[self._within].any()
-            return varies and (content == "dates" or cells.matches(column, r".*\d\D+\d.*").any())
+            return bool(
+                varies and cells.matches(column, r".*\d\D+\d.*").any() | (content == "dates")
+            )
         if content != "numbers" or not (_STEP.fullmatch(name) or cells.TIMELY.search(name)):
             return False
         steps = self._steps(key := self._keys(at)[0])

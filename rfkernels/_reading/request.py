@@ -10,16 +10,7 @@ from numpy.typing import NDArray
 
 from rfkernels._base.columns import Columns
 from rfkernels._base.messages import Message, compose
-from rfkernels._base.sequences import Sequences
 from rfkernels.exceptions import DataWarning, InputError
-
-
-class LabelledSequences(NamedTuple):
-    """What `read_sequences` gives: n sequences, with their labels, if any, and their ids."""
-
-    X: Sequences
-    y: NDArray[Any] | None
-    ids: NDArray[Any]
 
 
 class ReadOptions(NamedTuple):
@@ -52,15 +43,16 @@ class Reading(NamedTuple):
     left_out: Sequence[str] = ()
     recipe: Mapping[str, Any] = {}  # The options that read another table in the same way.
 
+    def warn_of_left_out(self) -> None:
+        if self.left_out:
+            warn("Left out {:.500}. `columns` picks a table's features.", ", ".join(self.left_out))
+
 
 def joined(ids: dict[str, NDArray[Any]]) -> NDArray[Any]:
     """Ids of several columns are tuples, as in a pandas MultiIndex."""
-    first, *others = ids.values()
-    return (
-        np.fromiter(zip(*(a.tolist() for a in ids.values()), strict=True), object)
-        if others
-        else first
-    )
+    if len(ids) == 1:
+        return next(iter(ids.values()))
+    return np.fromiter(zip(*(each.tolist() for each in ids.values()), strict=True), object)
 
 
 def said(template: str, *parts: object) -> Message:
@@ -68,9 +60,8 @@ def said(template: str, *parts: object) -> Message:
 
     def flag(match: re.Match[str]) -> str:
         name, _, value = match[1].replace("_", "-").partition("=")
-        return {"True": f"--{name}", "False": f"--no-{name}"}.get(
-            value, f"--{name} {value}".strip()
-        )
+        flags = {"True": f"--{name}", "False": f"--no-{name}", "": f"--{name}"}
+        return flags.get(value, f"--{name} {value}")
 
     message = compose(template, *parts)
     message.shell = re.sub("`(.+?)`", flag, template)

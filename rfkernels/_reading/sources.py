@@ -4,29 +4,31 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rfkernels._base.checks import check_choice, check_flag, check_integer
 from rfkernels._base.messages import compose, restated
+from rfkernels._base.sequences import Sequences
 from rfkernels._io.arrays import read_arrays, read_safetensors
 from rfkernels._io.files import regular_size
 from rfkernels._reading.archives import check_sizes, read_archive
-from rfkernels._reading.request import (
-    LabelledSequences,
-    Reading,
-    ReadOptions,
-    joined,
-    refusal,
-    said,
-    warn,
-)
+from rfkernels._reading.request import Reading, ReadOptions, joined, refusal, said
 from rfkernels.exceptions import FileError, InputError, ParameterError
 
 _NUMPY = re.compile(rb"\x93NUMPY|PK\x03\x04.{26}[^\0]*\.npy|PK\x05\x06", re.DOTALL)
 _SAFETENSORS = re.compile(rb".{4}\0{4}\{", re.DOTALL)
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^\0]*/data\.pkl", re.DOTALL)
+
+
+class LabelledSequences(NamedTuple):
+    """What `read_sequences` gives: n sequences, with their labels, if any, and their ids."""
+
+    X: Sequences
+    y: NDArray[Any] | None
+    ids: NDArray[Any]
 
 
 def read_sequences(
@@ -89,13 +91,8 @@ def read_sequences(
     """
     dialect = header, delimiter, decimal, dayfirst, encoding
     data = read_source(source, ReadOptions(by, label, columns, order, task, *dialect))
-    warn_of_left_out(data)
+    data.warn_of_left_out()
     return LabelledSequences(data.X, data.y, joined(data.ids))
-
-
-def warn_of_left_out(data: Reading) -> None:
-    if data.left_out:
-        warn("Left out {:.500}. `columns` picks a table's features.", ", ".join(data.left_out))
 
 
 def read_source(source: Any, request: ReadOptions) -> Reading:
@@ -132,9 +129,7 @@ def _checked(request: ReadOptions) -> ReadOptions:
     with suppress(LookupError, TypeError):
         "a".encode(given.get("encoding", "utf-8"))
         return ReadOptions(**given)
-    raise refusal(
-        "Python does not know the `encoding` {!r}.", request.encoding, kind=ParameterError
-    )
+    raise refusal("Python does not know `encoding` {!r}.", request.encoding, kind=ParameterError)
 
 
 @contextmanager

@@ -37,15 +37,10 @@ class Table:
         if is_bad.any():
             row = int(is_bad.argmax())
             place = f"{self.row.format(self.numbers[row])}, column {self.title(at)!r}"
-            hint = ""
-            if (
-                is_bad.sum() == 1 < len(is_bad)
-                and row in (0, len(is_bad) - 1)
-                and self.row == "row {}"
-            ):
-                hint = f". If this is a row of {'totals' if row else 'units'}, delete it"
+            is_edge = is_bad.sum() == 1 < len(is_bad) and row in (0, len(is_bad) - 1)
+            hint = f". If this is a row of {'totals' if row else 'units'}, delete it"
             fault = fault or cells.fault(self.columns[at][row].as_py())
-            raise refusal("{}: {}{}", place, fault, hint)
+            raise refusal("{}: {}{}", place, fault, hint if is_edge and self.delimiter else "")
 
     def to_numbers(self, at: int) -> cells.Column:
         content = cells.content_of(column := self.columns[at])
@@ -77,9 +72,7 @@ class Table:
         if cells.content_of(column := self.columns[at]) != "lists":
             raise refusal("column {!r} holds no lists, as the other `columns` do", self.title(at))
         lengths = np.asarray(pc.list_value_length(column).fill_null(0))
-        wanted = (
-            lengths[0] if like is None else np.asarray(pc.list_value_length(self.columns[like]))
-        )
+        wanted = lengths[0] if like is None else pc.list_value_length(self.columns[like]).to_numpy()
         other = "the first" if like is None else f"that in {self.title(like)!r}"
         self.check(at, lengths == 0, "the list is empty")
         self.check(at, lengths != wanted, f"the list is not as long as {other}")

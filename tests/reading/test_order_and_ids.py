@@ -141,7 +141,7 @@ def test_an_unclear_order_is_refused(read, columns, message):
     [
         (["24/02/01", "24/01/30", "24/01/31"], "two ways"),
         (["24-01-01", "23-11-01", "23-12-01"], "two ways"),
-        (["1/1/99", "1/1/55", "1/1/65"], "century"),
+        (["1/1/65", "1/1/99", "1/1/55"], "century"),
         ([f"2024-11-03 01:{end}" for end in ("20 EST", "30 EDT", "10 EST")], "time zones"),
     ],
 )

@@ -22,7 +22,6 @@ _BLOCK = 2**22  # In bytes. The first block decides the layout.
 _DELIMITERS = "\t;,| "  # Of those that do equally well, the first wins.
 _RIVAL = 0.55  # The share of the best score from which another delimiter gets a warning.
 _COMMENTS = "# ", "% "
-_NO_ROWS = "it holds no table with rows of data, or a cell of over {:,} characters"
 _is_number = re.compile(cells.NUMBER_LIKE).fullmatch
 _is_value = re.compile(f"{cells.NUMBER_LIKE}|(?i:[+-]?inf)|(?=.){cells.MISSING}").fullmatch
 
@@ -45,7 +44,8 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     rows = _first_rows(head, delimiter)
     header, body = _split_at_header(rows, asked, request.header) if rows else (None, [])
     if not body:
-        raise FileError(_NO_ROWS.format(csv.field_size_limit()))
+        too_long = f", or a cell of over {(limit := csv.field_size_limit()):,} characters"
+        raise FileError("it holds no table with rows of data" + too_long * (len(data) > limit))
     width, start = _usual_width(body), body[0].number
     names = header.cells[:] if header else [f"column {at} of {width}" for at in range(width)]
     some = [row.cells for row in body if len(row.cells) == width and not row.is_comment]
@@ -70,7 +70,7 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     table.numbers = start + np.arange(len(table.columns[0]))
     texts = filter(cells.is_text, table.columns if has_quotes else [])
     joins = np.flatnonzero(np.any([cells.matches(each, r"(?s:.*\n.*)") for each in texts], axis=0))
-    if has_quotes and (len(joins) or len(text) < _BLOCK):  # It takes longer than the parsing.
+    if has_quotes and (len(joins) or len(table.numbers) * width < _BLOCK):  # The check is slow.
         _check_quotes(text, start, delimiter)
     if len(joins) and delimiter == "\t":
         warn("A quotation mark joins row {} with those below it.", start + joins[0])

@@ -91,10 +91,11 @@ def find_tokens(
         elif np.isin(tokens[:, start:stop], (0, 1)).all() and all(found):  # The label, one-hot.
             objections[at] = OUTCOME
     chosen = [at for at in numeric if not objections[at]]
-    for at in (at for at in numeric if objections[at] in DOUBTS):
+    for doubt in (each for each in DOUBTS if each in objections.values()):
+        unclear = listing(table.title(at) for at in numeric if objections[at] == doubt)
         others = listing(map(table.title, chosen), 12) or "none"
-        template = "column {!r} {}. Name the features in `columns`. The others are {}"
-        raise refusal(template, table.title(at), objections[at], others)
+        template = "{} {}. Name the features in `columns`. The others are {}"
+        raise refusal(template, unclear, doubt, others)
     words = [at for at in contents if (contents[at], objections[at]) == ("text", "not numbers")]
     if not chosen and (len(words) != 1 or table.names[words[0]].lower() in _TEXTS):
         template = "there is no column of numbers left to be a feature. Name one in `columns`. {}"

@@ -15,8 +15,8 @@ from rfkernels._reading.request import said
 _LEAST = 12  # Among fewer values, a measurement may look like a counter by chance.
 _CHANCE = 0.01  # That a column which is unrelated to the labels is asked about.
 _COUNTER = re.compile(
-    r"(?i)(^|[ _.])(#|[ijkn]|no|nr|num|number|row(num)?|line|index|idx|counter|obs|rec(ord)?|serial"
-    r"|seq|token|pos(ition)?|step|sample|case|subject)\.?$"
+    r"(?i)(^|[\W_])(#|[ijkn]|no|nr|num|number|row(num)?|line|index|idx|counter|obs|rec(ord)?|serial"
+    r"|seq|token|pos(ition)?|step|sample|case|subject)\W*$"
 )
 _OUTCOMES = {"label", "class", "target", "outcome"}
 

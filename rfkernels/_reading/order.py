@@ -17,8 +17,8 @@ _STEP = re.compile(r"t|(?i:(time.?)?step|time.?i\w*x|frame|pos(ition)?|order|vis
 _OF_THE_ROW = re.compile(
     r"(?i)(date|time|stamp|day|week|month|quarter|year|period|t|ts|ds|dt|unix|epoch|when|at|on|of"
     r"|step|index|idx|frame|pos|position|order|visit|event|seen|obs|observ(ed|ation)|sampled?"
-    r"|measure(d|ment)|recorded|logged|created|transaction|datum|fecha|none|level_0|[ _.-])*"
-    + _UNIT
+    r"|measure(d|ment)|collect(ed|ion)|recorded|logged|created|transaction|purchase|invoice|trade"
+    rf"|datum|fecha|none|level_0|[ _.-])*{_UNIT}"
 )
 _CALENDAR = ("year", "quarter", "month", "day", "date", "hour", "time", "minute", "second")
 _CALENDAR_STARTS = ["year", "quarter"], ["year", "month"], ["date", "hour"], ["date", "time"]

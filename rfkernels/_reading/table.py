@@ -111,10 +111,13 @@ class Table:
         raise refusal(template, quote(text), fault, kind=ParameterError)
 
     def offer(self) -> str:
-        if self.has_header:
-            hint = said(". If it is cut wrongly, give `delimiter`") if self.delimiter else ""
-            return said("The columns are {}{}", listing(self.names), hint)
-        return f"No header was found, so the columns go by number, from 0 to {len(self.names) - 1}"
+        if not self.has_header:
+            return (
+                f"No header was found, so the columns go by number, from 0 to {len(self.names) - 1}"
+            )
+        may_be_miscut = self.delimiter and re.search("[,;:|\t]", "".join(self.names))
+        hint = said(". To cut them elsewhere, give `delimiter`") if may_be_miscut else ""
+        return said("The columns are {}{}", listing(self.names), hint)
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:

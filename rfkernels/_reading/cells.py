@@ -64,11 +64,11 @@ def plain(column: Column) -> Column:
 
 
 def read_list(text: str) -> Any:
-    """A list or an array as pandas writes it to CSV, or None."""
+    """A list or an array as pandas writes it to CSV, or a null."""
     text = text if "," in text else re.sub(r"""(?<=[\d.'"\]])\s+(?=[-\d'"\[])""", ",", text)
     with suppress(SyntaxError, ValueError, TypeError, OverflowError, RecursionError):
-        return pa.scalar(ast.literal_eval(text)).as_py()
-    return None
+        return pa.scalar(ast.literal_eval(text))
+    return pa.scalar(None)
 
 
 def is_text(column: Column) -> bool:

@@ -51,8 +51,8 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     some = [row.cells for row in body if len(row.cells) == width and not row.is_comment]
     while len(names) > width and not names[-1]:
         names.pop()
-    if len(names) == width - 1 and not any(row[-1] for row in some):
-        names.append("")
+    if not any(cell for row in some for cell in row[len(names) :]):
+        names += [""] * (width - len(names))
     elif len(names) == width - 1 and len({row[0] for row in some}) == len(some):
         names.insert(0, "")  # R writes no name above its row names.
     table = Table(names, [], np.arange(0), has_header=header is not None, delimiter=delimiter)
@@ -72,7 +72,7 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
     joins = np.flatnonzero(np.any([cells.matches(each, r"(?s:.*\n.*)") for each in texts], axis=0))
     if has_quotes and (len(joins) or len(table.numbers) * width < _BLOCK):  # The check is slow.
         _check_quotes(text, start, delimiter)
-    if len(joins) and delimiter == "\t":
+    if len(joins) and delimiter == "\t" and width > 1:
         warn("A quotation mark joins row {} with those below it.", start + joins[0])
     if b"#" in data and 0 < (hashed := cells.matches(table.columns[0], r"#\S.*")).mean() < 1:
         warn("Row {} is read as data. A comment starts with '# '.", start + hashed.argmax())
@@ -93,7 +93,8 @@ def _sniff(lines: list[str], asked: set[str]) -> str:
         for each in _DELIMITERS
         if any(each in line and asked & {*map(normalise_name, line.split(each))} for line in titles)
     ]
-    dialects = [SimpleDialect(each, "", "") for each in usable or _DELIMITERS]
+    usual = _DELIMITERS if re.search(r"\d", sample) else _DELIMITERS[:-1]  # Sentences have spaces.
+    dialects = [SimpleDialect(each, "", "") for each in usable or usual]
     found = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
     scores = {each.delimiter: found[each].Q or 0.0 for each in dialects}
     best, *others = sorted(scores, key=lambda each: -scores[each])
@@ -129,21 +130,22 @@ def _first_rows(lines: list[str], delimiter: str) -> list[_Row]:
 def _tidied(data: bytes, top: int, table: Table, header: bytes) -> Any:
     """The text from `top`, with no padding, and with comments and repeated headers made empty."""
     mark, is_spaced = re.escape(table.delimiter.encode()), table.delimiter == " "
+    if is_spaced:
+        data, header = data.replace(b"\t", b" "), header.replace(b"\t", b" ")
     text: Any = memoryview(data)[top:]
     skipped = rb"(?:[#%%] .*|(?:#|```)[^%b\r\n]*|[ \t%b]+| *%b *)(?![^\r\n])"
     skipped %= mark, mark, re.escape(header or b" ")
     has_skipped = re.match(skipped, text) or re.search(rb"\n" + skipped, text)
-    is_aligned = is_spaced and re.search(rb"\t|(?<!\S) | (?!\S)", text[:_BLOCK])
-    if not (has_skipped or is_aligned or (b'"' in data and b' "' in data)):
+    signs = [b"  ", b" \r", b" \n", b"\n "] if is_spaced else [b' "', b'" '] * (b'"' in data)
+    if not (has_skipped or b" " in (data[:1], data[-1:]) or any(each in data for each in signs)):
         return text
     row = rb"(?m)^[#%%] [^%b\n]*(%b[^%b\n]*){%d}$" % (mark, mark, mark, len(table.names) - 1)
-    if len(table.names) > 1 and (comment := re.search(row, text)):
+    if len(table.names) > 1 and (comment := re.search(row, text)) and comment[0].strip() != header:
         number = data.count(b"\n", 0, top + comment.start()) + 1
         warn("Row {} is skipped as a comment. To keep it, quote it.", number)
     quoted = rb'(?<![^%b\n]) *("[^"]*(?:""[^"]*)*")' % mark  # It is put back as it is.
-    padding = rb"|(?<![^\n]) +| +(?![^ \r\n])" * is_spaced
-    text = data[top:].replace(b"\t", b" ") if is_spaced else data[top:]
-    return re.sub(rb"(?<![^\n])%b|%b%b" % (skipped, quoted, padding), rb"\1", text)
+    padding = rb"|(?<![^\n]) +| +(?![^ \r\n])" if is_spaced else b" *"
+    return re.sub(rb"(?<![^\n])%b|%b%b" % (skipped, quoted, padding), rb"\1", data[top:])
 
 
 def _parse(text: Any, start: int, table: Table, floats: set[int], has_quotes: bool) -> Any:
@@ -167,7 +169,7 @@ def _parse(text: Any, start: int, table: Table, floats: set[int], has_quotes: bo
         with suppress(pa.ArrowInvalid):
             return pyarrow.csv.read_csv(pa.py_buffer(text or b"\n"), how, rows, values).columns
     if not faults:
-        raise refusal("not all of it is UTF-8. Give its `encoding`", kind=FileError)
+        raise FileError(f"it has a row of over {block:,} bytes, or a quotation mark left open")
     _check_quotes(faults[0].text.encode(), number := start + faults[0].number - 1, table.delimiter)
     template = (
         "row {} has {} cells, but the table has {} columns, with {!r} between them. If it holds no "

@@ -126,8 +126,8 @@ def _unpacked(file: IO[bytes], start: bytes, request: ReadOptions) -> tuple[byte
 
 
 def _as_utf8(data: bytes, given: str | None) -> bytes:
-    """Past the first piece, which tells the encoding, the parsers find what is not UTF-8."""
-    found = chardet.detect(data, max_bytes=_PIECE, include_encodings=_ENCODINGS, compat_names=False)
+    size = 2**16 if data.isascii() else len(data)  # The first accent may come late.
+    found = chardet.detect(data, max_bytes=size, include_encodings=_ENCODINGS, compat_names=False)
     encoding = given or found["encoding"] or "utf-8"
     try:
         if given or found["encoding"] not in ("ascii", "utf-8"):
@@ -140,7 +140,7 @@ def _as_utf8(data: bytes, given: str | None) -> bytes:
     if encoding == "cp1252" and not given:
         warn("The file is not UTF-8, so it was read as Windows-1252. `encoding` names another.")
     # Joined files hold byte-order marks, old Macs end a line with CR, and DOS a file with ^Z.
-    data = data if data.isascii() else data.replace(b"\xef\xbb\xbf", b"")
+    data = data.replace(b"\xef\xbb\xbf", b"") if b"\xef" in data else data
     data = re.sub(rb"\r(?!\n)", b"\n", data) if b"\r" in data else data
     return data.replace(b"\x1a", b"")
 

@@ -65,7 +65,7 @@ def read_table(table: Table, request: ReadOptions) -> Reading:
     left_out = {at: "unused" for at in free if not (named or table.names[at].lower() in expected)}
     if not chosen:
         name = table.names[label[0]] if label else ""
-        leaks = Leaks(rows, owners, None if y is None else y[samples], name, keys)
+        leaks = Leaks(rows, owners, samples, y, name, keys)
         chosen, tokens, left_out = features.find_tokens(table, contents, times, rows, leaks)
     elif not whole:
         tokens = features.tokens_of(table, chosen, rows)
@@ -112,7 +112,7 @@ def _roles(table: Table, request: ReadOptions) -> list[list[int]]:
 
 def _without_empty_rows(table: Table) -> Table:
     is_empty = np.ones(len(table.numbers), dtype=bool)
-    for column in table.columns:
+    for column in sorted(table.columns, key=cells.is_text):  # Numbers tell more quickly.
         if not (is_empty := is_empty & cells.matches(column, "")).any():
             break
     if is_empty.all():
@@ -180,7 +180,8 @@ def _labels(table: Table, at: int, task: str | None) -> tuple[NDArray[Any], IntA
     is_code |= task == "classification" and has_fractions
     are_numbers = not (task or is_code) and cells.content_of(table.columns[at]) == "numbers"
     if task == "regression" or are_numbers:
-        table.check(at, is_word[codes], "" if task else _MIXED)
+        is_mixed = not (task or cells.matches(distinct, cells.NUMBER_LIKE)[is_word].all())
+        table.check(at, is_word[codes], _MIXED if is_mixed else "")
     elif is_code or is_word.any() or is_missing.all():  # Among words, "None" may be a class.
         is_blank = cells.matches(distinct, "")
         return _spelt(distinct, table.title(at)), np.where(is_blank[codes], -1, codes)

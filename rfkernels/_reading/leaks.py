@@ -31,18 +31,20 @@ class Leaks:
     """Tells what a column is, if it may be no feature.
 
     `rows` are the table's, in the order of the tokens. `owners` are the sequences of the table's
-    rows, and `labels` their labels, from the column that is named `label`.
+    rows, and `samples` their places in `y`, which comes from the column that is named `label`.
     """
 
-    def __init__(self, rows: IntArray, owners: IntArray, labels: Any, label: str, ids: Any) -> None:
+    def __init__(
+        self, rows: IntArray, owners: IntArray, samples: IntArray, y: Any, label: str, ids: Any
+    ) -> None:
         begins = np.diff(owners[rows], prepend=-1) != 0
         self._within = ~begins[1:]
-        if labels is not None:  # For windows, each run of one label counts as a sequence.
-            begins[1:] |= (ordered := labels[rows])[1:] != ordered[:-1]
+        if y is not None and len(y) == len(rows):  # For windows, a run of one label is a sequence.
+            begins[1:] |= (ordered := y[samples[rows]])[1:] != ordered[:-1]
         self._is_series = bool((begins[1:] & self._within).any())
         self._starts, self._places = np.flatnonzero(begins), np.empty_like(rows)
         self._places[rows] = np.arange(len(rows))
-        self._y: Any = None if labels is None else labels[rows[begins]]
+        self._y: Any = None if y is None else y[samples[rows[begins]]]
         self._ids = None if ids is None else ids[owners[rows[begins]]]
         self._outcomes = {*_OUTCOMES, label.lower()}
 

@@ -57,7 +57,8 @@ class Order:
     def _sorted(self, order: list[int]) -> IntArray:
         table, readings = self._table, [self._keys(at) for at in order]
         for at, each in zip(order, readings, strict=True):
-            table.check(at, np.isnan(each[0]), _NO_TIME)
+            is_number = cells.content_of(table.columns[at]) == "numbers"
+            table.check(at, np.isnan(each[0]), "" if is_number else _NO_TIME)
         if not order or (len(order) == 1 and self._is_followed(order[0])):
             return self._rows
         n_ways = max(map(len, readings))

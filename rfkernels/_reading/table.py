@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -58,14 +59,15 @@ class Table:
 
     def read_lists(self, at: int) -> None:
         """Turn text into lists, if that is what it spells. SMILES such as [13C].[2H] do not."""
-        column = self.columns[at]
-        starts = cells.matches(column[:100], r"""\[[\s\[]*[-\d'"](?s:.*)\]""")
-        if starts.all():
-            lists = [*map(cells.read_list, cells.trimmed(column).to_pylist())]
-            if None not in lists or cells.matches(column[:100], r"(?s:.*[,\s].*)").any():
-                is_bad = np.array([each is None for each in lists])
-                self.check(at, is_bad, "the list is damaged or abridged, or lacks a value")
-                self.columns[at] = pa.chunked_array([lists])
+        some = self.columns[at][:100]
+        if cells.matches(some, r"""\[[\s\[]*[-\d'"](?s:.*)\]""").mean() < 0.5:
+            return
+        lists = [*map(cells.read_list, cells.trimmed(self.columns[at]).to_pylist())]
+        kinds = [str(each.type).replace("int64", "double") for each in lists]
+        is_bad = (np.array(kinds) != mode(kinds)) | (np.array(kinds) == "null")
+        if not is_bad.any() or cells.matches(some, r"(?s:.*[,\s].*)").any():
+            self.check(at, is_bad, "the list is missing, damaged or abridged, or lacks a value")
+            self.columns[at] = pa.chunked_array([[each.as_py() for each in lists]])
 
     def to_lists(self, at: int, like: int | None) -> Any:
         """An array for each row: as long as in the column `like`, or else all of one length."""

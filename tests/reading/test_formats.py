@@ -191,6 +191,8 @@ def test_lists_of_fixed_size_and_tensors():
             for gap in (None, np.nan, "NA")
         ),
         ({"id": [1, 1, 1], "x": [0.5, "", 2]}, {"by": "id"}, "record 1.*'x': the cell is empty"),
+        ({"u": [[1, 2], "NA", [3, 4]]}, {}, "record 1.*'u': the list is missing"),
+        ({"u": [[1, 2], [3, 4], ["a"]]}, {}, "record 2.*'u': the list is"),
         ({"u": [[1.5], [2.5, "NA"]]}, {}, "record 1.*'u'.*lacks a value"),
     ],
 )
@@ -220,6 +222,7 @@ def test_text_in_a_csv_file(read):
     with pytest.warns(UserWarning, match="'name'.*'length'"):
         data = read("name,Sequence,length,y\np,AC,2,1\nq, G,1,0\n", label="y")
     assert data == ([["A", "C"], ["G"]], [1, 0], [0, 1])
+    assert read("text\nso be it\nno\nit is so\n")[0] == [[*"so be it"], [*"no"], [*"it is so"]]
     words = "id,word,y\np,a,1\np,cat,1\nq,no,0\n"
     assert read(words, by="id", label="y") == ([["a", "cat"], ["no"]], [1, 0], ["p", "q"])
 

@@ -70,6 +70,8 @@ SAME = {
     "letter case": CLEAN.replace("name", " NAME").replace("class", "Class "),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "trailing in data": "name,x,y,class\n" + HEADERLESS.replace("\n", ",\n"),
+    "twice trailing": "name,x,y,class\n" + HEADERLESS.replace("\n", ",,\n"),
+    "spaces after quotes": CLEAN.replace("É,", '"É" ,'),
     "trailing in header": "name,x,y,class,,\n" + HEADERLESS,
     "joined files": CLEAN.replace("\nb", "\n\ufeffname,x,y,class\nb"),
     "label once": CLEAN.replace("-2,a", "-2,"),
@@ -158,6 +160,7 @@ def test_options_settle_what_is_ambiguous(read):
         (CLEAN + "mean,400,101,a\n", {}, "row 5 looks like a row of totals"),
         (CLEAN + ",1202.25,302,\n", {}, "row 5.*a row of totals"),
         (CLEAN.encode() + b"\x81\x8d", {}, "give its `encoding`"),
+        ("name;x;class\na;1;1,200\nb;2;3,400\n", {}, "row 2.*'class'.*decimals or thousands"),
         ("name;x;class\na;1,200;0\na;950;0\n", {}, "row 2.*decimals or thousands"),
         ("name;x;class\na;1,200;0\na;3,450;0\n", {}, "row 2.*decimals or thousands"),
         (CLEAN + 'c,1,2,"a\nd,1,2,b\n', {}, "row 5 has a quotation mark"),
@@ -248,6 +251,12 @@ def test_doubtful_ids_and_labels_are_reported(read, row, message):
 @pytest.mark.parametrize("n_before", [0, 50_000])
 def test_utf8_is_never_taken_for_another_encoding(read, name, n_before):
     assert read("name;x;class\n" + "b;0,5;a\n" * n_before + f"{name};1,5;a\n").ids[-1] == name
+
+
+def test_an_accent_far_down_tells_the_encoding(read):
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        data = read(("name,x,class\n" + "b,0.5,a\n" * 50_000 + "É,1.5,a\n").encode("cp1252"))
+    assert data.ids.tolist() == ["b", "É"]
 
 
 def test_a_line_in_a_quoted_cell_is_no_comment(read):

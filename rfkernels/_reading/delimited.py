@@ -20,7 +20,7 @@ from rfkernels.exceptions import FileError
 
 _BLOCK = 2**22  # In bytes. The first block decides the layout.
 _DELIMITERS = "\t;,| "  # Of those that do equally well, the first wins.
-_RIVAL = 0.55  # The share of the best score from which another delimiter gets a warning.
+_RIVAL = 0.45  # The share of the best score from which another delimiter gets a warning.
 _COMMENTS = "# ", "% "
 _is_number = re.compile(cells.NUMBER_LIKE).fullmatch
 _is_value = re.compile(f"{cells.NUMBER_LIKE}|(?i:[+-]?inf)|(?=.){cells.MISSING}").fullmatch
@@ -87,7 +87,7 @@ def _sniff(lines: list[str], asked: set[str]) -> str:
     text = re.sub(r'(?m)("[^"]*")+|^[#%] .*', lambda match: "0" * bool(match[1]), "".join(lines))
     rows = re.findall(r"\S.*", re.sub(r"(?<=[\t;,| ]) +| +(?=\t|\r?\n)|\r", "", text))
     sample = "\n".join(rows[len(rows) // 2 :])[: 2**14]  # Titles stand in the upper half.
-    titles = [line.replace('"', "") for line in lines[:100] if not line.startswith(_COMMENTS)]
+    titles = [re.sub(r'"|(?<=\t) +', "", x) for x in lines[:100] if not x.startswith(_COMMENTS)]
     usable = [
         each
         for each in _DELIMITERS

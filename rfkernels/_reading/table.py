@@ -64,10 +64,14 @@ class Table:
             return
         lists = [*map(cells.read_list, cells.trimmed(self.columns[at]).to_pylist())]
         kinds = [str(each.type).replace("int64", "double") for each in lists]
-        is_bad = (np.array(kinds) != mode(kinds)) | (np.array(kinds) == "null")
-        if not is_bad.any() or cells.matches(some, r"(?s:.*[,\s].*)").any():
-            self.check(at, is_bad, "the list is missing, damaged or abridged, or lacks a value")
-            self.columns[at] = pa.chunked_array([[each.as_py() for each in lists]])
+        usual, is_spaced = mode(kinds), cells.matches(some, r"(?s:.*[,\s].*)").any()
+        if usual == "null" and is_spaced:
+            self.check(at, np.array(kinds) == usual, "the list is damaged or abridged")
+        if is_spaced or "null" not in kinds:  # A bad cell matters only if the column is used.
+            pairs = zip(lists, kinds, strict=True)
+            self.columns[at] = pa.chunked_array(
+                [[x.as_py() if k == usual else None for x, k in pairs]]
+            )
 
     def to_lists(self, at: int, like: int | None) -> Any:
         """An array for each row: as long as in the column `like`, or else all of one length."""
@@ -76,7 +80,7 @@ class Table:
         lengths = np.asarray(pc.list_value_length(column).fill_null(0))
         wanted = lengths[0] if like is None else pc.list_value_length(self.columns[like]).to_numpy()
         other = "the first" if like is None else f"that in {self.title(like)!r}"
-        self.check(at, lengths == 0, "the list is empty")
+        self.check(at, lengths == 0, "the list is empty, missing or damaged")
         self.check(at, lengths != wanted, f"the list is not as long as {other}")
         return np.asarray(column)
 

@@ -191,9 +191,9 @@ def test_lists_of_fixed_size_and_tensors():
             for gap in (None, np.nan, "NA")
         ),
         ({"id": [1, 1, 1], "x": [0.5, "", 2]}, {"by": "id"}, "record 1.*'x': the cell is empty"),
-        ({"u": [[1, 2], "NA", [3, 4]]}, {}, "record 1.*'u': the list is missing"),
+        ({"u": [[1, 2], "NA", [3, 4]]}, {}, "record 1.*'u': the list is empty, missing"),
         ({"u": [[1, 2], [3, 4], ["a"]]}, {}, "record 2.*'u': the list is"),
-        ({"u": [[1.5], [2.5, "NA"]]}, {}, "record 1.*'u'.*lacks a value"),
+        ({"u": [[1.5], [2.5, "NA"]]}, {}, "record 1.*'u'.*damaged"),
     ],
 )
 def test_a_fault_in_lists_is_named(read, columns, options, message):
@@ -333,6 +333,11 @@ def test_lists_that_pandas_wrote_to_csv(form, tmp_path):
     pd.DataFrame({"id": ["a"], "vec": [np.zeros(2000)]}).to_csv(path, index=False)
     with pytest.raises(ValueError, match="abridged"):
         rk.read_sequences(path, by="id")
+
+
+def test_a_gap_in_lists_that_are_not_used_is_no_fault(read):
+    table = "id,x,tags\na,1,\"['p', 'q']\"\na,2,\na,3,['p']\n"
+    assert read(table, by="id", columns="x")[0] == [[[1], [2], [3]]]
 
 
 def test_no_row_of_a_workbook_is_a_comment(tmp_path):

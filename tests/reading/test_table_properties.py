@@ -100,7 +100,9 @@ def test_the_size_of_the_blocks_does_not_matter(read, rows, size):
     content = written(rows[:1] * 30 + rows)
     first = len(written(rows[:1] * 30))
     with mock.patch.object(delimited, "_BLOCK", first + size):
-        data, _ = read(content.encode(), by="name", label="class")
+        data, _ = read(
+            content.encode(), by="name", label="class", columns=range(1, len(rows[0]) - 1)
+        )
     assert as_read(data) == grouped(rows[:1] * 30 + rows)
 
 

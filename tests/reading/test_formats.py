@@ -182,7 +182,18 @@ def test_lists_of_fixed_size_and_tensors():
         ({"id": [1, 1], "u": [[1], [2, 3]]}, {"by": "id"}, "record 1.*as long as the first"),
         ({"id": [1, 1], "sequence": ["AC", "GT"]}, {"by": "id"}, "no column of numbers"),
         ({"sequence": ["s1"] * 3, "x": [0.5, 2, 1]}, {}, "`by` must name"),
-        ({"x": [1, "a"]}, {}, "JSON Lines.*row 1"),
+        *(
+            (
+                {"id": [1, 1, 1], "x": [0.5, gap, 2]},
+                {"by": "id"},
+                "record 1.*'x': the value is miss",
+            )
+            for gap in (None, np.nan, "NA")
+        ),
+        ({"id": [1, 1, 1], "x": [0.5, "", 2]}, {"by": "id"}, "record 1.*'x': the cell is empty"),
+        ({"u": [[1, 2], "NA", [3, 4]]}, {}, "record 1.*'u': the list is empty, missing"),
+        ({"u": [[1, 2], [3, 4], ["a"]]}, {}, "record 2.*'u': the list is"),
+        ({"u": [[1.5], [2.5, "NA"]]}, {}, "record 1.*'u'.*damaged"),
     ],
 )
 def test_a_fault_in_lists_is_named(read, columns, options, message):
@@ -201,10 +212,17 @@ def test_json_lines_may_have_comments(read):
     assert read('```json\n{"u": [1]}\n// more\n{"u": [2]}\n```\n')[0] == [[[1]], [[2]]]
 
 
+@pytest.mark.parametrize("line", ['{"u": [NA]}', '{"u": }', '{"u": [2', "[2]"])
+def test_a_damaged_line_of_json_has_its_number(read, line):
+    with pytest.raises(ValueError, match="line 3 is not one JSON object"):
+        read(f'{{"u": [1]}}\n\n{line}\n')
+
+
 def test_text_in_a_csv_file(read):
     with pytest.warns(UserWarning, match="'name'.*'length'"):
         data = read("name,Sequence,length,y\np,AC,2,1\nq, G,1,0\n", label="y")
     assert data == ([["A", "C"], ["G"]], [1, 0], [0, 1])
+    assert read("text\nso be it\nno\nit is so\n")[0] == [[*"so be it"], [*"no"], [*"it is so"]]
     words = "id,word,y\np,a,1\np,cat,1\nq,no,0\n"
     assert read(words, by="id", label="y") == ([["a", "cat"], ["no"]], [1, 0], ["p", "q"])
 
@@ -315,6 +333,11 @@ def test_lists_that_pandas_wrote_to_csv(form, tmp_path):
     pd.DataFrame({"id": ["a"], "vec": [np.zeros(2000)]}).to_csv(path, index=False)
     with pytest.raises(ValueError, match="abridged"):
         rk.read_sequences(path, by="id")
+
+
+def test_a_gap_in_lists_that_are_not_used_is_no_fault(read):
+    table = "id,x,tags\na,1,\"['p', 'q']\"\na,2,\na,3,['p']\n"
+    assert read(table, by="id", columns="x")[0] == [[[1], [2], [3]]]
 
 
 def test_no_row_of_a_workbook_is_a_comment(tmp_path):

@@ -48,8 +48,8 @@ def by_differences(X, y, d):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--samples", type=int, default=400)
-    parser.add_argument("--dimension", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=600)
+    parser.add_argument("--dimension", type=int, default=8)
     arguments = parser.parse_args()
 
     rng, d = np.random.default_rng(0), arguments.dimension

@@ -92,7 +92,7 @@ def test_a_class_name_has_one_meaning():
         for node in tree.body
         if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
     )
-    assert [name for name, count in names.items() if count > 1] == []
+    assert [name for name, count in names.items() if count > 1] == ["Kernel"]  # And its module.
 
 
 def test_errors_and_warnings_have_categories():

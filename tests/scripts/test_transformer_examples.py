@@ -1,4 +1,4 @@
-"""The transformer's examples run, and their tables show what theory says they must."""
+"""The examples of networks and gradients run, and their tables show what theory says they must."""
 
 import subprocess
 import sys
@@ -13,7 +13,8 @@ pytestmark = pytest.mark.slow
 
 def table(script, width, *options):
     output = subprocess.check_output([sys.executable, EXAMPLES / script, *options], text=True)
-    return {row[:width].strip(): [*map(float, row[width:].split())] for row in output.splitlines()}
+    rows = (row for row in output.splitlines() if row[-1:].isdigit())
+    return {row[:width].strip(): [*map(float, row[width:].split())] for row in rows}
 
 
 def test_in_context_regression(tmp_path):
@@ -44,3 +45,19 @@ def test_architectures_benchmark():
     output = subprocess.check_output([sys.executable, script, *options], text=True)
     difference, error, wrong = map(float, output.splitlines()[2].split("|")[2:5])
     assert difference < 1.5 * error < wrong / 2
+
+
+def test_planted_bias():
+    found = table("planted_bias.py", 20, "--samples", "150", "--dimension", "3")
+    assert found["Gradients"][0] > 0.95
+    assert found["Gradients"][0] == pytest.approx(found["Finite differences"][0], abs=0.01)
+    assert found["Gradients"][1] * 5 < found["Finite differences"][1]
+
+
+def test_distil_digits():
+    accuracies = table("distil_digits.py", 16, "--steps", "20")
+    assert (
+        accuracies["20 real"][0] + 0.05
+        < accuracies["20 distilled"][0]
+        < accuracies["1,000 real"][0]
+    )

@@ -76,9 +76,10 @@ class BackwardLoop(NamedTuple):
         ]
 
         def work(thread: int) -> None:
+            in_x, in_y = sums[thread]
             for patch in patches[thread::threads]:
                 weights = layout.take(gradient, patch).double().numpy()
-                self._add_tile(rows, columns, patch, weights, *sums[thread], needs)  # type: ignore[call-arg]
+                self._add_tile(rows, columns, patch, weights, in_x, in_y, needs)
 
         run_tasks(work, range(threads), threads)
         in_x, in_y = (

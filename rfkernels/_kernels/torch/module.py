@@ -45,7 +45,7 @@ _IS_POSITIVE = {positive: True, non_negative: True, check_numbers: True}
 _IS_POSITIVE |= {check_real: False, real_array: False}
 
 
-class Entries(NamedTuple):
+class TorchValues(NamedTuple):
     """A matrix, and the kernel of its rows and columns with themselves. They broadcast."""
 
     block: Tensor
@@ -53,21 +53,21 @@ class Entries(NamedTuple):
     columns: Tensor
 
 
-def _normalised(a: Entries) -> Entries:
+def _normalised(a: TorchValues) -> TorchValues:
     rows, columns = (each.where(each > 0, 1.0).rsqrt() * (each > 0) for each in a[1:])
-    return Entries(a.block * rows * columns, *((each > 0).to(each) for each in a[1:]))
+    return TorchValues(a.block * rows * columns, *((each > 0).to(each) for each in a[1:]))
 
 
-def _readout(a: Entries, gamma: Tensor) -> Entries:
+def _readout(a: TorchValues, gamma: Tensor) -> TorchValues:
     distances = (a.rows - a.block) + (a.columns - a.block)
     rounding = distances.detach().clamp(max=0)  # Clamping it all would lose gradients.
-    return Entries(torch.exp(gamma * (rounding - distances)), *map(torch.ones_like, a[1:]))
+    return TorchValues(torch.exp(gamma * (rounding - distances)), *map(torch.ones_like, a[1:]))
 
 
-_OPERATIONS: dict[str, Callable[..., Entries]] = {
-    operations.SUM.name: lambda a, b: Entries(*map(torch.add, a, b)),
-    operations.PRODUCT.name: lambda a, b: Entries(*map(torch.mul, a, b)),
-    operations.SCALED.name: lambda a, factor: Entries(*(factor * each for each in a)),
+_OPERATIONS: dict[str, Callable[..., TorchValues]] = {
+    operations.SUM.name: lambda a, b: TorchValues(*map(torch.add, a, b)),
+    operations.PRODUCT.name: lambda a, b: TorchValues(*map(torch.mul, a, b)),
+    operations.SCALED.name: lambda a, factor: TorchValues(*(factor * each for each in a)),
     operations.NORMALIZED.name: _normalised,
     operations.READOUT.name: _readout,
 }
@@ -182,18 +182,18 @@ class Kernel(torch.nn.Module):
         )
         originals = iter(leaves_of(self._kernel))
 
-        def entries_of(node: Any, parts: dict[str, Entries]) -> Entries:
+        def entries_of(node: Any, parts: dict[str, TorchValues]) -> TorchValues:
             if parts:
                 settings = {k: v for k, v in node.get_params(deep=False).items() if k not in parts}
                 return _OPERATIONS[node.operation.name](*parts.values(), **settings)
             gram = _gram_of(next(originals), node)
             block = gram(sides, is_diagonal)
             if is_diagonal or not needs_diagonals:
-                return Entries(block, *[block if is_diagonal else block.new_ones(())] * 2)
+                return TorchValues(block, *[block if is_diagonal else block.new_ones(())] * 2)
             if len(sides) == 1:
-                return Entries(block, block.diagonal()[:, None], block.diagonal())
+                return TorchValues(block, block.diagonal()[:, None], block.diagonal())
             rows, columns = (gram({name: side}, True) for name, side in sides.items())
-            return Entries(block, rows[:, None], columns)
+            return TorchValues(block, rows[:, None], columns)
 
         block = fold(kernel, entries_of, _has_operation).block
         is_symmetric = needs_diagonals and len(sides) == 1 and not is_diagonal

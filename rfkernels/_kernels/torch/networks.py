@@ -1,7 +1,5 @@
 """The recursion of a network of layers in PyTorch, as docs/networks.md states it."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rfkernels._kernels.network.attention import WIDEST_EXP, WIDEST_STANDARD, Attention
 from rfkernels._kernels.network.layer import NetworkLayer, Residual
+from rfkernels._kernels.network.mlp import MLP
 from rfkernels._kernels.network.recursion import with_known_norms
 from rfkernels._kernels.network.standard import most_terms
 from rfkernels._kernels.tokenwise import sums
@@ -72,24 +71,19 @@ class Recursion(TorchFormula):
             if layer._normalises:
                 fault = f"has a zero token in layer {depth}, which cannot be normalised."
                 require_each(((variances > 0) | ~mask).all(1), name, fault)
-            deviations = variances.where(mask & (variances > 0), 1.0).sqrt()
-            sizes = deviations * (mask & (variances > 0))
-            own = Own(
-                deviations,
-                torch.ones_like(sizes[:, :1]) if layer._normalises else sizes,
-                sizes,
-                sizes,
-            )
+            is_real = mask & (variances > 0)
+            deviations, unused = variances.where(is_real, 1.0).sqrt(), torch.zeros_like(variances)
+            sizes = unused[:, :1] + 1 if layer._normalises else deviations * is_real
+            own = Own(deviations, sizes, unused, unused)
             if isinstance(layer, Attention):
-                refuse = partial(
-                    require_each, name=name, fault=_too_wide(layer, depth, self.tangent)
-                )
-                own = self._with_weights(layer, own, state[0], mask, refuse)
-            elif getattr(layer, "activation", "relu") != "relu":
-                mlp: Any = layer
-                own = own._replace(
-                    table=hermite_coefficients(mlp.activation, 0.0, mlp.scale * own.sizes)
-                )
+                limits = {"exp": WIDEST_EXP, "standard": WIDEST_STANDARD[self.tangent]}
+                limit = limits.get(layer.scores, torch.inf)
+                fault = f"has a scale times a variance above {limit:g} in layer {depth}."
+                require_each((layer.scale * sizes**2 <= limit * (1 + 1e-6)).all(1), name, fault)
+                own = _with_weights(layer, own, state[0], mask)
+            elif isinstance(layer, MLP) and layer.activation != "relu":
+                series = hermite_coefficients(layer.activation, 0.0, layer.scale * sizes)
+                own = own._replace(table=series)
             items += own
             if depth + 1 < len(self.layers):
                 state = _step(layer, own, own, state, tangent=False)
@@ -112,55 +106,33 @@ class Recursion(TorchFormula):
 
     def _input(self, products: Tensor) -> Both:
         if self.kernel.positions:
-            products = products + self.kernel.scale**2 * torch.eye(*products.shape[-2:]).to(
-                products
-            )
+            same_place = torch.ones_like(products).tril().triu()
+            products = products + self.kernel.scale**2 * same_place
         return products, products
 
-    def _with_weights(
-        self, layer: Attention, own: Own, sigma: Tensor, mask: Tensor, require: Callable[..., None]
-    ) -> Own:
-        (deviations, sizes, _, _), length = own, mask.shape[1]
-        widths, places = layer.scale * sizes**2, torch.arange(length, device=mask.device)
-        if limit := {"exp": WIDEST_EXP, "standard": WIDEST_STANDARD[self.tangent]}.get(
-            layer.scores
-        ):
-            require((widths <= limit * (1 + 1e-6)).all(1))
-        lags = places[:, None] - places
-        is_seen = (lags.abs() < min(layer.window or length, length)) & (
-            (lags >= 0) | (not layer.causal)
-        )
-        # Padding sees the first token too, so that it has one to see.
-        is_seen = (is_seen & mask[:, None]) | (~mask[..., None] & (places == 0))
-        slopes = torch.as_tensor([0.0] if layer.slopes is None else layer.slopes, dtype=sigma.dtype)
-        logits = (-slopes.to(sigma)[:, None, None] * lags.abs()).where(is_seen[:, None], -torch.inf)
-        by_key = sizes[:, None, None]
-        if layer.scores in ("softmax", "standard"):
-            values = rounded_parallel(sigma / _outer(deviations, deviations)) * _outer(sizes, sizes)
-            keys = values if layer.rotary is None else values * _rotations(layer, lags.to(sigma))
-            if layer.scores == "softmax":
-                return own._replace(weights=(logits + layer.scale * keys[:, None]).softmax(-1))
-            keys, values = (keys[:, None], values[:, None])
-            found = mean_weights(
-                logits,
-                values if layer.rotary is None else keys,
-                values,
-                layer.scale * widths[:, None],
-            )
-            return own._replace(weights=found[0], table=found[1])
-        if not (layer.causal or layer.window or layer.slopes is not None):
-            logits = logits[:, :, :1]
-        if layer.scores == "exp":
-            halves = widths[:, None, :, None] * widths[:, None, None] / 2
-            return own._replace(weights=logits.softmax(-1) * halves.exp())
-        return own._replace(weights=logits.softmax(-1) * by_key)
 
-
-def _too_wide(layer: Attention, depth: int, tangent: bool) -> str:
-    limit = WIDEST_EXP if layer.scores == "exp" else WIDEST_STANDARD[tangent]
-    return (
-        f"has scores in layer {depth} whose scale, times a token's variance, is beyond {limit:g}."
-    )
+def _with_weights(layer: Attention, own: Own, sigma: Tensor, mask: Tensor) -> Own:
+    (deviations, sizes, _, _), length = own, mask.shape[1]
+    widths, places = layer.scale * sizes[:, None] ** 2, torch.arange(length, device=mask.device)
+    lags = places[:, None] - places
+    is_seen = (lags.abs() < min(layer.window or length, length)) & mask[:, None]
+    is_seen = is_seen.tril() if layer.causal else is_seen
+    is_seen |= ~mask[..., None] & (places == 0)  # Padding needs a token to see, too.
+    slopes = torch.as_tensor([0.0] if layer.slopes is None else layer.slopes, dtype=sigma.dtype)
+    logits = (-slopes.to(sigma)[:, None, None] * lags.abs()).where(is_seen[:, None], -torch.inf)
+    if layer.scores in ("softmax", "standard"):
+        cosines = rounded_parallel(sigma / _outer(deviations, deviations))
+        keys = values = (cosines * _outer(sizes, sizes))[:, None]
+        keys = keys if layer.rotary is None else keys * _rotations(layer, lags.to(sigma))
+        if layer.scores == "softmax":
+            return own._replace(weights=(logits + layer.scale * keys).softmax(-1))
+        weights, dampings = mean_weights(logits, keys, values, layer.scale * widths)
+        return own._replace(weights=weights, table=dampings)
+    is_plain = not (layer.causal or layer.window or layer.slopes is not None)
+    shares = (logits[:, :, :1] if is_plain else logits).softmax(-1)
+    if layer.scores == "exp":
+        return own._replace(weights=shares * (_outer(widths, widths) / 2).exp())
+    return own._replace(weights=shares * sizes[:, None, None])
 
 
 def _outer(x: Tensor, y: Tensor) -> Tensor:

@@ -67,7 +67,27 @@ CASES |= {
         ["k1__kernel__k1__factor", "k2__gamma", "k2__kernel__kernel__bias"],
     ),
 }
-every_case = pytest.mark.parametrize(("kernel", "learn"), CASES.values(), ids=CASES)
+QUICK = {
+    "relu",
+    "relu, all",
+    "biased",
+    "exp",
+    "gelu",
+    "mlp",
+    "pre-norm",
+    "transformer, NTK",
+    "formula",
+}
+
+
+def cases(names):
+    marked = [
+        pytest.param(*CASES[n], id=n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in names
+    ]
+    return pytest.mark.parametrize(("kernel", "learn"), marked)
+
+
+every_case = cases(CASES)
 
 
 @pytest.fixture(params=["compiled", "device"])
@@ -137,12 +157,9 @@ def test_gradcheck_of_every_entry(kernel, learn):
     check_gradients(kernel, learn, *batch(kernel, 0, n=2), *batch(kernel, 1, n=1))
 
 
-@pytest.mark.parametrize(
-    "case", [name for name in CASES if "NTK" not in name and name != "formula"]
-)
+@cases(name for name in CASES if "NTK" not in name and name != "formula")
 @pytest.mark.parametrize("offset", [0.0, 1.0])
-def test_equal_opposite_and_orthogonal_tokens(case, offset):
-    kernel, learn = CASES[case]
+def test_equal_opposite_and_orthogonal_tokens(kernel, learn, offset):
     kernel = rk.torch.Kernel(kernel).to_kernel()
     kernel.set_params(**{"offset": offset} if "offset" in kernel.get_params() else {})
     X = np.array([[[0.6, 0], [0.6, 0], [0, 0.5]], [[-0.6, 0], [0, 0.5], [0.3, 0.4]]])
@@ -150,9 +167,8 @@ def test_equal_opposite_and_orthogonal_tokens(case, offset):
     check_gradients(kernel, learn, X[[0, 1, 0]], np.ones((3, 3), bool), fast_mode=True)
 
 
-@pytest.mark.parametrize("case", ["relu", "biased", "biased, causal", "exp", "exp, all", "formula"])
-def test_compiled_and_tiled_gradients_agree_in_any_tiles(case, monkeypatch):
-    kernel, learn = CASES[case]
+@cases(["relu", "biased", "biased, causal", "exp", "exp, all", "formula"])
+def test_compiled_and_tiled_gradients_agree_in_any_tiles(kernel, learn, monkeypatch):
     (X, mask), (Y, mask_y) = batch(kernel, 0, n=37), batch(kernel, 1, n=18)
     X[:9] = X[:9] * 0.05 + 1  # A cluster, for the expansion about a correlation of 1.
     module = rk.torch.Kernel(kernel, learn)

@@ -34,5 +34,5 @@ $(VENV)/dev-installed: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/docs-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dask,docs]"
+	$(BIN)/python -m pip install --quiet --editable ".[dask,torch,docs]"
 	touch $@

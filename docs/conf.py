@@ -23,7 +23,6 @@ templates_path = [str(Path(__file__).parent / "site" / "templates")]
 default_role = "py:obj"
 autodoc_typehints = "none"  # The docstrings give shapes, which say more.
 autodoc_preserve_defaults = True
-autodoc_mock_imports = ["gpytorch", "torch"]
 numpydoc_show_class_members = numpydoc_class_members_toctree = False
 
 html_theme = "furo"

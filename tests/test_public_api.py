@@ -80,9 +80,9 @@ def test_everything_public_is_documented():
     objects = dict(public_objects())
     assert [name for name, value in objects.items() if not inspect.getdoc(value)] == []
     pages = [page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md")]
-    # Calls are no words, and scikit-learn's own manual covers the methods of its protocols.
+    # Calls are no words, and other libraries' manuals cover the methods of their protocols.
     conventions = ("__call__", "fit_transform", "transform", "fit", "get_params", "set_params")
-    conventions += ("get_feature_names_out", "set_output")
+    conventions += ("get_feature_names_out", "set_output", "extra_repr")
     names = [name for name in objects if name.rpartition(".")[2] not in conventions]
     assert undocumented(names, pages) == []
 

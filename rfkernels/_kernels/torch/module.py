@@ -112,9 +112,8 @@ class Kernel(torch.nn.Module):
         self.learned, self._is_positive = torch.nn.ParameterDict(), dict[str, bool]()
         for name in [learn] if isinstance(learn, str) else learn:
             value, self._is_positive[name] = _learnable(self._kernel, name)
-            self.learned[name] = torch.nn.Parameter(
-                value.log() if self._is_positive[name] else value
-            )
+            start = value.log() if self._is_positive[name] else value
+            self.learned[name] = torch.nn.Parameter(start)
         # It follows the module's type and device, for Tokens whose tables are no tensors.
         self.register_buffer("_like", torch.empty(0, dtype=torch.float64), persistent=False)
 
@@ -146,13 +145,12 @@ class Kernel(torch.nn.Module):
 
     def to_kernel(self) -> base.Kernel:
         """Return a plain kernel with the learned values, for the solvers and for `save`."""
-        arrays = {
-            name: value.detach().cpu().double().numpy() for name, value in self._values().items()
-        }
-        values = {name: each.copy() if each.ndim else float(each) for name, each in arrays.items()}
+        arrays = {k: np.array(value.tolist()) for k, value in self._values().items()}
+        values = {name: each if each.ndim else float(each) for name, each in arrays.items()}
         return copy.deepcopy(self._kernel).set_params(**values)
 
     def extra_repr(self) -> str:
+        """Show the kernel as it is now."""
         return brief(self.to_kernel())
 
     def _values(self) -> dict[str, Tensor]:
@@ -165,9 +163,7 @@ class Kernel(torch.nn.Module):
         both = read_padded(batches, self._like, flat := self._kernel.traits.flat)
         sides, like = dict(zip(batches, both, strict=True)), both[0].tokens
         if flat and both[0].mask.shape[1] != both[-1].mask.shape[1]:
-            raise InputError(
-                "MLPKernel needs sequences of one length, but those of X and Y differ."
-            )
+            raise InputError("MLPKernel needs sequences of one length, but X and Y differ.")
         values = {name: value.to(like) for name, value in self._values().items()}
         for name in values:
             if not values[name].isfinite().all():
@@ -239,16 +235,12 @@ def _gram_of(leaf: Any, live: Any) -> Callable[[dict[str, Padded], bool], Tensor
 def _learnable(kernel: base.Kernel, name: str) -> tuple[Tensor, bool]:
     """A parameter's value, and whether it must stay positive."""
     params, checks = kernel.get_params(), dict[str, Any]()
-    holders = {"": kernel} | {f"{k}__": v for k, v in params.items() if isinstance(v, base.Kernel)}
-    for prefix, holder in holders.items():
-        for inner, each in {
-            "": holder,
-            **{f"{k}__": v for k, v in holder._layers().items()},
-        }.items():
-            checks |= {prefix + inner + p.name: p.check for p in each.parameters}
-    known = [
-        key for key, check in checks.items() if check in _IS_POSITIVE and params[key] is not None
-    ]
+    waiting = [("", kernel)]
+    while waiting:
+        prefix, holder = waiting.pop()
+        checks |= {prefix + each.name: each.check for each in holder.parameters}
+        waiting += [(f"{prefix}{k}__", v) for k, v in (holder._parts() | holder._layers()).items()]
+    known = [key for key in params if checks[key] in _IS_POSITIVE and params[key] is not None]
     if name not in known:
         raise must_be("learn", f"a list of names among {brief(known)}", name)
     value = torch.tensor(np.array(checks[name](params[name], name), dtype=np.float64))

@@ -82,7 +82,7 @@ def test_everything_public_is_documented():
     pages = [page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md")]
     # Calls are no words, and other libraries' manuals cover the methods of their protocols.
     conventions = ("__call__", "fit_transform", "transform", "fit", "get_params", "set_params")
-    conventions += ("get_feature_names_out", "set_output", "extra_repr")
+    conventions += ("get_feature_names_out", "set_output", "extra_repr", "dtype", "device")
     names = [name for name in objects if name.rpartition(".")[2] not in conventions]
     assert undocumented(names, pages) == []
 

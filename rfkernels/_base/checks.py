@@ -175,8 +175,8 @@ def unwrap(X: Any) -> Any:
         if getattr(X, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
             raise InputError(
                 "A tensor requires a gradient, which NumPy's results would silently lack. For "
-                "gradients use rk.torch.Kernel(kernel). Otherwise pass tensor.detach() or "
-                "embedding.weight.detach(), or work under torch.no_grad()."
+                "gradients use rk.torch.Kernel(kernel), with learn for its parameters. Otherwise "
+                "pass tensor.detach() or embedding.weight.detach(), or use torch.no_grad()."
             )
         # NumPy reads no tensor that tracks gradients, is in bfloat16 or lies on a GPU. Apple's has
         # no float64, so the move comes first.

@@ -28,7 +28,7 @@ class Embedding(NamedTuple):
     vectors: RealArray
     start: int = 0
     symbols: NDArray[Any] | None = None  # The names of the rows, sorted. By default their numbers.
-    source: Any = None  # A tensor that is being trained. `vectors` are then only a past copy.
+    source: Any = None  # A tensor or nn.Embedding that may be trained. `vectors` are a past copy.
 
     @property
     def stop(self) -> int:

@@ -140,9 +140,12 @@ def read_embedding(table: Any, name: str) -> Embedding:
         symbols = np.array(keys, object if keys and isinstance(keys[0], str) else np.int64)
         table = [*map(unwrap, table.values())] if isinstance(table, Mapping) else table
     else:
-        table = getattr(table, "weight", table)  # PyTorch's nn.Embedding.
-        if getattr(table, "requires_grad", False):
-            source, table = table, table.detach()
+        if getattr(table, "max_norm", None):
+            raise bad_input(name, "has a max_norm, so it changes rows as they are read. Drop it.")
+        weight = getattr(table, "weight", table)  # PyTorch's nn.Embedding.
+        if getattr(weight, "requires_grad", False) or type(weight).__name__ == "Parameter":
+            source = table if type(table).__name__ == "Embedding" else weight
+        table = weight if source is None else weight.detach()
     vectors = numeric_array(table, name)
     if vectors.ndim != 2 or 0 in vectors.shape:
         raise bad_input(name, f"must have shape (rows, d), got {vectors.shape}.")
@@ -165,7 +168,9 @@ def as_now(lookup: Lookup) -> Lookup:
     tables = list(lookup.tables)
     for i, table in enumerate(tables):
         if table.source is not None:
-            tables[i] = read_embedding(unwrap(table.source), "embeddings")
+            tables[i] = read_embedding(
+                unwrap(getattr(table.source, "weight", table.source)), "embeddings"
+            )
     return Lookup(lookup.codes, tuple(tables))
 
 

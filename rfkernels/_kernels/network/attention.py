@@ -151,7 +151,7 @@ class Attention(Residual):
             widths,
             WIDEST_STANDARD[group.tangent],
             "The scale of standard softmax"
-            + (" in layer {3} is {1:.3g}." if self.norm else ", times a variance, is {1:.3g} {0}.")
+            + (" in layer {3} is {1:.7g}." if self.norm else ", times a variance, is {1:.7g} {0}.")
             + f" Its {'tangent ' * group.tangent}kernel is accurate only up to {{2:g}}. Lower the "
             + ("scale" if self.norm else "scale or the size of the tokens")
             + ", or sample with {4}.",

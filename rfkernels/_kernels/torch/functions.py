@@ -54,10 +54,11 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return torch.einsum("...ij,...jk->...ik", left, right)
 
 
-def rounded_parallel(cosines: Tensor) -> Tensor:
-    """Round what is all but +-1 to that. A cosine has no derivative there."""
-    gap = PARALLEL_GAP if is_double(cosines) else 1e-6
-    return torch.where(cosines.abs() > 1 - gap, cosines.detach().sign(), cosines)
+def rounded_parallel(cosines: Tensor, tangent: bool = False) -> Tensor:
+    """Round what is all but +-1 to that. A tangent kernel has a cusp there, and no derivative."""
+    fixed, gap = cosines.detach(), PARALLEL_GAP if is_double(cosines) else 1e-6
+    rounded = fixed.sign() if tangent else fixed.sign() + (cosines - fixed)
+    return torch.where(fixed.abs() > 1 - gap, rounded, cosines)
 
 
 def _with_slopes(value: Tensor, *slopes: tuple[Tensor, Tensor]) -> Tensor:

@@ -23,9 +23,11 @@ class GPyTorchKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
     ----------
     kernel, learn
         As for `Kernel`, which is this one's attribute ``module``. All the models of a batch share
-        the learned parameters.
+        the learned parameters, which are in PyTorch's default type.
     shape : (tokens, d)
         Of each sequence. Every token is real, even if it is zero.
+    **options
+        GPyTorch's ``active_dims`` and ``batch_shape``.
 
     Examples
     --------
@@ -33,18 +35,29 @@ class GPyTorchKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
     >>> import rfkernels as rk
     >>> x = torch.tensor(rk.datasets.sphere_sequences(5, n_keys=4, d=3)).flatten(1)
     >>> kernel = rk.torch.GPyTorchKernel(rk.BiasedAttentionKernel(), (5, 3), learn=["bias"])
+    >>> x = x.float()
     >>> kernel(x).to_dense().shape, kernel(x, diag=True).shape
     (torch.Size([5, 5]), torch.Size([5]))
     """
 
     def __init__(
-        self, kernel: base.Kernel, shape: Sequence[int], learn: Iterable[str] = ()
+        self, kernel: base.Kernel, shape: Sequence[int], learn: Iterable[str] = (), **options: Any
     ) -> None:
-        super().__init__()
+        super().__init__(**options)
         if not isinstance(shape, Sequence) or len(shape) != 2:
             raise must_be("shape", "a pair (tokens, d)", shape)
         self.shape = tuple(check_integer(each, "shape", minimum=1) for each in shape)
-        self.module = Kernel(kernel, learn)
+        self.module = Kernel(kernel, learn).to(torch.get_default_dtype())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of its parameters, and of the tensors that it should get."""
+        return self.module._like.dtype
+
+    @property
+    def device(self) -> torch.device:
+        """Their device."""
+        return self.module._like.device
 
     def to_kernel(self) -> base.Kernel:
         """Return a plain kernel with the learned values."""
@@ -56,10 +69,12 @@ class GPyTorchKernel(gpytorch.kernels.Kernel):  # type: ignore[misc]
             raise UnsupportedError("A sequence is one sample, so last_dim_is_batch has no meaning.")
         for x in (x1, x2):
             if x.shape[-1] != math.prod(self.shape):
-                raise bad_input("x", f"has {x.shape[-1]} columns, but the shape is {self.shape}.")
-        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])  # type: ignore[no-untyped-call]
+                fault = f"has {x.shape[-1]} columns, but the shape is {self.shape}."
+                raise bad_input("x", f"{fault} Pass sequences as x.flatten(-2).")
+        batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.batch_shape)  # type: ignore[no-untyped-call]
         rows, columns = (
-            x.expand(*batch, -1, -1).reshape(-1, x.shape[-2], *self.shape) for x in (x1, x2)
+            x.expand(*batch, -1, -1).reshape(math.prod(batch), x.shape[-2], *self.shape)
+            for x in (x1, x2)
         )
         both = zip(rows, rows if x1 is x2 else columns, strict=True)
         results = torch.stack([self._entries(x, None if x1 is x2 else y, diag) for x, y in both])

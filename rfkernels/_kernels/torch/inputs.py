@@ -48,7 +48,7 @@ def read_padded(batches: dict[str, tuple[Any, Any]], like: Tensor, flat: bool) -
 
 
 def _of_tensor(X: Any, mask: Any, name: str, mask_name: str, flat: bool) -> Padded:
-    X = torch.tensor(X) if isinstance(X, np.ndarray) and X.dtype.kind == "f" else X
+    X = torch.from_numpy(X.copy()) if isinstance(X, np.ndarray) and X.dtype.kind == "f" else X
     if not isinstance(X, Tensor) or X.dtype not in (torch.float32, torch.float64) or X.is_nested:
         found = f"a tensor of {X.dtype}" if isinstance(X, Tensor) else f"a {type(X).__name__}"
         wanted = "a padded tensor of float32 or float64, or rk.Tokens(ids)"
@@ -62,7 +62,10 @@ def _of_tensor(X: Any, mask: Any, name: str, mask_name: str, flat: bool) -> Padd
             as_sequences(X.detach(), name, held_zeros=flat or None)
     mask = torch.as_tensor(mask, device=X.device)
     if mask.shape != X.shape[:2] or not ((mask == 0) | (mask == 1)).all():
-        raise bad_input(mask_name, f"must have shape {tuple(X.shape[:2])}, and be true or false.")
+        fault = f"must have shape {tuple(X.shape[:2])} and be true or false, but has shape "
+        raise bad_input(
+            mask_name, f"{fault}{tuple(mask.shape)} and holds {mask.unique().tolist()!s:.40}."
+        )
     X = torch.where((mask := mask != 0)[..., None], X, 0.0)
     require_each(mask.any(1), name, "has no tokens.")
     require_each(X.isfinite().flatten(1).all(1), name, "holds NaN or inf.")
@@ -81,12 +84,14 @@ def require_each(holds: Tensor, name: str, fault: str) -> None:
 def _embedded(X: Tokens, alphabet: Any, like: Tensor) -> Padded:
     """The vectors of X, taken from its tables as they are now."""
     (symbols, places, embeddings, positions, _), lookup = Spelling.of(X), rows_of(X)
-    like = next((table.source for table in lookup.tables if table.source is not None), like)
+    sources = [table.source for table in lookup.tables if table.source is not None]
+    like = getattr(sources[0], "weight", sources[0]) if sources else like
 
     def rows(table: Embedding, numbers: Any) -> Tensor:
-        if table.source is None:
+        if (source := table.source) is None:
             return like.new_tensor(table.vectors[numbers])
-        return torch.as_tensor(table.source[torch.tensor(numbers)]).to(like)
+        numbers = torch.tensor(numbers, device=getattr(source, "weight", source).device)
+        return torch.as_tensor(source(numbers) if callable(source) else source[numbers]).to(like)
 
     if embeddings is None:
         vectors = like.new_tensor(lookup.in_alphabet(alphabet).toarray())

@@ -110,7 +110,7 @@ class Kernel(torch.nn.Module):
         for leaf in leaves_of(self._kernel):
             _plain(leaf)
         self.learned, self._is_positive = torch.nn.ParameterDict(), dict[str, bool]()
-        for name in [learn] if isinstance(learn, str) else learn:
+        for name in [learn] if isinstance(learn, str) else learn or ():
             value, self._is_positive[name] = _learnable(self._kernel, name)
             start = value.log() if self._is_positive[name] else value
             self.learned[name] = torch.nn.Parameter(start)

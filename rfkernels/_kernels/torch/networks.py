@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +22,7 @@ from rfkernels._kernels.torch.functions import (
     with_offset,
 )
 from rfkernels._kernels.torch.inputs import Padded, require_each
-from rfkernels._kernels.torch.one_layer import key_shares, pooled, token_products
+from rfkernels._kernels.torch.one_layer import NO_DIRECTION, key_shares, pooled, token_products
 from rfkernels._kernels.torch.powers import sum_over_keys
 from rfkernels._kernels.torch.standard import mean_weights, standard_branch
 from rfkernels._kernels.torch.tiles import Items, TorchFormula
@@ -71,6 +70,8 @@ class Recursion(TorchFormula):
             if layer._normalises:
                 fault = f"has a zero token in layer {depth}, which cannot be normalised."
                 require_each(((variances > 0) | ~mask).all(1), name, fault)
+            elif variances.requires_grad:
+                require_each(((variances > 0) | ~mask).all(1), name, NO_DIRECTION)
             is_real = mask & (variances > 0)
             deviations, unused = variances.where(is_real, 1.0).sqrt(), torch.zeros_like(variances)
             sizes = unused[:, :1] + 1 if layer._normalises else deviations * is_real
@@ -118,8 +119,9 @@ def _with_weights(layer: Attention, own: Own, sigma: Tensor, mask: Tensor) -> Ow
     is_seen = (lags.abs() < min(layer.window or length, length)) & mask[:, None]
     is_seen = is_seen.tril() if layer.causal else is_seen
     is_seen |= ~mask[..., None] & (places == 0)  # Padding needs a token to see, too.
-    slopes = torch.as_tensor([0.0] if layer.slopes is None else layer.slopes, dtype=sigma.dtype)
-    logits = (-slopes.to(sigma)[:, None, None] * lags.abs()).where(is_seen[:, None], -torch.inf)
+    slopes = [0.0] if layer.slopes is None else layer.slopes
+    rates = torch.as_tensor(slopes, dtype=sigma.dtype, device=sigma.device)[:, None, None]
+    logits = (-rates * lags.abs()).where(is_seen[:, None], -torch.inf)
     if layer.scores in ("softmax", "standard"):
         cosines = rounded_parallel(sigma / _outer(deviations, deviations))
         keys = values = (cosines * _outer(sizes, sizes))[:, None]
@@ -146,7 +148,7 @@ def _rotations(layer: Attention, lags: Tensor) -> Tensor:
 
 def _step(layer: NetworkLayer, x: Own, y: Own, state: Both, tangent: bool) -> Both:
     scales = _outer(1 / x.deviations, 1 / y.deviations)
-    c = rounded_parallel(state[0] * scales)
+    c = rounded_parallel(state[0] * scales, tangent)
     p = state[1] * scales if tangent else c
     if not isinstance(layer, Residual):
         return c, p
@@ -187,11 +189,11 @@ def _attention(layer: Attention, x: Own, y: Own, c: Tensor, p: Tensor, tangent: 
         both = given(None)
     else:  # The keys depend on the difference of the queries' positions, so each has a pass.
         rows, columns = c.shape[-2:]
-        lags = torch.as_tensor(np.subtract.outer(np.arange(rows), np.arange(columns))).to(c)
-        turned = _rotations(layer, torch.arange(rows + columns).to(c))
+        places = torch.arange(rows + columns, device=c.device)
+        lags, turned = places[:rows, None] - places[:columns], _rotations(layer, places.to(c))
         both = c.new_zeros(())
         for lag in range(1 - columns, rows):
-            whole = checkpoint(given, turned[(lag - lags).abs().long()], use_reentrant=False)
+            whole = checkpoint(given, turned[(lag - lags).abs()], use_reentrant=False)
             both = whole.where(lags == lag, both)
     both = both.mean(-3)
     return both[0], 2 * both[0] + both[-1] if tangent else both[0]

@@ -20,6 +20,8 @@ from rfkernels._kernels.torch.inputs import Padded, require_each
 from rfkernels._kernels.torch.powers import sum_over_keys
 from rfkernels._kernels.torch.tiles import Items, Layout, TorchFormula
 
+NO_DIRECTION = "has a zero token, which has no direction to differentiate. Use another offset."
+
 
 def token_products(x: Tensor, y: Tensor) -> Tensor:
     """Dot products, on the axes (x's items, y's items, x's tokens, y's tokens)."""
@@ -129,6 +131,13 @@ class ExpPairs(PairSums):
 
 
 class SmoothPairs(PairSums):
+    def prepare(self, sequences: Padded, name: str) -> Items:
+        items = super().prepare(sequences, name)
+        if items[1].requires_grad:
+            is_zero = ~with_offset(sequences.tokens, self.kernel.offset).any(2) & sequences.mask
+            require_each(~is_zero.any(1), name, NO_DIRECTION)
+        return items
+
     def _tabulate(self, means: Tensor, sigmas: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ones_like(sigmas), hermite_coefficients(self.kernel.activation, means, sigmas)
 
@@ -146,7 +155,7 @@ class ReLUPowers(TorchFormula):
         return [units, key_shares(mask, kernel.causal, sizes) * sizes[:, None] ** 2, as_queries]
 
     def block(self, x: Items, y: Items) -> Tensor:
-        cosines = rounded_parallel(token_products(x[0], y[0]))
+        cosines = rounded_parallel(token_products(x[0], y[0]), self.tangent)
         series = RELU.tangent if self.tangent else RELU.plain
         sums = sum_over_keys(series, cosines, cosines, cosines, x[1][:, None], y[1][None])
         return pooled(sums, x[2], y[2])
@@ -174,8 +183,11 @@ class SetMeans(TorchFormula):
         return [sequences.tokens, key_shares(sequences.mask, False, sequences.tokens)[:, 0]]
 
     def block(self, x: Items, y: Items) -> Tensor:
-        left, right = outer(x[0], y[0])  # Dot products would lose the distances of far tokens.
-        return pooled(torch.exp(-self.kernel.gamma * (left - right).square().sum(-1)), x[1], y[1])
+        # By differences, since dot products would lose the distances of far tokens.
+        rows, columns = x[0].flatten(0, 1), y[0].flatten(0, 1)
+        distances = torch.cdist(rows, columns, compute_mode="donot_use_mm_for_euclid_dist")
+        terms = torch.exp(-self.kernel.gamma * distances.square()).view(*x[1].shape, *y[1].shape)
+        return pooled(terms.transpose(1, 2), x[1], y[1])
 
     def numbers_held(self, x: Items, y: Items) -> int:
-        return (4 * x[0][0].numel() + 10 * x[0].shape[1]) * y[0].shape[1]
+        return 10 * x[0].shape[1] * y[0].shape[1]

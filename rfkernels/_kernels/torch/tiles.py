@@ -179,17 +179,21 @@ class _Node(torch.autograd.Function):
         context.gram = gram
         context.save_for_backward(*tensors)
         is_compiled = tensors[0].device.type in COMPILED_DEVICES
-        return require_finite(gram.compiled(tensors) if is_compiled else gram.in_tiles(tensors))
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            return require_finite(gram.compiled(tensors) if is_compiled else gram.in_tiles(tensors))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UnsupportedError("The kernels have no second derivatives: drop create_graph.")
+        (gradient,), device = gradients, gradients[0].device.type
+        # In float32 the angles between nearly equal tokens are lost, so the CPU takes float64.
+        dtype = torch.float64 if device in COMPILED_DEVICES else gradient.dtype
         both = zip(context.saved_tensors, context.needs_input_grad[1:], strict=True)
-        leaves = tuple(each.detach().requires_grad_(needed) for each, needed in both)
-        if gradients[0].numel():
-            with torch.enable_grad():
-                context.gram.pull_back(leaves, gradients[0])
+        leaves = tuple(each.detach().to(dtype).requires_grad_(needed) for each, needed in both)
+        if gradient.numel():
+            with torch.enable_grad(), torch.autocast(device, enabled=False):
+                context.gram.pull_back(leaves, gradient.to(dtype))
         return None, *(each.grad for each in leaves)
 
 

@@ -122,7 +122,8 @@ def test_values_equal_the_plain_kernel(kernel, learn, path):
     assert_close(gram, kernel(x), 1e-12)
     assert_close(as_array(module(X, Y, mask_y=mask_y, **masks)), kernel(x, y), 1e-12)
     assert_close(as_array(module.diag(X, **masks)), kernel.diag(x), 1e-12)
-    single = module(X.float(), **masks)
+    single = module(X := X.float().requires_grad_(), **masks)
+    assert torch.autograd.grad(single.sum(), X)[0].abs().max() < 1e3  # Even at an NTK's cusps.
     assert single.dtype == torch.float32
     assert_close(as_array(single), gram, 2e-5)
 

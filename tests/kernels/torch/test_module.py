@@ -65,6 +65,39 @@ def test_tokens_follow_their_tables():
         kernel(tokens)
 
 
+def test_an_embedding_keeps_its_options_and_may_thaw():
+    torch.manual_seed(0)
+    embedding = torch.nn.Embedding(4, 2, padding_idx=0, sparse=True).requires_grad_(False)
+    tokens, module = rk.Tokens(IDS, embedding), rk.torch.Kernel(rk.AttentionKernel())
+    embedding.requires_grad_(True)
+    module(tokens).sum().backward()
+    assert embedding.weight.grad.is_sparse
+    assert embedding.weight.grad.to_dense().any(1).tolist() == [False, True, True, True]
+    with pytest.raises(InputError, match="max_norm"):
+        rk.Tokens(IDS, torch.nn.Embedding(4, 2, max_norm=1.0))
+
+
+@pytest.mark.parametrize(("devices", "tolerance"), [(("cpu",), 1e-6), ((), 1e-2)])
+def test_float32_resolves_nearly_equal_tokens_under_autocast(devices, tolerance, monkeypatch):
+    monkeypatch.setattr(tiles, "COMPILED_DEVICES", devices)
+    module, x = rk.torch.Kernel(rk.TransformerKernel(2)), torch.tensor(1e-3 * X).float()
+    weights, results = torch.arange(36.0).sin().view(6, 6), []
+    for each in (x.double().requires_grad_(), x.requires_grad_()):
+        with torch.autocast("cpu"):
+            (gram := module(each)).backward(weights.to(each))
+        results.append((gram.detach().double().numpy(), each.grad.double().numpy()))
+    assert_close(results[1][0], results[0][0], 1e-5)
+    assert_close(results[1][1], results[0][1], tolerance)
+
+
+def test_a_gradient_that_a_zero_token_would_lose_is_refused():
+    x = torch.tensor([[[1.0], [0.0]]], requires_grad=True)
+    linear = rk.NetworkKernel([rk.layers.MLP("identity", norm=False)])
+    for kernel in (linear, rk.SmoothAttentionKernel("sigmoid", offset=0)):
+        with pytest.raises(InputError, match="zero token, which has no direction"):
+            rk.torch.Kernel(kernel)(x).sum().backward()
+
+
 def test_one_hot_tokens_and_text():
     kernel, positions = rk.ExpAttentionKernel(0.3), np.arange(10.0).reshape(5, 2) / 10
     module = rk.torch.Kernel(kernel, "bias")
@@ -168,7 +201,7 @@ def test_what_has_no_pytorch_form_is_named():
 
 def test_gpytorch_gets_batches_and_diagonals():
     plain, x = rk.BiasedAttentionKernel(), torch.tensor(X).flatten(1)
-    kernel, gram = rk.torch.GPyTorchKernel(plain, (4, 3), ["bias"]), plain(X)
+    kernel, gram = rk.torch.GPyTorchKernel(plain, (4, 3), ["bias"]).double(), plain(X)
     with torch.no_grad():
         batched = kernel(x.view(2, 1, 3, -1), x[:2]).to_dense()
         assert_close(batched.numpy(), gram[:, :2].reshape(2, 1, 3, 2))
@@ -179,9 +212,20 @@ def test_gpytorch_gets_batches_and_diagonals():
         kernel(x[:, 1:]).to_dense()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("learn", [(), ["bias"]])
+def test_gpytorch_sees_one_type(dtype, learn):
+    inner = rk.torch.GPyTorchKernel(rk.BiasedAttentionKernel(), (4, 3), learn, batch_shape=(2,))
+    kernel, x = gpytorch.kernels.ScaleKernel(inner), torch.tensor(X, dtype=dtype).flatten(1)
+    kernel = kernel.double() if dtype == torch.float64 else kernel
+    sample = gpytorch.distributions.MultivariateNormal(x[:, :2].T, kernel(x)).rsample()
+    assert (sample.shape, sample.dtype, kernel(x).dtype) == ((2, 6), dtype, dtype)
+    assert inner.forward(x[:0], x).shape == (2, 0, 6)
+
+
 def test_an_exact_process_has_the_likelihood_of_numpy_and_its_gradient():
     x, y = torch.tensor(X).flatten(1), torch.tensor(X[:, 1, 0])
-    kernel = rk.torch.GPyTorchKernel(rk.BiasedAttentionKernel(0.5), (4, 3), ["bias"])
+    kernel = rk.torch.GPyTorchKernel(rk.BiasedAttentionKernel(0.5), (4, 3), ["bias"]).double()
 
     class Model(gpytorch.models.ExactGP):
         def forward(self, x):

@@ -1,4 +1,4 @@
-"""Tables in text. CleverCSV finds the delimiter, and Arrow parses the rows below the header."""
+"""Tables in text. CleverCSV scores the delimiters, and Arrow parses the rows below the header."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from itertools import starmap
+from statistics import mode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,11 @@ from rfkernels._reading.table import Table
 from rfkernels.exceptions import FileError
 
 _BLOCK = 2**22  # In bytes. The first block decides the layout.
-_DELIMITERS = "\t;,| "  # Of those that do equally well, the first wins.
-_RIVAL = 0.45  # The share of the best score from which another delimiter gets a warning.
+_DELIMITERS = "\t;,| "
+_RIVAL = 0.45  # The share of the best score from which a delimiter cuts evenly enough.
 _COMMENTS = "# ", "% "
+_WHOLE = r'(?m)((?:"[^"]*")+|\[[^\[\]\t\n]*\])|^[#%] .*'  # Quoted cells and lists; comments.
+_is_decimal = re.compile(r"[-+−]?(?=.?\d)\d*([.,]\d{3})*([.,]\d*)?([eE][+-]?\d+)?").fullmatch
 _is_number = re.compile(cells.NUMBER_LIKE).fullmatch
 _is_value = re.compile(f"{cells.NUMBER_LIKE}|(?i:[+-]?inf)|(?=.){cells.MISSING}").fullmatch
 
@@ -80,28 +83,54 @@ def read_delimited(data: bytes, request: ReadOptions) -> Table:
 
 
 def _sniff(lines: list[str], asked: set[str]) -> str:
-    """CleverCSV's best delimiter for the rows of data, of those that set an asked name apart."""
-    from clevercsv.consistency import ConsistencyDetector  # It is slow to load.
+    """The delimiter that sets an asked name apart, or else cuts the rows of data evenly."""
+    from clevercsv.detect_pattern import pattern_score  # It is slow to load.
     from clevercsv.dialect import SimpleDialect
 
-    text = re.sub(r'(?m)("[^"]*")+|^[#%] .*', lambda match: "0" * bool(match[1]), "".join(lines))
-    rows = re.findall(r"\S.*", re.sub(r"(?<=[\t;,| ]) +| +(?=\t|\r?\n)|\r", "", text))
-    sample = "\n".join(rows[len(rows) // 2 :])[: 2**14]  # Titles stand in the upper half.
+    text = re.sub(_WHOLE, lambda match: "0" * bool(match[1]), "".join(lines))
+    rows = re.findall(r"\S.*", re.sub(r"(?<=[\t;,| ]) +| +(?=[\t;,|]|\r?\n)|\r", "", text))
+    sample = "\n".join(lower := rows[len(rows) // 2 :])[: 2**14]  # Titles stand in the upper half.
     titles = [re.sub(r'"|(?<=\t) +', "", x) for x in lines[:100] if not x.startswith(_COMMENTS)]
-    usable = [
+    named = [
         each
         for each in _DELIMITERS
         if any(each in line and asked & {*map(normalise_name, line.split(each))} for line in titles)
     ]
-    usual = _DELIMITERS if re.search(r"\d", sample) else _DELIMITERS[:-1]  # Sentences have spaces.
-    dialects = [SimpleDialect(each, "", "") for each in usable or usual]
-    found = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
-    scores = {each.delimiter: found[each].Q or 0.0 for each in dialects}
-    best, *others = sorted(scores, key=lambda each: -scores[each])
-    rivals = [each for each in others if scores[each] > _RIVAL * scores[best] > 0.01]
-    if rivals and not usable and (best, rivals) != (" ", [","]):  # Those are decimal commas.
-        warn("Rows are cut at {!r}, but {!r} fits too. `delimiter` says which.", best, rivals[0])
-    return str(best)
+    cut = {each: [row for row in lower if each in row] for each in _DELIMITERS}
+    cut[" "] = [row for row in cut[" "] if _numbers(row[:1000], " ")]  # Sentences have spaces too.
+    usual = [each for each in _DELIMITERS if 2 * len(cut[each]) >= len(lower)]
+    scores = {each: pattern_score(sample, SimpleDialect(each, "", "")) for each in named or usual}
+    even = [each for each in scores if scores[each] >= _RIVAL * max(scores.values())]
+    best, *rivals = _likeliest(even, rows, sample) or ["\t"]
+    words = [row for row in rows if row.count(",") > 1 or not _is_number(row)]
+    if best in ", " and words and best not in "".join(words):
+        rivals = [";"]  # It may be one column, with a name and decimal commas.
+    if rivals and (best != "\t" or _numbers(sample, rivals[0])):  # Prose holds no tabs.
+        template = "its rows may be cut at {!r} or at {!r}. Say which with `delimiter`"
+        raise refusal(template, best, rivals[0], kind=FileError)
+    return best
+
+
+def _likeliest(delimiters: list[str], rows: list[str], sample: str) -> list[str]:
+    """Those that set apart all the numbers that the others do, and then fit the most rows."""
+    numbers = {each: _numbers(sample, each) for each in delimiters}
+    widths = {each: [row.count(each) for row in rows] for each in delimiters}
+    fits = {each: x.count(mode(x[len(x) // 2 :] or [0])) for each, x in widths.items()}
+    digits = {each: {at for span in numbers[each] for at in range(*span)} for each in numbers}
+
+    def beats(one: str, other: str) -> bool:
+        if other == " ":  # Names and dates hold numbers between spaces.
+            return fits[one] > fits[other] or bool(digits[one] - digits[other])
+        has_more = len(numbers[one]) > len(numbers[other]) and fits[one] >= fits[other]
+        return digits[one] > digits[other] and (one != " " or has_more)
+
+    left = [each for each in delimiters if not any(beats(one, each) for one in delimiters)]
+    return [each for each in left if fits[each] == max(map(fits.__getitem__, left))]
+
+
+def _numbers(text: str, delimiter: str) -> list[tuple[int, int]]:
+    """Where the cells lie that are numbers."""
+    return [x.span() for x in re.finditer(f"[^\n{delimiter}]+", text) if _is_decimal(x[0])]
 
 
 def _first_rows(lines: list[str], delimiter: str) -> list[_Row]:
@@ -231,9 +260,14 @@ def _split_at_header(rows: list[_Row], asked: set[str], has_header: Any) -> tupl
         words = [row for row in above if fits(row) and not values(row)] if numeric else [first]
         header = (words or [row for row in above if fits(row)] or [first])[-1]
         below = [row for row in full[full.index(first) :] if row.cells != first.cells]
-        if not words and has_header is None and _may_be_header(first, below, numeric):
+        is_loose = header.is_comment or not all(header.cells[1:width])  # As a title is.
+        is_titled = words and is_loose and not all(map(_is_value, first.cells))
+        if is_titled and _may_be_header(first, below, numeric):
+            header, words = first, []
+        tops = [] if words or has_header is not None else [*filter(values, above), first]
+        for row in (row for row in tops if _may_be_header(row, below, numeric)):
             template = "row {} may be a header or data. Say `header=True` or `header=False`"
-            raise refusal(template, first.number, kind=FileError)
+            raise refusal(template, row.number, kind=FileError)
         has_header = bool(words) if has_header is None else has_header
     if has_header is False:
         if start := rows.index(next(filter(values, above), first)):

@@ -34,13 +34,9 @@ from rfkernels.exceptions import FileError, InputError
 _COPIES = 6  # The bytes of memory that a byte of text takes while it is read.
 _BYTES_A_CELL = 32
 _PIECE = 2**24
-_ENCODINGS = [
-    "ascii",
-    "utf-8",
-    "utf-8-sig",
-    "cp1252",
-]  # With the next, those that spreadsheets write.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252"]  # Those that spreadsheets write.
 _ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+_FOREIGN = re.compile(rb"([\xa1-\xff])(?!\1)[\xa1-\xff]{3}")  # No Western word has such a run.
 _PACKED: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY": bz2.open,
@@ -129,6 +125,8 @@ def _as_utf8(data: bytes, given: str | None) -> bytes:
     size = 2**16 if data.isascii() else len(data)  # The first accent may come late.
     found = chardet.detect(data, max_bytes=size, include_encodings=_ENCODINGS, compat_names=False)
     encoding = given or found["encoding"] or "utf-8"
+    if encoding == "cp1252" and not given and _FOREIGN.search(data):
+        raise refusal("it is neither UTF-8 nor Windows-1252. Give its `encoding`", kind=FileError)
     try:
         if given or found["encoding"] not in ("ascii", "utf-8"):
             data = data.decode(encoding).encode()

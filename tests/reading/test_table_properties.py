@@ -86,8 +86,8 @@ dialects = st.fixed_dictionaries(
 def test_a_table_in_any_dialect_is_read_back_exactly(read, rows, dialect, encoding):
     names = {"by": "name", "label": "class"} if dialect["header"] else {"by": 0, "label": -1}
     content = written(rows, **dialect).encode(encoding)
-    data, caught = read(content, **names)
-    if any("`delimiter`" in str(warning.message) for warning in caught):
+    data, _ = read(content, **names)
+    if isinstance(data, str) and "Say which with `delimiter`" in data:
         data, _ = read(content, delimiter=dialect["delimiter"], **names)
     if isinstance(data, str):
         assert "decimals or thousands" in data or "`header=True`" in data

@@ -197,6 +197,11 @@ def test_options_settle_what_is_ambiguous(read):
         ("name,x,class\n", {}, "no table with rows"),
         (" \n\n", {}, "holds no table"),
         (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "neither text in utf-8"),
+        (CLEAN.replace("É", "Иванов").encode("cp1251"), {}, "Give its `encoding`"),
+        (CLEAN.replace("É", "王芳").encode("gbk"), {}, "Give its `encoding`"),
+        ("x\n1,5\n2,5\n3,1\n", {"by": 0, "label": None}, "at ',' or at ';'"),
+        ("x\n1 234,5\n2 345,1\n", {"by": 0, "label": None}, "Say which with `delimiter`"),
+        ("id,400,y\n1,5,p\n1,7,p\n2,1,q\n", {"by": 0, "label": 2}, "row 1 may be a header"),
         (CLEAN + "\0", {}, "neither text"),
         (CLEAN, {"by": 1.0}, "name or number"),
         (CLEAN, {"delimiter": "ab"}, "one ASCII character"),
@@ -312,11 +317,35 @@ def test_what_numpy_writes(read):
         assert contents(data)[:2] == ([[[0.1], [1e-300]], [[0.2]]], [1, 0])
 
 
-@pytest.mark.parametrize(("name", "delimiter"), [("May 3 2020", "\t"), ("a;7;b", ",")])
-def test_ids_that_suggest_another_delimiter_get_a_warning(read, name, delimiter):
-    content = f"{name}{delimiter}1.5\n{name}{delimiter}2.5\n"
-    with warnings.catch_warnings(record=True, action="always") as caught:
+@pytest.mark.parametrize(
+    ("name", "delimiter"),
+    [("May 3 2020", "\t"), ("k\tb", ";"), ("k\t k", "|"), ("sp|P1|X", " "), ("Lee, A", "\t")],
+)
+@pytest.mark.parametrize("decimal", ".,")
+def test_the_numbers_tell_the_delimiter_from_one_in_the_ids(read, name, delimiter, decimal):
+    content = f"{name}_1.5_7\n{name}_2.5_8\n".replace("_", delimiter).replace(".", decimal)
+    with warnings.catch_warnings(action="error"):
+        data = read(content, by=0, label=None)
+    assert (data.ids.tolist(), data.X[0].tolist()) == ([name], [[1.5, 7], [2.5, 8]])
+
+
+@pytest.mark.parametrize("name", ["a;7;b", "a\t7\tb", "Sample 1"])
+def test_a_table_that_two_delimiters_fit_is_refused(read, name):
+    content = f"{name},5\n{name},6\n"
+    with pytest.raises(ValueError, match="Say which with `delimiter`"):
         read(content, by=0, label=None)
-    assert all(words in str(caught[0].message) for words in (repr(delimiter), "`delimiter`"))
-    data = read(content, by=0, label=None, delimiter=delimiter)
-    assert (data.ids.tolist(), data.X[0].tolist()) == ([name], [[1.5], [2.5]])
+    for data in read(content, 0, None, delimiter=","), read("who,x\n" + content, 0, None):
+        assert (data.ids.tolist(), data.X[0].tolist()) == ([name], [[5], [6]])
+
+
+def test_a_column_of_sentences_is_not_cut(read):
+    data = read('text\nA good film\n"Long, but fine"\nNot for me\nTop 10 of all\n', None, None)
+    assert ["".join(x) for x in data.X][1:] == ["Long, but fine", "Not for me", "Top 10 of all"]
+
+
+@pytest.mark.parametrize("title", ["# made by Ann", "Batch 7,in May,"])
+def test_a_title_does_not_hide_a_header_with_numbers(read, title):
+    content = f"{title}\nid,400,y\na,5,p\na,7,p\n"
+    with pytest.raises(ValueError, match="row 2 may be a header"):
+        read(content, by=0, label=2)
+    assert contents(read(content, by=0, label=2, header=True)) == ([[[5], [7]]], ["p"], ["a"])

@@ -28,9 +28,11 @@ NUMBER_LIKE = rf"[-+−]?[.,]?\d([\d.,]|[{_SPACES}]\d\d\d)*([eE][+-]?\d+)?"
 MISSING = r"(?i:|n/?a|[+-]?nan|null|none|missing|<na>|#n/a|#[a-z/0]+[!?]|[-?.])"
 CLOCK = r"\d\d?:\d\d[\d:.,]*(?i: ?[ap]m)?"
 _MONTH = f"(?i:{'|'.join(chain(*dateutil.parser.parserinfo.MONTHS))})"
-_DAY = r"\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?|\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d-[01]\d"
-_DATE = rf"({_DAY})([ T,].*)?|(\w+,? )?(\d+\S*[ -])?{_MONTH}[-., ]+\d.*|{CLOCK}"
-_FIELDS = re.compile(r"(\d\d?)([-/.])(\d\d?)[-/.](\d+)")  # Of a date that starts with no long year.
+_DAY = r"\d\d?[-/.] ?\d\d?[-/.] ?\d\d(\d\d)?|\d{4}[-/.]\d\d?[-/.]\d\d?|(19|20)\d\d-[01]\d"
+_LEAD = rf"(?i:{'|'.join(chain(*dateutil.parser.parserinfo.WEEKDAYS))}|{CLOCK}),? "
+_DATE = rf"({_LEAD})?({_DAY})([ T,].*)?|(\w+,? )?(\d+\S*[ -])?{_MONTH}[-., ]+\d.*|{CLOCK}"
+# Of a date that starts with no long year. A weekday or a time of day may stand before it.
+_FIELDS = re.compile(r"(?:\D+|\d+:[\d:]+\D+)?(\d\d?)([-/. ]) ?(\d\d?)\2 ?(\d+)")
 TIMELY = re.compile(r"(?i)time|date|stamp|epoch|unix|created|(^|[ _])(t|ts|dt|at|day|when)($|[ _])")
 
 _FIFTY_YEARS = 50 * 365 * 86_400

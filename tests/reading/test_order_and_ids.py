@@ -27,6 +27,7 @@ def read(tmp_path):
         *("%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%d %H:%M+01:00", "%Y-%m"),
         *("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y %H:%M", "%d-%m-%Y", "%m/%d/%Y %I:%M %p"),
         *("%d %b %Y", "%B %d, %Y", "%d-%b-%y", "%a, %d %b %Y %H:%M:%S GMT", "%b %Y"),
+        *("%d. %m. %Y", "%a %d/%m/%Y", "%H:%M %d/%m/%Y"),
     ],
 )
 def test_dates_as_people_spell_them(read, spelling):
@@ -72,6 +73,7 @@ def test_dates_in_an_unnamed_index_order_the_rows():
         ({"d": ["24/02/01", "24/01/30", "24/01/31"]}, {"order": "d", "dayfirst": False}, [1, 2, 3]),
         ({"d": ["24/02/01", "24/01/30", "24/01/31"]}, {"order": "d", "dayfirst": True}, [3, 1, 2]),
         ({"d": ["99/02/01", "98/01/02", "99/01/03"]}, {"order": "d", "dayfirst": True}, [1, 2, 3]),
+        ({"date": ["01 03 2024", "03 01 2024", "13 02 2024"]}, {}, [1, 2, 3]),
         ({"rank": [0.3, 0.1, 0.2]}, {"order": "rank"}, [1, 2, 3]),
         ({"y": [2024, 2023, 2023], "m": [1, 2, 11]}, {"order": ["y", "m"]}, [1, 2, 3]),
         ({"at": ["1:00 PM", "9:00 AM", "10:00 AM"]}, {"order": "at"}, [1, 2, 3]),

@@ -83,7 +83,7 @@ class Leaks:
         is_monotone = _is_monotone(values[self._places])
         if not (is_monotone or _are_apart(values, starts)):
             # An outcome may have a stray cell, or be a flag in one row.
-            is_constant = lows == peaks
+            is_constant = (lows == peaks)[np.diff(starts, append=len(values)) > 1]
             is_flag = np.isin(values, (0, 1)).all() and self._is_copy(peaks)
             is_outcome = is_constant.mean() > 0.9 or is_flag
             return OUTCOME if is_outcome and self._relation(peaks)[0] else ""
@@ -119,8 +119,10 @@ class Leaks:
         firsts = np.flatnonzero(np.diff(np.sort(codes), prepend=-1))
         # Among few samples, not even a column that splits the classes would pass the test.
         can_split = len(codes) >= 3 * len(firsts) > 3 and n_values > 2
-        if can_split and _are_apart(values[np.argsort(codes)], firsts):
-            return True, True
+        if can_split and _are_apart(ranked := values[np.argsort(codes)], firsts):
+            medians = [*map(np.median, np.split(ranked, firsts[1:]))]
+            if np.ptp(medians):  # A feature that is nearly always zero splits nothing.
+                return True, True
         labels = codes if self._has_classes else _binned(self._y)
         counts = stats.contingency.crosstab(_binned(values), labels).count
         if stats.chi2_contingency(counts, correction=False).pvalue >= _CHANCE:

@@ -3,8 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_digits
 
 import rfkernels as rk
+from rfkernels._reading.request import ReadOptions
+from rfkernels._reading.sources import read_source
 
 N, T = 60, 4
 rng = np.random.default_rng(0)
@@ -178,3 +181,16 @@ def test_a_key_that_was_issued_class_by_class_is_no_feature(name):
             frame.sample(frac=1, random_state=0).assign(n=ROW), by="n", label="y"
         )
     assert data.X.shape == (N * T, 1, 1)
+
+
+def test_a_pixel_that_few_digits_touch_is_a_feature():
+    digits = load_digits(as_frame=True).frame
+    assert read_source(digits, ReadOptions(label="target", flat=True)).X[0].shape == (1, 64)
+
+
+def test_features_of_a_series_whose_labels_seldom_repeat():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=400)
+    table = pd.DataFrame({"x": x, "sales": np.rint(10 * x + 5 * rng.normal(size=400))})
+    data = read_source(table, ReadOptions(label="sales", window=3))
+    np.testing.assert_array_equal(data.X[0][:, 0], x[:3])

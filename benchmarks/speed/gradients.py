@@ -31,6 +31,13 @@ def races(bench):
     for name, (kernel, (X, Y), functions, must) in cases.items():
         weights = bench.rng.normal(size=(len(X), len(Y)))
         call, is_layer = partial(ours, kernel, X, Y, weights), must > 1
+        times = bench.time(both=call, forward=partial(kernel, X, Y))
+        measured = f"{times['both']:.3g} s against {times['forward']:.3g} s"
+        ratio = times["both"] / times["forward"]
+        yield Row(f"Cost: gradient, {name}", measured, ratio, 5 if is_layer else None, True)
+        if kernel is BIASED:  # JAX would take a quarter of an hour.
+            X, Y, weights = X[:256], Y[:256], weights[:256, :256]
+            call = partial(ours, kernel, X, Y, weights)
         count = key_pairs(X, Y) if is_layer else transformer.token_pairs(X, Y)
         if "JAX" in bench.libraries:
             ways = [partial(jax_gradient, functions, X, Y, weights, columns=n) for n in (16, 64)]
@@ -39,10 +46,6 @@ def races(bench):
             yield bench.race(
                 case, call, {"JAX": ways}, must, count=count, unit=unit, tolerance=1e-8
             )
-        times = bench.time(both=call, forward=partial(kernel, X, Y))
-        measured = f"{times['both']:.3g} s against {times['forward']:.3g} s"
-        ratio = times["both"] / times["forward"]
-        yield Row(f"Cost: gradient, {name}", measured, ratio, 5 if is_layer else None, True)
 
 
 def one_layer(bias):

@@ -24,6 +24,7 @@ PLOTS = {
 
 @pytest.fixture(autouse=True)
 def close_figures():
+    plt.close("all")  # The docs' examples draw too.
     yield
     plt.close("all")
 

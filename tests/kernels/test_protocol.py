@@ -128,10 +128,11 @@ def test_traits_tell_the_truth(kernel, rng):
 def test_constructors_take_the_declared_parameters():
     for kind in (getattr(rk, name) for name in rk.__all__ if name.endswith("Kernel")):
         arguments = {name: p.default for name, p in inspect.signature(kind).parameters.items()}
-        assert kind().get_params() == arguments
+        needed = {"layers": []} if kind is rk.NetworkKernel else {}
+        assert kind(**needed).get_params() == arguments | needed
         for name in arguments:
             with pytest.raises(ValueError, match=name):
-                kind(**{name: "nonsense"})(X)
+                kind(**needed | {name: "nonsense"})(X)
 
 
 @pytest.mark.parametrize("wrap", [lambda k: k, lambda k: k + k.readout()], ids=["alone", "sum"])

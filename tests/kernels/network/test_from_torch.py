@@ -130,7 +130,8 @@ def test_other_things_are_refused(torch, hf):
     own_layer = type("Mine", (torch.nn.TransformerEncoderLayer,), {})(8, 2)
     decoder = torch.nn.TransformerDecoderLayer(8, 2)
     for other in (subclass, own_layer, decoder, "gpt2", hf.GPT2Config, None):
-        with pytest.raises(UnsupportedError, match=f"express {type(other).__name__}. It takes"):
+        name = (other if isinstance(other, type) else type(other)).__name__
+        with pytest.raises(UnsupportedError, match=f"express {name}. It takes"):
             rk.from_torch(other)
     with pytest.raises(ParameterError, match="pooling"):
         rk.from_torch(hf.GPT2Config(), pooling="max")

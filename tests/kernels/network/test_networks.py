@@ -136,6 +136,7 @@ def test_a_causal_output_never_depends_on_a_later_token(scores):
     ],
     ids=["pre-norm", "post-norm", "no norm", "no skip"],
 )
+@pytest.mark.slow
 def test_depth_100_stays_finite_and_semidefinite(block):
     kernel, tokens = rk.NetworkKernel([Norm(), *block * 100]), rk.PerToken(untidy()[:3])
     for gram in (kernel(tokens), kernel.ntk()(tokens)):
@@ -153,6 +154,7 @@ def test_depth_100_stays_finite_and_semidefinite(block):
         ("identity", lambda x: x, 1e3),
     ],
 )
+@pytest.mark.slow
 def test_a_series_holds_up_to_its_widest_input(activation, function, widest):
     """Parallel tokens are the slowest to converge, and need only one integral."""
     sizes = [widest, -widest, 0.3, 0.0]
@@ -174,6 +176,7 @@ def test_a_series_holds_up_to_its_widest_input(activation, function, widest):
 
 
 @pytest.mark.parametrize("mask", [{"causal": True}, {"window": 3}, {"rotary": [1.0]}], ids=str)
+@pytest.mark.slow
 def test_standard_softmax_is_as_near_to_sampled_scores_as_the_docs_say(mask):
     """The table's shortest cases, against the worst errors that it shows, as rounded."""
     script, page = runpy.run_path(ROOT / "benchmarks/softmax_error.py"), ROOT / "docs/networks.md"

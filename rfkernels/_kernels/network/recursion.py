@@ -41,8 +41,8 @@ from rfkernels._runtime.threads import checkpoint, single_threaded_blas, thread_
 from rfkernels._simd.lookups import normalise
 from rfkernels._simd.vectors import LANES
 
-# A batch keeps its sides if they take no more numbers than this. Otherwise each tile does, or else
-# they are computed again for every pair of sequences.
+# A batch keeps its sides if they take no more numbers than this. Otherwise each side of a tile
+# does, up to a quarter of it, or else they are computed again for every pair of sequences.
 _NUMBERS_KEPT = 2**24
 _GROUP_ENTRIES = 2**16
 _ALWAYS_FITS = 1024  # Tokens.
@@ -100,10 +100,11 @@ class NetworkBatch(TokenBatch):
     def _matrices(self, other: Self, stack: Stack) -> Iterator[Part]:
         theirs, units = other._of_sequences(stack.members), stack.gather(other.units)
         columns = Columns(stack.renumbered(other.offsets), theirs.offsets)
-        once = theirs.sides and [*map(columns.stacked, theirs.sides)]
+        runs = self._panels(stack)
+        once = [*map(columns.stacked, theirs.sides or ())] if len(runs) > 1 else None
         deviations = stack.gather(other.deviations)
         gap, by_layer = parallel_gap(self.request.tangent), self.request.by_layer
-        for run in self._panels(stack):
+        for run in runs:
             rows = (
                 self if run.stop - run.start == len(self.offsets) - 1 else self._of_sequences(run)
             )
@@ -130,7 +131,7 @@ class NetworkBatch(TokenBatch):
 
     def _with_sides(self) -> Self:
         """The batch with its sides, if they are small enough. The first call checks every layer."""
-        if self.sides is not None or (self.numbers is not None and self._is_too_large()):
+        if self.sides is not None or (self.numbers is not None and self._is_too_large(4)):
             return self
         batch = replace(self, numbers=(numbers := np.zeros(len(self.offsets) - 1)))
         groups, passes = self._groups(), list[list[LayerSide]]()
@@ -148,8 +149,8 @@ class NetworkBatch(TokenBatch):
             else replace(batch, sides=[*self._joined(groups, passes)])
         )
 
-    def _is_too_large(self) -> bool:
-        return bool(np.sum(self.numbers) > _NUMBERS_KEPT)  # type: ignore[arg-type]
+    def _is_too_large(self, sharing: int = 1) -> bool:
+        return bool(sharing * np.sum(self.numbers) > _NUMBERS_KEPT)  # type: ignore[arg-type]
 
     def _groups(self) -> list[IntArray]:
         """The sequences by length, a few at a time."""

@@ -34,6 +34,11 @@ class Embedding(NamedTuple):
     def stop(self) -> int:
         return self.start + int(self.vectors.shape[1])
 
+    @property
+    def tensor(self) -> Any:
+        """That of its `source`, if it has one."""
+        return getattr(self.source, "weight", self.source)
+
     def select(self, rows: IntArray) -> Embedding:
         symbols = rows if self.symbols is None else self.symbols[rows]
         return Embedding(self.vectors[rows], self.start, symbols)

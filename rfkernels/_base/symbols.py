@@ -168,9 +168,7 @@ def as_now(lookup: Lookup) -> Lookup:
     tables = list(lookup.tables)
     for i, table in enumerate(tables):
         if table.source is not None:
-            tables[i] = read_embedding(
-                unwrap(getattr(table.source, "weight", table.source)), "embeddings"
-            )
+            tables[i] = read_embedding(unwrap(table.tensor), "embeddings")
     return Lookup(lookup.codes, tuple(tables))
 
 

@@ -1,5 +1,7 @@
 """Small functions for the loops. A library's special functions would be called lane by lane."""
 
+import math
+
 import numpy as np
 
 from rfkernels._base.checks import IntArray, RealArray
@@ -21,6 +23,7 @@ from rfkernels._simd.vectors import (
 # A slope's correlation has a square-root singularity at +-1, which would turn a rounding error of
 # 1e-16 into 1e-8. So a correlation this near counts as +-1.
 PARALLEL_GAP = 1e-13
+LOG2_E = math.log2(math.e)  # For `exp2`.
 
 
 @inlined

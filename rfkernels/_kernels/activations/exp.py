@@ -16,17 +16,16 @@ from rfkernels._kernels.attention.kernel import AttentionBase
 from rfkernels._kernels.attention.pair_loop import Strip, pair_loop
 from rfkernels._kernels.attention.terms import PairWeights, Scores
 from rfkernels._kernels.parameters import parameter
-from rfkernels._simd.functions import exp2
+from rfkernels._simd.functions import LOG2_E, exp2
 from rfkernels._simd.jit import inlined
 from rfkernels._simd.vectors import Vector, filled, fma, load, minimum, where
 
-_LOG2_E = math.log2(math.e)
 _WIDEST_SERIES = 300  # A variance. Beyond it the first coefficients would be lost as too small.
 
 
 @inlined
 def vector_exp(scores: Vector) -> Vector:
-    powers = scores * _LOG2_E
+    powers = scores * LOG2_E
     return where(filled(powers, 1023.0) > powers, exp2(powers), math.inf)  # NaN fails the test.
 
 
@@ -83,14 +82,14 @@ class Exp(Activation):
 
     def weigh(self, scores: Scores) -> PairWeights:
         sigmas = np.exp(scores.log_sigmas)
-        in_base_two = sigmas * math.sqrt(_LOG2_E)
+        in_base_two = sigmas * math.sqrt(LOG2_E)
         table = np.column_stack([in_base_two, -(in_base_two**2) / 2])
         reaches = np.hypot(1.0, sigmas) if self.tangent else None
         return PairWeights(sigmas * (scores.shifts + sigmas), table, reaches)
 
     def series_tails(self, table: FloatArray) -> tuple[FloatArray, float]:
         """The squared coefficients are Poisson, of mean sigma^2."""
-        mean = float(table[:, 0].max(initial=0)) ** 2 / _LOG2_E
+        mean = float(table[:, 0].max(initial=0)) ** 2 / LOG2_E
         if mean > _WIDEST_SERIES:
             return np.empty(0), 1.0
         counts = np.arange(1.0, 2 * _WIDEST_SERIES)  # The rest add up to less than 1e-50.
@@ -100,7 +99,7 @@ class Exp(Activation):
         return np.sqrt(np.where(tails > 1e-14, tails * math.exp(mean), tails)), 1.0
 
     def coefficients(self, table: FloatArray) -> Iterator[FloatArray]:
-        sigmas, terms = table[:, 0] / math.sqrt(_LOG2_E), np.exp2(table[:, 1])
+        sigmas, terms = table[:, 0] / math.sqrt(LOG2_E), np.exp2(table[:, 1])
         for n in count(1):
             yield terms * math.sqrt(n) if self.tangent else terms
             terms = terms * sigmas * (1 / math.sqrt(n))

@@ -71,6 +71,10 @@ class Resolution(NamedTuple):
         return type(self)(*map(max, self, other))
 
 
+# From the fewest terms to the most, each with the grid that resolves it.
+DOUBLINGS = [Resolution(_FEWEST_TERMS << level, level) for level in range(7)]
+
+
 class Normals(NamedTuple):
     """The means and standard deviations of some normal scores."""
 

@@ -83,10 +83,8 @@ def _settle(
         by, own = MeanWeights(weights[i], transposed, True, False, room), matrices[i]
         limit, pace, moved = 1e-2, 1.0, np.inf
         for _ in range(MOST_SWEEPS):
-            moved, before = (
-                _sweep(by, log_mask, own[0], own[-1], tables[i], work, limit, pace),
-                moved,
-            )
+            before = moved
+            moved = _sweep(by, log_mask, own[0], own[-1], tables[i], work, limit, pace)
             if moved < _SETTLED or before <= moved < NEARLY_SETTLED:
                 break
             pace = max(pace / 2, 0.02) if moved > 0.99 * before else pace

@@ -6,7 +6,7 @@ import numpy as np
 
 from rfkernels._base.checks import FloatArray, check_flag
 from rfkernels._kernels.activations.smooth import ACTIVATIONS
-from rfkernels._kernels.activations.smooth_series import Normals, Resolution, expand
+from rfkernels._kernels.activations.smooth_series import DOUBLINGS, Normals, expand
 from rfkernels._kernels.network.layer import Back, Branch, Group, Linear, Residual
 from rfkernels._kernels.network.panel import (
     OWN,
@@ -34,7 +34,6 @@ _SERIES = {
     "tanh": (3, 6.0),
     "identity": (3, np.inf),
 }
-_LEVELS = 7  # Of 64 terms, 128, and so on.
 _NEGLIGIBLE_TAIL = 1e-24  # A cut moves an entry by up to the root of this.
 _NEGLIGIBLE_TERM = 1e-14
 
@@ -126,8 +125,7 @@ def _hermite_series(activation: str, sigmas: FloatArray) -> tuple[FloatArray, Fl
     Each series is cut by its own tail alone, so that a token's features depend on no other.
     """
     function, laws = ACTIVATIONS[activation][0], Normals(np.zeros_like(sigmas), sigmas)
-    for level in range(_LEVELS):
-        at = Resolution(Resolution().terms << level, level)
+    for at in DOUBLINGS:
         widest = expand(function, laws.take(slice(-1, None)), at, False).coefficients
         if np.sum(widest[0, -at.terms // 8 :] ** 2) < _NEGLIGIBLE_TAIL:
             break

@@ -4,7 +4,6 @@ If all the keys of a query count alike, each power of the correlation factorises
 costs the same at any length. Other masks, and rotary positions, take the sum over pairs of keys.
 """
 
-import math
 from typing import NamedTuple
 
 from rfkernels._base.checks import FloatArray
@@ -13,7 +12,7 @@ from rfkernels._kernels.network.panel import relu_moment, relu_slope
 from rfkernels._kernels.network.products import allow_interrupt
 from rfkernels._kernels.tokenwise.batch import round_parallel
 from rfkernels._kernels.tokenwise.sums import Moments, attend_one
-from rfkernels._simd.functions import exp2
+from rfkernels._simd.functions import LOG2_E, exp2
 from rfkernels._simd.jit import either, inlined, jit
 from rfkernels._simd.vectors import (
     LANES,
@@ -30,7 +29,6 @@ from rfkernels._simd.vectors import (
 RELU, EXP, IDENTITY = range(3)
 
 _NEARLY_ZERO = 1e-30
-_LOG2_E = math.log2(math.e)
 
 
 class Factorised(NamedTuple):
@@ -129,7 +127,7 @@ def _moments(function: int, covariance: Vector, gap: float, tangent: int) -> tup
     if function == IDENTITY:
         return covariance, filled(covariance, 1.0)
     if function == EXP:
-        moment = exp2(covariance * _LOG2_E)
+        moment = exp2(covariance * LOG2_E)
         return moment, moment
     rho = round_parallel(covariance, max(gap, 0.0))
     return relu_moment(rho), relu_slope(rho) if tangent else rho

@@ -181,12 +181,10 @@ class NetworkBatch(TokenBatch):
             yield LayerSide(table, weights)
 
     def _own_pass(self, members: IntArray) -> Iterator[LayerSide]:
-        rows, names = (
-            select_rows(self.offsets, members)[0],
-            (self.request.name, self.advice.overflow),
-        )
-        tokens = self.units[rows], self.deviations[rows].reshape(len(members), -1)
-        return own_pass(self.layers, *tokens, self.request.tangent, Names(members, *names))
+        rows = select_rows(self.offsets, members)[0]
+        names = Names(members, self.request.name, self.advice.overflow)
+        deviations = self.deviations[rows].reshape(len(members), -1)
+        return own_pass(self.layers, self.units[rows], deviations, self.request.tangent, names)
 
 
 def with_known_norms(layers: tuple[NetworkLayer, ...]) -> tuple[NetworkLayer, ...]:

@@ -24,7 +24,7 @@ from rfkernels._kernels.network.panel import relu_slope
 from rfkernels._kernels.tokenwise.batch import aligned_empty, round_parallel
 from rfkernels._kernels.torch.tiles import Items, Layout, Patch
 from rfkernels._runtime.threads import checkpoint, run_tasks, thread_count
-from rfkernels._simd.functions import PARALLEL_GAP, exp2, polynomial
+from rfkernels._simd.functions import LOG2_E, PARALLEL_GAP, exp2, polynomial
 from rfkernels._simd.jit import inlined, jit
 from rfkernels._simd.products import BLAS_DEPTH, multiply, padded_zeros, two_rows
 from rfkernels._simd.vectors import (
@@ -46,7 +46,6 @@ Partials = tuple[Vector, Vector, Vector, Vector]  # F, and its derivatives in s 
 _TILE_SIDE = 8 * LANES
 _PANEL_ROWS = 48
 _BETWEEN_CHECKPOINTS = 2**27
-_LOG2_E = math.log2(math.e)
 # Half of erfcx(z), in (3 - z) / (3 + z), with the top degree first.
 _HALF_ERFCX = (
     Chebyshev.interpolate(lambda v: erfcx(3 * (1 - v) / (1 + v)) / 2, 21)
@@ -230,7 +229,7 @@ def _relu(strip: Strip, row: int, rho: Vector) -> Partials:
 
 
 def _exp(strip: Strip, row: int, rho: Vector) -> Partials:
-    moment = exp2(rho * _LOG2_E)
+    moment = exp2(rho * LOG2_E)
     return moment, moment, rho, rho
 
 
@@ -244,7 +243,7 @@ def _biased(strip: Strip, row: int, rho: Vector) -> Partials:
     inverse = 1.0 / maximum(root, 1e-100)
     x, y = (b - rho * a) * inverse, (a - rho * b) * inverse
     # The density at a and x is that at b and y, so one exponential serves both.
-    joint = exp2(fma(x, x, a * a) * (_LOG2_E / -2)) * (1 / math.sqrt(2 * math.pi))
+    joint = exp2(fma(x, x, a * a) * (LOG2_E / -2)) * (1 / math.sqrt(2 * math.pi))
     by_a = _times_distribution(x, filled(x, own[hermite.DENSITY]), joint)
     by_b = _times_distribution(y, load(theirs, hermite.DENSITY, strip.column), joint)
     in_a, in_b = fma(b, both, fma(rho, by_a, by_b)), fma(both, a, fma(rho, by_b, by_a))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rfkernels._kernels.activations.smooth_series import Resolution, hermite_functions
+from rfkernels._kernels.activations.smooth_series import DOUBLINGS, Resolution, hermite_functions
 from rfkernels._simd.functions import PARALLEL_GAP
 from rfkernels.exceptions import NumericalError
 
@@ -25,7 +25,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": torch.positive,
 }
 
-_LEVELS = 7  # Of 64 Hermite terms, 128, and so on.
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(28)  # On a range that is twice the needed.
 
 
@@ -117,13 +116,13 @@ def _owen(h: Tensor, x: Tensor) -> Tensor:
 def hermite_coefficients(activation: str, means: Tensor | float, sigmas: Tensor) -> Tensor:
     """The activation's series under each of these normal laws, along a new last axis."""
     negligible, means = 1e-26 if is_double(sigmas) else 1e-12, means + 0 * sigmas
-    for level in range(_LEVELS):
-        nodes, roots, functions = _grid(level, sigmas.dtype, sigmas.device)
+    for at in DOUBLINGS:
+        nodes, roots, functions = _grid(at, sigmas.dtype, sigmas.device)
         samples = ACTIVATIONS[activation](means[..., None] + sigmas[..., None] * nodes) * roots
         series = samples @ functions.T
         squares = series.detach().flatten(0, -2) ** 2
         tails = (squares / squares.sum(1).max().clamp(min=1e-37)).amax(0).flip(0).cumsum(0).flip(0)
-        if tails[-len(tails) // 8] < (negligible if level < _LEVELS - 1 else negligible**0.5):
+        if tails[-len(tails) // 8] < (negligible if at != DOUBLINGS[-1] else negligible**0.5):
             return series[..., : max(int((tails > negligible).sum()), 2)]
     raise NumericalError(
         f"The series of {activation} does not converge on inputs with a standard deviation of "
@@ -131,9 +130,8 @@ def hermite_coefficients(activation: str, means: Tensor | float, sigmas: Tensor)
     )
 
 
-@lru_cache(maxsize=_LEVELS)
-def _grid(level: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    at = Resolution(Resolution().terms << level, level)
+@lru_cache(maxsize=len(DOUBLINGS))
+def _grid(at: Resolution, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     with torch.inference_mode(False):  # The cache outlives that mode.
         arrays = at.nodes, at.roots, hermite_functions(at)
         return [torch.tensor(each, dtype=dtype, device=device) for each in arrays]

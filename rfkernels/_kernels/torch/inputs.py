@@ -11,6 +11,7 @@ from rfkernels._base.checks import bad_input
 from rfkernels._base.lookup import Embedding, is_one_hot
 from rfkernels._base.messages import sample_name
 from rfkernels._base.sequences import Sequences, as_sequences, rows_of
+from rfkernels._base.symbols import rows_in
 from rfkernels._base.tokens import Spelling, Tokens, nature_of
 
 
@@ -84,21 +85,18 @@ def require_each(holds: Tensor, name: str, fault: str) -> None:
 def _embedded(X: Tokens, alphabet: Any, like: Tensor) -> Padded:
     """The vectors of X, taken from its tables as they are now."""
     (symbols, places, embeddings, positions, _), lookup = Spelling.of(X), rows_of(X)
-    sources = [table.source for table in lookup.tables if table.source is not None]
-    like = getattr(sources[0], "weight", sources[0]) if sources else like
+    like = next((table.tensor for table in lookup.tables if table.source is not None), like)
 
     def rows(table: Embedding, numbers: Any) -> Tensor:
         if (source := table.source) is None:
             return like.new_tensor(table.vectors[numbers])
-        numbers = torch.tensor(numbers, device=getattr(source, "weight", source).device)
+        numbers = torch.tensor(numbers, device=table.tensor.device)
         return torch.as_tensor(source(numbers) if callable(source) else source[numbers]).to(like)
 
     if embeddings is None:
         vectors = like.new_tensor(lookup.in_alphabet(alphabet).toarray())
     else:
-        known = embeddings.symbols
-        numbers = symbols if known is None else known.searchsorted(symbols.astype(known.dtype))
-        vectors = rows(embeddings, numbers)
+        vectors = rows(embeddings, rows_in(embeddings, symbols, X.offsets, "X"))
     if positions is not None:
         added = rows(positions, places)
         vectors = torch.cat([vectors, added], 1) if embeddings is None else vectors + added

@@ -160,11 +160,8 @@ class Gram:
         return copy.copy(self.kernel).set_params(**dict(zip(self.names, values, strict=True)))
 
     def _prepared(self, tensors: tuple[Tensor, ...]) -> tuple[TorchFormula, Items, Items, Layout]:
-        formula, sides, owners = (
-            self.formula(self._with(tensors[len(self.masks) :]), self.tangent),
-            [],
-            [],
-        )
+        formula = self.formula(self._with(tensors[len(self.masks) :]), self.tangent)
+        sides, owners = [], []
         for tokens, (name, mask) in zip(tensors, self.masks.items(), strict=False):
             sides.append(formula.prepare(Padded(tokens, mask), name))
             each = len(sides[-1][0]) // len(mask)
